@@ -1,0 +1,152 @@
+//! Dense row-major arrays in host memory: what is fed, fetched and kept in a scope.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::ir::Type;
+use crate::{DType, Element, Memory, Result, ensure, with_element};
+
+/// A dense row-major array. Clones are cheap: they share memory until one of them is written.
+#[derive(Clone)]
+pub struct Array {
+    dtype: DType,
+    shape: SmallVec<[usize; 6]>,
+    /// May be longer than the elements need, so that a short batch can reuse a full one's memory.
+    memory: Arc<Memory>,
+}
+
+impl Array {
+    /// An array of zeros.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let ty = Type::fixed(dtype, shape);
+        ty.check_size()?;
+        Ok(Self { dtype, shape: shape.into(), memory: Arc::new(Memory::zeroed(ty.bytes())?) })
+    }
+
+    /// An array of the given elements, last axis fastest.
+    pub fn new<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
+    }
+
+    /// An array of no axes and one element.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::new(&[], &[value]).expect("one element fits")
+    }
+
+    /// An array of the given numbers, converted to `dtype`.
+    pub fn from_f64s(dtype: DType, shape: &[usize], numbers: &[f64]) -> Result<Self> {
+        with_element!(dtype, T => Self::new(shape, &numbers.iter().map(|&x| T::from_f64(x)).collect::<Vec<T>>()))
+    }
+
+    /// An array of the given bytes in this machine's order. As a `bool`, any byte but zero is true.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let ty = Type::fixed(dtype, shape);
+        ty.check_size()?;
+        let (needed, given) = (ty.elements(), bytes.len() / dtype.size());
+        ensure!(ty.bytes() == bytes.len(), Invalid, "{ty} has {needed} elements, but {given} were given");
+        let mut array = Self::zeros(dtype, shape)?;
+        array.write_bytes(|own| own.copy_from_slice(bytes))?;
+        Ok(array)
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements as bytes in this machine's order.
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory[..self.shape.iter().product::<usize>() * self.dtype.size()]
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect::<T>()?;
+        Ok(bytemuck::checked::cast_slice(self.bytes()))
+    }
+
+    /// The elements for writing, if they are of type `T`.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.expect::<T>()?;
+        Ok(bytemuck::checked::cast_slice_mut(self.bytes_mut()?))
+    }
+
+    /// Lets `write` change the elements as bytes.
+    pub fn write_bytes<R>(&mut self, write: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
+        let result = write(self.bytes_mut()?);
+        if self.dtype == DType::Bool {
+            self.bytes_mut()?.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(result)
+    }
+
+    /// The only element, as a number.
+    pub fn item(&self) -> Result<f64> {
+        ensure!(self.bytes().len() == self.dtype.size(), Invalid, "{} is not a single number", self.ty());
+        with_element!(self.dtype, T => Ok(self.as_slice::<T>()?[0].to_f64()))
+    }
+
+    /// The elements as numbers.
+    pub fn to_f64s(&self) -> Vec<f64> {
+        let bytes = self.bytes();
+        with_element!(self.dtype, T => bytemuck::checked::cast_slice(bytes).iter().map(|x: &T| x.to_f64()).collect())
+    }
+
+    /// The same elements under another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let ty = Type::fixed(self.dtype, shape);
+        ty.check_size()?;
+        ensure!(ty.bytes() == self.bytes().len(), Invalid, "cannot reshape {} to {ty}", self.ty());
+        Ok(Self { shape: shape.into(), ..self.clone() })
+    }
+
+    pub(crate) fn ty(&self) -> Type {
+        Type::fixed(self.dtype, &self.shape)
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        let len = self.bytes().len();
+        if Arc::get_mut(&mut self.memory).is_none() {
+            let mut copy = Memory::zeroed(self.memory.len())?;
+            copy.copy_from_slice(&self.memory);
+            self.memory = Arc::new(copy);
+        }
+        Ok(&mut Arc::get_mut(&mut self.memory).expect("made unique above")[..len])
+    }
+
+    /// Changes the first axis, within the rows that the array was made with.
+    pub(crate) fn set_rows(&mut self, rows: usize) {
+        self.shape[0] = rows;
+    }
+
+    fn expect<T: Element>(&self) -> Result<()> {
+        ensure!(self.dtype == T::DTYPE, Invalid, "cannot read {} as {}", self.ty(), T::DTYPE);
+        Ok(())
+    }
+}
+
+/// Arrays are equal when their types, shapes and bits are: a NaN equals itself, and 0 does not equal -0.
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape == other.shape && self.bytes() == other.bytes()
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let shown = &self.bytes()[..self.bytes().len().min(SHOWN * self.dtype.size())];
+        let mut texts: Vec<String> = with_element!(self.dtype, T => {
+            bytemuck::checked::cast_slice(shown).iter().map(|x: &T| format!("{x:?}")).collect()
+        });
+        texts.extend((shown.len() < self.bytes().len()).then(|| "...".to_owned()));
+        write!(f, "{} {{{}}}", self.ty(), texts.join(", "))
+    }
+}

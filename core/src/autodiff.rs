@@ -1,0 +1,61 @@
+//! Reverse-mode differentiation: replaces each `gradients` node by the nodes that compute it.
+//!
+//! Gradients follow values, not variables: they do not pass through a store and a later load.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::ir::{Builder, Node, Operation, Program, Value, describe};
+use crate::ops::{Backward, Binary, Gradients};
+use crate::passes::rewrite;
+use crate::{Result, bail, ensure};
+
+/// Expands the `gradients` nodes of a specialised program.
+pub(crate) fn differentiate(program: &Program) -> Result<Program> {
+    rewrite(program, |b, node, inputs| match node.operation {
+        Operation::Gradients => backward(b, inputs[0], &inputs[1..]).map(Some),
+        _ => Ok(None),
+    })
+}
+
+fn backward(b: &mut Builder, loss: Value, sources: &[Value]) -> Result<Vec<Value>> {
+    let mut active: HashSet<Value> = sources.iter().copied().collect();
+    let mut path = Vec::new();
+    for node in b.nodes() {
+        if node.inputs.iter().any(|input| active.contains(input)) {
+            active.extend(node.outputs.iter().filter(|&&output| b.dtype(output).is_float()));
+            path.push(node.clone());
+        }
+    }
+    let mut sums = HashMap::from([(loss, b.scalar(b.dtype(loss), 1.0))]);
+    for node in path.iter().rev() {
+        let gradients: Gradients = node.outputs.iter().map(|output| sums.get(output).copied()).collect();
+        if gradients.iter().all(Option::is_none) {
+            continue;
+        }
+        b.origin = node.origin.clone();
+        let parts = apply_rule(b, node, &gradients).map_err(|error| {
+            let operands: Vec<_> = node.inputs.iter().map(|&input| b.ty(input)).collect();
+            error.context(format!("cannot differentiate {}", describe(node.operation.name(), &operands, &node.origin)))
+        })?;
+        for (&input, part) in node.inputs.iter().zip(parts) {
+            let Some(part) = part.filter(|_| active.contains(&input)) else { continue };
+            let sum = sums.get(&input).map_or(Ok(part), |&earlier| b.apply(Binary::Add, &[earlier, part]))?;
+            sums.insert(input, sum);
+        }
+    }
+    let gradient = |&source: &Value| match sums.get(&source) {
+        Some(&sum) => Ok(sum),
+        None => b.fill(b.dtype(source), &b.sizes(source), 0.0),
+    };
+    sources.iter().map(gradient).collect()
+}
+
+fn apply_rule(b: &mut Builder, node: &Node, gradients: &[Option<Value>]) -> Result<Gradients> {
+    let Operation::Compute(op) = &node.operation else { bail!(Invalid, "it has no gradient") };
+    let parts = op.gradient(b, &Backward { inputs: &node.inputs, outputs: &node.outputs, gradients })?;
+    for (&input, part) in node.inputs.iter().zip(&parts) {
+        let (wanted, given) = (b.ty(input), b.ty(part.unwrap_or(input)));
+        ensure!(wanted == given, Invalid, "its rule gives a gradient of {given} for an input of {wanted}");
+    }
+    Ok(parts)
+}

@@ -1,0 +1,178 @@
+//! What the executors ask of a device: memory, kernels, and order between streams.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use bytemuck::Pod;
+
+use crate::executor::Workers;
+use crate::ir::Type;
+use crate::ops::Op;
+use crate::{Memory, Result};
+
+/// A queue of work on a device. Work on one stream runs in order; streams are ordered only by events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    /// The stream that kernels run on.
+    pub const COMPUTE: Self = Self(0);
+}
+
+/// A point in a stream, numbered by its device.
+#[derive(Clone, Copy, Debug)]
+pub struct Event(pub u64);
+
+/// Something that computes. It has no method per op: it prepares kernels.
+pub trait Device: Send + Sync {
+    /// Allocates an arena.
+    fn allocate(&self, bytes: usize) -> Result<Memory>;
+
+    /// Makes the kernel of `op` for these types. All their axes are fixed, and some output has elements.
+    fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>>;
+
+    /// Marks all work launched on `stream` so far.
+    fn record(&self, stream: Stream) -> Result<Event>;
+
+    /// Holds back `waiter`, or with `None` the calling thread, until the work before `event` is done.
+    fn wait(&self, waiter: Option<Stream>, event: Event) -> Result<()>;
+}
+
+/// An op made ready for fixed types. It allocates nothing, and its result does not depend on the number of workers.
+pub trait Kernel: Send + Sync {
+    /// How many bytes of scratch memory a run needs.
+    fn scratch(&self) -> usize {
+        0
+    }
+
+    /// Writes every element of every output. Outputs and scratch hold arbitrary bytes beforehand.
+    fn run(&self, launch: &Launch) -> Result<()>;
+}
+
+/// A range of memory, relative to one of the base addresses that are bound for each run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operand {
+    /// The index of the base address.
+    pub base: usize,
+    /// Bytes from that address.
+    pub offset: usize,
+    /// The length.
+    pub bytes: usize,
+}
+
+impl Operand {
+    #[inline]
+    pub(crate) fn address(&self, bases: &[AtomicPtr<u8>]) -> *mut u8 {
+        bases[self.base].load(Ordering::Relaxed).wrapping_add(self.offset)
+    }
+}
+
+/// The buffers and threads of one run of a kernel.
+pub struct Launch<'a> {
+    inputs: &'a [Operand],
+    outputs: &'a [Operand],
+    scratch: Operand,
+    bases: &'a [AtomicPtr<u8>],
+    /// The threads that may share the work.
+    pub workers: Workers<'a>,
+}
+
+impl<'a> Launch<'a> {
+    /// # Safety
+    /// For `'a`, every operand is initialised, aligned memory; nobody else writes the inputs or touches the outputs
+    /// and scratch; and an output overlaps nothing, except exactly an input that [`Op::in_place`] allows.
+    #[inline]
+    pub unsafe fn new(
+        inputs: &'a [Operand],
+        outputs: &'a [Operand],
+        scratch: Operand,
+        bases: &'a [AtomicPtr<u8>],
+        workers: Workers<'a>,
+    ) -> Self {
+        Self { inputs, outputs, scratch, bases, workers }
+    }
+
+    /// An input that the op does not allow to be overwritten.
+    #[inline]
+    pub fn input<T: Pod>(&self, index: usize) -> &'a [T] {
+        let input = self.shared_input(index);
+        // SAFETY: only outputs are written, and writing one is itself unsafe, with the duty not to overlap a borrow.
+        unsafe { input.read(0, input.len) }
+    }
+
+    /// An input that may also be an output.
+    #[inline]
+    pub fn shared_input<T: Pod>(&self, index: usize) -> Buffer<'a, T> {
+        self.buffer(&self.inputs[index])
+    }
+
+    /// An output.
+    #[inline]
+    pub fn output<T: Pod>(&self, index: usize) -> Buffer<'a, T> {
+        self.buffer(&self.outputs[index])
+    }
+
+    /// The scratch memory.
+    #[inline]
+    pub fn scratch<T: Pod>(&self) -> Buffer<'a, T> {
+        self.buffer(&self.scratch)
+    }
+
+    #[inline]
+    fn buffer<T>(&self, operand: &Operand) -> Buffer<'a, T> {
+        Buffer { start: operand.address(self.bases).cast(), len: operand.bytes / size_of::<T>(), life: PhantomData }
+    }
+}
+
+/// Memory that several workers use at once, each its own part.
+#[derive(Clone, Copy)]
+pub struct Buffer<'a, T> {
+    start: *mut T,
+    len: usize,
+    life: PhantomData<&'a [T]>,
+}
+
+// SAFETY: every access is an unsafe call, whose caller rules out races.
+unsafe impl<T: Send + Sync> Sync for Buffer<'_, T> {}
+
+impl<'a, T: Pod> Buffer<'a, T> {
+    /// The number of elements.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first element.
+    #[inline(always)]
+    pub fn as_ptr(self) -> *mut T {
+        self.start
+    }
+
+    /// The `len` elements from `start`.
+    #[inline(always)]
+    pub fn part(self, start: usize, len: usize) -> Self {
+        assert!(start <= self.len && len <= self.len - start, "a kernel reached past its buffer");
+        Self { start: self.start.wrapping_add(start), len, life: PhantomData }
+    }
+
+    /// # Safety
+    /// Nothing writes these elements while the slice lives.
+    #[inline(always)]
+    pub unsafe fn read(self, start: usize, len: usize) -> &'a [T] {
+        // SAFETY: in bounds by `part`, valid by `Launch::new`, and unchanging by the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.part(start, len).start, len) }
+    }
+
+    /// # Safety
+    /// This is an output or scratch, and nothing else reads or writes these elements while the slice lives.
+    #[inline(always)]
+    pub unsafe fn write(self, start: usize, len: usize) -> &'a mut [T] {
+        // SAFETY: in bounds by `part`, valid by `Launch::new`, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.part(start, len).start, len) }
+    }
+}

@@ -1,0 +1,63 @@
+//! Checks a run's feeds and scope against what its program declares.
+
+use crate::ir::{Effect, Operation, Program, Variable, VariableId};
+use crate::{Array, Result, Scope, bail, ensure};
+
+/// How a program uses one of its variables.
+pub(super) struct Use {
+    pub id: VariableId,
+    /// Whether the value from before the run can matter.
+    pub needs_value: bool,
+    pub written: bool,
+}
+
+pub(super) fn uses(program: &Program) -> Vec<Use> {
+    let mut uses: Vec<Option<Use>> = program.variables.iter().map(|_| None).collect();
+    for node in &program.main.nodes {
+        for effect in node.effects() {
+            let (Effect::Read(id) | Effect::Write(id)) = effect;
+            let needs_value = !matches!(node.operation, Operation::Store(_));
+            uses[id.0].get_or_insert(Use { id, needs_value, written: false }).written |= effect == Effect::Write(id);
+        }
+    }
+    uses.into_iter().flatten().collect()
+}
+
+fn holds(array: &Array, variable: &Variable) -> bool {
+    let sizes = array.shape().iter().map(|&size| Some(size));
+    array.dtype() == variable.ty.dtype && sizes.eq(variable.ty.shape.iter().map(|dim| dim.fixed()))
+}
+
+/// Makes sure that the scope has an array of the variable's type.
+pub(super) fn provide(scope: &mut Scope, variable: &Variable, needs_value: bool) -> Result<()> {
+    let Variable { name, ty } = variable;
+    match scope.get(name) {
+        Some(array) if holds(array, variable) => {}
+        _ if !needs_value => scope.set(name, Array::zeros(ty.dtype, &ty.shape.sizes())?),
+        Some(array) => bail!(Invalid, "the variable {name:?} must be {ty}, but the scope holds {}", array.ty()),
+        None => bail!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it"),
+    }
+    Ok(())
+}
+
+pub(super) fn check_feeds(program: &Program, feeds: &[(&str, &Array)]) -> Result<()> {
+    let names = || program.inputs.iter().filter(|input| input.reader.is_none()).map(|input| &input.name);
+    for (index, &(name, array)) in feeds.iter().enumerate() {
+        ensure!(feeds[..index].iter().all(|earlier| earlier.0 != name), Invalid, "{name:?} is fed twice");
+        if names().any(|input| input == name) {
+            continue;
+        }
+        let Some(variable) = program.variables.iter().find(|variable| variable.name == name) else {
+            let inputs: Vec<&String> = names().collect();
+            bail!(Invalid, "the program has no input or variable {name:?} to feed; its inputs are {inputs:?}");
+        };
+        ensure!(
+            holds(array, variable),
+            Invalid,
+            "the variable {name:?} must be {}, but it was fed {}",
+            variable.ty,
+            array.ty()
+        );
+    }
+    Ok(())
+}

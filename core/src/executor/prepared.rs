@@ -1,0 +1,62 @@
+//! A kernel together with what errors and traces say about it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use polyreme_profiler::{Category, Label, LabelId, Recorder, Track};
+
+use crate::device::{Device, Kernel, Launch};
+use crate::ir::{Node, Origin, Program, Type, describe};
+use crate::ops::Op;
+use crate::{Error, Result};
+
+pub(crate) struct Preparer<'a> {
+    pub device: &'a dyn Device,
+    pub recorder: Option<&'a Recorder>,
+}
+
+pub(crate) struct Prepared {
+    /// `None` if there is no element to compute.
+    kernel: Option<Box<dyn Kernel>>,
+    description: Box<str>,
+    label: Option<LabelId>,
+}
+
+impl Preparer<'_> {
+    pub fn node(&self, program: &Program, node: &Node, op: &dyn Op) -> Result<Prepared> {
+        self.op(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs), &node.origin)
+    }
+
+    pub fn op(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type], origin: &Origin) -> Result<Prepared> {
+        let description = describe(op.name(), inputs, origin);
+        let needed = outputs.iter().any(|output| output.elements() > 0);
+        let kernel = needed.then(|| self.device.prepare(op, inputs, outputs)).transpose();
+        let kernel = kernel.map_err(|error| error.context(format!("cannot run {description}")))?;
+        let label = self.recorder.map(|recorder| {
+            let label = Label::new(Category::Kernel, op.name())
+                .with("flops", op.flops(inputs, outputs))
+                .with("bytes", inputs.iter().chain(outputs).map(|ty| ty.bytes()).sum::<usize>())
+                .with("inputs", inputs.iter().map(|ty| ty.to_string()).collect::<Vec<_>>());
+            recorder.label(origin.name.iter().fold(label, |label, name| label.with("origin", &**name)))
+        });
+        Ok(Prepared { kernel, description: description.into(), label })
+    }
+}
+
+impl Prepared {
+    pub fn scratch(&self) -> usize {
+        self.kernel.as_ref().map_or(0, |kernel| kernel.scratch())
+    }
+
+    #[inline]
+    pub fn run(&self, launch: &Launch, track: Option<&Track>) -> Result<()> {
+        let Some(kernel) = &self.kernel else { return Ok(()) };
+        let slice = track.zip(self.label).map(|(track, label)| (track, label, Instant::now()));
+        let result = catch_unwind(AssertUnwindSafe(|| kernel.run(launch)));
+        if let Some((track, label, start)) = slice {
+            track.record(label, start);
+        }
+        let result = result.unwrap_or_else(|payload| Err(Error::from_panic(payload)));
+        result.map_err(|error| error.context(format!("{} failed", self.description)))
+    }
+}

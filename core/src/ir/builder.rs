@@ -1,0 +1,202 @@
+//! Builds programs node by node. Each node is type-checked as it is added, and a refused one changes nothing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::SmallVec;
+
+use super::verify::{describe, infer};
+use super::{Block, Dim, Input, Node, Operation, Origin, Program, Shape, Type, Value, Variable, VariableId};
+use crate::ops::Op;
+use crate::{Array, DType, Result, ensure, error};
+
+/// A program under construction. Each op family adds its own methods.
+#[derive(Clone, Default)]
+pub struct Builder {
+    types: Vec<Type>,
+    /// For each value, the position of its node in its block.
+    positions: Vec<usize>,
+    inputs: Vec<Input>,
+    variables: Vec<Variable>,
+    variable_ids: HashMap<String, VariableId>,
+    pub(super) block: Block,
+    pub(super) enclosing: Vec<Block>,
+    /// In a pass: the sizes of the named axes. All axes are then fixed, and composite ops are lowered at once.
+    sizes: Option<HashMap<&'static str, usize>>,
+    /// The origin that new nodes get.
+    pub origin: Origin,
+}
+
+impl Builder {
+    /// An empty program.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An empty program for a pass to fill, with the variables of `program` and inputs whose axes are fixed.
+    pub(crate) fn lowering(program: &Program, inputs: Vec<Input>, sizes: HashMap<&'static str, usize>) -> Self {
+        Self { inputs, variables: program.variables.clone(), sizes: Some(sizes), ..Self::default() }
+    }
+
+    /// The type of a value.
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.types[value.index()]
+    }
+
+    /// The element type of a value.
+    pub fn dtype(&self, value: Value) -> DType {
+        self.ty(value).dtype
+    }
+
+    /// The shape of a value.
+    pub fn shape(&self, value: Value) -> Shape {
+        self.ty(value).shape.clone()
+    }
+
+    /// The number of axes of a value.
+    pub fn rank(&self, value: Value) -> usize {
+        self.ty(value).rank()
+    }
+
+    /// The sizes of a value. For gradient rules and lowerings, where all are known.
+    pub fn sizes(&self, value: Value) -> Vec<usize> {
+        self.ty(value).shape.sizes()
+    }
+
+    /// The node of the open block that defines `value`.
+    pub fn producer(&self, value: Value) -> Option<&Node> {
+        self.block.nodes.get(self.positions[value.index()]).filter(|node| node.outputs.contains(&value))
+    }
+
+    /// The array of a constant.
+    pub fn as_constant(&self, value: Value) -> Option<&Array> {
+        if let Operation::Constant(array) = &self.producer(value)?.operation { Some(array) } else { None }
+    }
+
+    /// The nodes of the open block.
+    pub(crate) fn nodes(&self) -> &[Node] {
+        &self.block.nodes
+    }
+
+    /// `shape` with its named axes replaced by their sizes. For lowerings.
+    pub(crate) fn resolve(&self, shape: &[Dim]) -> Result<Shape> {
+        let size = |name| self.sizes.as_ref().and_then(|sizes| sizes.get(name)).map(|&size| Dim::Fixed(size));
+        let resolve = |dim: &Dim| match *dim {
+            Dim::Named(name) => size(name).ok_or_else(|| error!(Invalid, "nothing that is fed has an axis {name:?}")),
+            other => Ok(other),
+        };
+        shape.iter().map(resolve).collect()
+    }
+
+    /// Declares a tensor that is fed by name.
+    pub fn feed(&mut self, name: &str, ty: Type) -> Result<Value> {
+        self.input(Input { name: name.to_owned(), ty, reader: None })
+    }
+
+    /// Declares a field of the batches of a reader. Each run takes one batch, before it does anything else.
+    pub fn read(&mut self, reader: &str, field: &str, ty: Type) -> Result<Value> {
+        self.input(Input { name: field.to_owned(), ty, reader: Some(reader.to_owned()) })
+    }
+
+    fn input(&mut self, input: Input) -> Result<Value> {
+        let Input { name, reader, ty } = &input;
+        ty.check_size()?;
+        let taken = self.inputs.iter().any(|other| other.name == *name && other.reader == *reader)
+            || (reader.is_none() && self.variable_ids.contains_key(name));
+        ensure!(!taken, Invalid, "the name {name:?} is in use; give each input and variable its own");
+        ensure!(self.enclosing.is_empty(), Invalid, "declare the input {name:?} outside of cond and while");
+        self.inputs.push(input);
+        Ok(self.add(Operation::Input(self.inputs.len() - 1), &[], Vec::new())?[0])
+    }
+
+    /// Declares a persistent variable, or finds the one of this name.
+    pub fn variable(&mut self, name: &str, dtype: DType, sizes: &[usize]) -> Result<VariableId> {
+        let ty = Type::fixed(dtype, sizes);
+        ty.check_size()?;
+        if let Some(&id) = self.variable_ids.get(name) {
+            let first = &self.variables[id.0].ty;
+            ensure!(*first == ty, Invalid, "the variable {name:?} is declared as {first} and as {ty}; rename one");
+            return Ok(id);
+        }
+        let fed = self.inputs.iter().any(|input| input.name == name && input.reader.is_none());
+        ensure!(!fed, Invalid, "the name {name:?} is in use; give each input and variable its own");
+        let id = VariableId(self.variables.len());
+        self.variables.push(Variable { name: name.to_owned(), ty });
+        self.variable_ids.insert(name.to_owned(), id);
+        Ok(id)
+    }
+
+    /// The value that a variable has at this point.
+    pub fn load(&mut self, variable: VariableId) -> Result<Value> {
+        Ok(self.add(Operation::Load(variable), &[], Vec::new())?[0])
+    }
+
+    /// Writes a variable.
+    pub fn store(&mut self, variable: VariableId, value: Value) -> Result<()> {
+        self.add(Operation::Store(variable), &[value], Vec::new()).map(drop)
+    }
+
+    /// A fixed array.
+    pub fn constant(&mut self, array: Array) -> Value {
+        self.add(Operation::Constant(array), &[], Vec::new()).expect("every array has a valid type")[0]
+    }
+
+    /// A fixed number.
+    pub fn scalar(&mut self, dtype: DType, number: f64) -> Value {
+        self.constant(Array::from_f64s(dtype, &[], &[number]).expect("one element fits"))
+    }
+
+    /// The gradients of the scalar `loss` with respect to each of `sources`; zeros where it does not depend on one.
+    pub fn gradients(&mut self, loss: Value, sources: &[Value]) -> Result<Vec<Value>> {
+        Ok(self.add(Operation::Gradients, &[&[loss], sources].concat(), Vec::new())?.into_vec())
+    }
+
+    /// Applies an op that has one output.
+    pub fn apply(&mut self, op: impl Op, inputs: &[Value]) -> Result<Value> {
+        Ok(self.apply_all(op, inputs)?[0])
+    }
+
+    /// Applies an op.
+    pub fn apply_all(&mut self, op: impl Op, inputs: &[Value]) -> Result<Vec<Value>> {
+        Ok(self.add(Operation::Compute(Arc::new(op)), inputs, Vec::new())?.into_vec())
+    }
+
+    /// Adds a node of any kind.
+    pub fn add(&mut self, operation: Operation, inputs: &[Value], blocks: Vec<Block>) -> Result<SmallVec<[Value; 4]>> {
+        let types =
+            infer(&operation, inputs, &blocks, &self.types, &self.inputs, &self.variables).map_err(|error| {
+                let operands: Vec<&Type> = inputs.iter().map(|&input| self.ty(input)).collect();
+                error.context(format!("cannot apply {}", describe(operation.name(), &operands, &self.origin)))
+            })?;
+        if let (Operation::Compute(op), Some(_)) = (&operation, &self.sizes)
+            && let Some(outputs) = op.lower(self, inputs)?
+        {
+            return Ok(outputs.into());
+        }
+        let outputs: SmallVec<[Value; 4]> = types.into_iter().map(|ty| self.define(ty)).collect();
+        let origin = self.origin.clone();
+        self.block.nodes.push(Node { operation, inputs: inputs.into(), outputs: outputs.clone(), blocks, origin });
+        Ok(outputs)
+    }
+
+    pub(super) fn define(&mut self, ty: Type) -> Value {
+        self.types.push(ty);
+        self.positions.push(self.block.nodes.len());
+        Value(self.types.len() as u32 - 1)
+    }
+
+    /// Ends the program. Runs choose what to fetch; `results` are for passes and printing.
+    pub fn finish(self, results: &[Value]) -> Result<Program> {
+        static PROGRAMS: AtomicU64 = AtomicU64::new(0);
+        let program = Program {
+            id: PROGRAMS.fetch_add(1, Ordering::Relaxed),
+            types: self.types,
+            inputs: self.inputs,
+            variables: self.variables,
+            main: Block { results: results.to_vec(), ..self.block },
+        };
+        program.verify()?;
+        Ok(program)
+    }
+}

@@ -1,0 +1,16 @@
+//! The intermediate representation: typed, single-assignment, with nested blocks.
+//!
+//! A value is defined once, before its uses, and is visible in its own block only: a nested block gets all that it
+//! needs as arguments. State lives in variables, which are read and written by nodes that declare that effect.
+
+mod builder;
+mod control;
+mod print;
+mod program;
+mod types;
+mod verify;
+
+pub use builder::Builder;
+pub use program::{Block, Effect, Input, Node, Operation, Origin, Program, Value, Variable, VariableId};
+pub use types::{Dim, Shape, Type};
+pub(crate) use verify::describe;

@@ -1,0 +1,189 @@
+//! The data structures of a finished program.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Type;
+use crate::Array;
+use crate::ops::Op;
+
+/// A tensor in a program, numbered across all its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(crate) u32);
+
+impl Value {
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A variable of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct VariableId(pub(crate) usize);
+
+/// A tensor that persists in a scope from run to run. Its axes are fixed.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    /// Its name in the scope.
+    pub name: String,
+    /// Its type.
+    pub ty: Type,
+}
+
+/// A tensor that comes from outside on each run.
+#[derive(Clone, Debug)]
+pub struct Input {
+    /// The name that it is fed by, or the name of the reader's field.
+    pub name: String,
+    /// Its type.
+    pub ty: Type,
+    /// The reader whose batches hold it, unless it is fed.
+    pub reader: Option<String>,
+}
+
+/// Where a node came from, for errors and traces.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// A layer, or a node of an imported file.
+    pub name: Option<Arc<str>>,
+    /// A line of the user's source.
+    pub line: Option<&'static Location<'static>>,
+}
+
+/// Shown as a suffix: empty, or starting with a space.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.name {
+            write!(f, " in {name}")?;
+        }
+        self.line.map_or(Ok(()), |line| write!(f, " at {}:{}", line.file(), line.line()))
+    }
+}
+
+/// What a node does.
+#[derive(Clone, Debug)]
+pub enum Operation {
+    /// A pure function of its inputs.
+    Compute(Arc<dyn Op>),
+    /// A fixed array.
+    Constant(Array),
+    /// The input of this index.
+    Input(usize),
+    /// The present value of a variable. Later stores do not change it.
+    Load(VariableId),
+    /// Makes its input the value of a variable.
+    Store(VariableId),
+    /// Runs its first block if its first input is true, and else its second, on its other inputs.
+    Cond,
+    /// Runs its second block while its first gives true. Both take all inputs; the second replaces the leading ones.
+    While,
+    /// The gradients of its first input with respect to each of the others. The autodiff pass replaces it.
+    Gradients,
+}
+
+impl Operation {
+    /// The name in printed programs, errors and traces.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Compute(op) => op.name(),
+            Self::Constant(_) => "constant",
+            Self::Input(_) => "input",
+            Self::Load(_) => "load",
+            Self::Store(_) => "store",
+            Self::Cond => "cond",
+            Self::While => "while",
+            Self::Gradients => "gradients",
+        }
+    }
+}
+
+/// How a node touches state. Nodes are ordered by their data and by these, and by nothing else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Reads a variable.
+    Read(VariableId),
+    /// Writes a variable.
+    Write(VariableId),
+}
+
+/// One use of an operation.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What it does.
+    pub operation: Operation,
+    /// The values that it uses.
+    pub inputs: SmallVec<[Value; 4]>,
+    /// The values that it defines.
+    pub outputs: SmallVec<[Value; 4]>,
+    /// The blocks that it owns.
+    pub blocks: Vec<Block>,
+    /// Where it came from.
+    pub origin: Origin,
+}
+
+impl Node {
+    /// Its op, if that is a `T`.
+    pub fn op<T: Op>(&self) -> Option<&T> {
+        if let Operation::Compute(op) = &self.operation { op.downcast() } else { None }
+    }
+
+    /// Its effects and those of its blocks.
+    pub fn effects(&self) -> Vec<Effect> {
+        match self.operation {
+            Operation::Load(variable) => vec![Effect::Read(variable)],
+            Operation::Store(variable) => vec![Effect::Write(variable)],
+            _ => self.blocks.iter().flat_map(|block| &block.nodes).flat_map(Self::effects).collect(),
+        }
+    }
+}
+
+/// Nodes in an order in which they can run.
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    /// The values that its owner passes in.
+    pub arguments: Vec<Value>,
+    /// Its nodes.
+    pub nodes: Vec<Node>,
+    /// The values that it gives back.
+    pub results: Vec<Value>,
+}
+
+/// A finished, immutable program.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// Tells programs apart in a cache of plans.
+    pub(crate) id: u64,
+    pub(crate) types: Vec<Type>,
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) variables: Vec<Variable>,
+    pub(crate) main: Block,
+}
+
+impl Program {
+    /// The outermost block.
+    pub fn main(&self) -> &Block {
+        &self.main
+    }
+
+    /// What it is fed and what it reads.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// One of its variables.
+    pub fn variable(&self, id: VariableId) -> &Variable {
+        &self.variables[id.0]
+    }
+
+    /// The type of a value.
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.types[value.index()]
+    }
+
+    pub(crate) fn types_of(&self, values: &[Value]) -> Vec<&Type> {
+        values.iter().map(|&value| self.ty(value)).collect()
+    }
+}

@@ -1,0 +1,24 @@
+//! Programs and what happens to them: build, simplify, differentiate, plan, execute.
+//!
+//! This crate touches no file, GPU or network, and holds no kernel: those come through [`device::Device`].
+
+mod array;
+mod autodiff;
+pub mod device;
+mod dtype;
+mod error;
+pub mod executor;
+pub mod ir;
+mod memory;
+pub mod ops;
+pub mod passes;
+mod plan;
+pub mod random;
+pub mod reader;
+mod scope;
+
+pub use array::Array;
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use memory::Memory;
+pub use scope::Scope;

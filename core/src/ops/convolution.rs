@@ -1,0 +1,114 @@
+//! Convolution of channels-last images, and its two gradients.
+
+use super::{Backward, Gradients, Op, Window, expect, operands, operands_and_option, same_float};
+use crate::ir::{Builder, Dim, Shape, Type};
+use crate::{Result, ensure};
+
+/// Cross-correlates an image with weights `[outputs, inputs / groups, taps..]`, and adds a bias if there is one.
+#[derive(Clone, Debug)]
+pub struct Conv {
+    /// How the weights slide.
+    pub window: Window,
+    /// Into how many independent groups the channels fall.
+    pub groups: usize,
+}
+
+impl Conv {
+    fn arithmetic(weights: &Type, output: &Type) -> u64 {
+        (output.elements() as u64).saturating_mul(2 * weights.shape.sizes()[1..].iter().product::<usize>() as u64)
+    }
+
+    fn check_gradient(&self, image: &Type, weights: &Type, gradient: &Type) -> Result<()> {
+        expect("the gradient", gradient, &self.infer(&[image, weights])?[0])
+    }
+}
+
+impl Op for Conv {
+    fn name(&self) -> &str {
+        "conv"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let ([image, weights], bias) = operands_and_option(inputs)?;
+        let (dtype, groups) = (same_float(inputs)?, self.groups);
+        ensure!(!self.window.ceil, Invalid, "its windows cannot overhang the padding");
+        let taps: Shape = self.window.axes.iter().map(|axis| Dim::Fixed(axis.size)).collect();
+        let fits = weights.shape.is_fixed() && weights.shape.get(2..) == Some(&taps[..]);
+        ensure!(fits, Invalid, "the weights must be [outputs, inputs per group] followed by the window, {taps:?}");
+        let (outputs, per_group) = (weights.shape.sizes()[0], weights.shape.sizes()[1]);
+        ensure!(groups > 0 && outputs % groups == 0, Invalid, "{outputs} outputs do not fall into {groups} groups");
+        let shape = self.window.output(image, Some(outputs.into()))?;
+        let (have, want) = (image.shape[image.rank() - 1], per_group.saturating_mul(groups));
+        ensure!(
+            have.unify(want.into()).is_some(),
+            Invalid,
+            "the input has {have} channels, but the weights take {want}"
+        );
+        bias.map_or(Ok(()), |bias| expect("the bias", bias, &Type::fixed(dtype, &[outputs])))?;
+        Ok(vec![Type::new(dtype, shape)])
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let (image, weights, g) = (at.inputs[0], at.inputs[1], at.gradient()?);
+        let to_bias = at.inputs.get(2).map(|&bias| b.sum_like(g, bias)).transpose()?;
+        let to_weights = b.apply(ConvWeightGrad { conv: self.clone(), weights: b.shape(weights) }, &[image, g])?;
+        let to_image = b.apply(ConvInputGrad { conv: self.clone(), image: b.shape(image) }, &[g, weights])?;
+        Ok(vec![Some(to_image), Some(to_weights), to_bias])
+    }
+
+    fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
+        Self::arithmetic(inputs[1], outputs[0])
+    }
+}
+
+/// The gradient of a convolution's image, from that of its output and the weights.
+#[derive(Clone, Debug)]
+pub struct ConvInputGrad {
+    /// The forward op.
+    pub conv: Conv,
+    /// The shape of its image.
+    pub image: Shape,
+}
+
+impl Op for ConvInputGrad {
+    fn name(&self) -> &str {
+        "conv_input_grad"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [gradient, weights] = operands(inputs)?;
+        let image = Type::new(gradient.dtype, self.image.clone());
+        self.conv.check_gradient(&image, weights, gradient)?;
+        Ok(vec![image])
+    }
+
+    fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
+        Conv::arithmetic(inputs[1], inputs[0])
+    }
+}
+
+/// The gradient of a convolution's weights, from its image and the gradient of its output.
+#[derive(Clone, Debug)]
+pub struct ConvWeightGrad {
+    /// The forward op.
+    pub conv: Conv,
+    /// The shape of its weights.
+    pub weights: Shape,
+}
+
+impl Op for ConvWeightGrad {
+    fn name(&self) -> &str {
+        "conv_weight_grad"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [image, gradient] = operands(inputs)?;
+        let weights = Type::new(gradient.dtype, self.weights.clone());
+        self.conv.check_gradient(image, &weights, gradient)?;
+        Ok(vec![weights])
+    }
+
+    fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
+        Conv::arithmetic(outputs[0], inputs[1])
+    }
+}

@@ -1,0 +1,142 @@
+//! The ops, a file for each family. An op's shape rule, gradient, cost and aliasing stand together.
+//!
+//! To add one: implement [`Op`] here, give each device a kernel, and add a row to the table in `devices/tests`.
+
+mod convolution;
+mod elementwise;
+mod index;
+mod matmul;
+mod movement;
+mod norm;
+mod pool;
+mod random;
+mod reduce;
+mod slice;
+mod softmax;
+mod update;
+mod window;
+
+use std::any::Any;
+use std::fmt::Debug;
+
+pub use convolution::{Conv, ConvInputGrad, ConvWeightGrad};
+pub use elementwise::{Binary, Cast, Compare, Select, Unary};
+pub use index::{Gather, ScatterAdd};
+pub use matmul::MatMul;
+pub use movement::{Broadcast, Identity, Reshape, Transpose};
+pub use norm::{Norm, NormGrad, Population};
+pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
+pub use random::{Distribution, Dropout, Random};
+pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction};
+pub use slice::{Concat, Slice, Split, Unslice};
+pub use softmax::{CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, Softmax};
+pub use update::{Adam, Sgd};
+pub use window::{Window, WindowAxis};
+
+use crate::ir::{Builder, Type, Value};
+use crate::{DType, Result, bail, ensure, error};
+
+/// A pure function of tensors. It is the whole definition of an op, except for its kernels.
+pub trait Op: Any + Debug + Send + Sync {
+    /// The name in printed programs, errors and traces.
+    fn name(&self) -> &str;
+
+    /// The types of the outputs, or what is wrong with the inputs. It runs again once all axes are fixed.
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>>;
+
+    /// Adds the nodes that give the gradients of the inputs, in order; `None`, or none at all, stands for zero.
+    /// All axes are fixed by now, and gradients that nobody needs are pruned afterwards.
+    fn gradient(&self, _b: &mut Builder, _at: &Backward) -> Result<Gradients> {
+        bail!(Invalid, "it has no gradient")
+    }
+
+    /// Once all axes are fixed: replaces the op by simpler ones, if it has no kernel in its present form.
+    fn lower(&self, _b: &mut Builder, _inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        Ok(None)
+    }
+
+    /// The arithmetic of one run, where a multiply-add counts 2.
+    fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
+        inputs.iter().chain(outputs).map(|ty| ty.elements()).max().unwrap_or(0) as u64
+    }
+
+    /// Whether the only output is the first input's memory, so that there is nothing to run.
+    fn is_view(&self) -> bool {
+        false
+    }
+
+    /// Whether `output` may overwrite `input` when both have the same number and size of elements.
+    fn in_place(&self, _output: usize, _input: usize) -> bool {
+        false
+    }
+
+    /// Its settings, as printed programs show them.
+    fn attributes(&self) -> Option<String> {
+        let text = format!("{self:?}");
+        text.find('{').map(|start| text[start..].to_owned())
+    }
+}
+
+impl dyn Op {
+    /// This op, if it is a `T`.
+    pub fn downcast<T: Op>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
+    }
+}
+
+/// What a gradient rule gives: one entry for each input.
+pub type Gradients = Vec<Option<Value>>;
+
+/// What a gradient rule is given.
+pub struct Backward<'a> {
+    /// The inputs of the forward node.
+    pub inputs: &'a [Value],
+    /// Its outputs.
+    pub outputs: &'a [Value],
+    /// The gradient of each output, unless it is zero. At least one is not.
+    pub gradients: &'a [Option<Value>],
+}
+
+impl Backward<'_> {
+    /// The gradient of the first output, for ops whose other outputs are by-products.
+    pub fn gradient(&self) -> Result<Value> {
+        match self.gradients {
+            [Some(first), others @ ..] if others.iter().all(Option::is_none) => Ok(*first),
+            _ => bail!(Invalid, "only its first output has a gradient"),
+        }
+    }
+}
+
+fn operands<'a, const N: usize>(inputs: &[&'a Type]) -> Result<[&'a Type; N]> {
+    inputs.try_into().map_err(|_| error!(Invalid, "it takes {N} inputs, not {}", inputs.len()))
+}
+
+/// Splits off a last input that may be missing.
+fn operands_and_option<'a, const N: usize>(inputs: &[&'a Type]) -> Result<([&'a Type; N], Option<&'a Type>)> {
+    let optional = (inputs.len() == N + 1).then(|| inputs[N]);
+    Ok((operands(&inputs[..inputs.len() - usize::from(optional.is_some())])?, optional))
+}
+
+fn same_dtype(inputs: &[&Type]) -> Result<DType> {
+    let first = inputs.first().ok_or_else(|| error!(Invalid, "it needs an input"))?.dtype;
+    for Type { dtype, .. } in inputs {
+        ensure!(*dtype == first, Invalid, "the element types {first} and {dtype} must be equal; cast one of them");
+    }
+    Ok(first)
+}
+
+fn same_float(inputs: &[&Type]) -> Result<DType> {
+    let dtype = same_dtype(inputs)?;
+    ensure!(dtype.is_float(), Invalid, "it needs floats, not {dtype}; cast the input");
+    Ok(dtype)
+}
+
+fn check_axis(axis: usize, ty: &Type) -> Result<()> {
+    ensure!(axis < ty.rank(), Invalid, "there is no axis {axis} in a tensor of {} axes", ty.rank());
+    Ok(())
+}
+
+fn expect(what: &str, actual: &Type, expected: &Type) -> Result<()> {
+    ensure!(actual.agrees_with(expected), Invalid, "{what} must be {expected}, not {actual}");
+    Ok(())
+}

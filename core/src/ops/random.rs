@@ -1,0 +1,87 @@
+//! Random tensors. They are pure: each element follows from a key, the op's stream and the element's position.
+//!
+//! The key is an `i64[2]` of seed and step, so draws need no order and repeat exactly.
+
+use super::{Binary, Compare, Op, Select, expect, operands, same_float};
+use crate::ir::{Builder, Dim, Shape, Type, Value};
+use crate::{DType, Result, ensure};
+
+/// What is drawn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    /// Uniform in [0, 1).
+    Uniform,
+    /// Normal, with mean 0 and variance 1.
+    Normal,
+}
+
+/// Draws `f32` numbers under the key that is its input.
+#[derive(Clone, Debug)]
+pub struct Random {
+    /// What is drawn.
+    pub distribution: Distribution,
+    /// Tells this op's draws from those of others.
+    pub stream: u64,
+    /// The shape of the output.
+    pub shape: Shape,
+}
+
+fn check_key(key: &Type) -> Result<()> {
+    expect("the key", key, &Type::fixed(DType::I64, &[2]))
+}
+
+impl Op for Random {
+    fn name(&self) -> &str {
+        "random"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        check_key(operands::<1>(inputs)?[0])?;
+        ensure!(!self.shape.contains(&Dim::Unknown), Invalid, "each axis of {:?} needs a size or a name", self.shape);
+        Ok(vec![Type::new(DType::F32, self.shape.clone())])
+    }
+
+    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        if self.shape.is_fixed() {
+            return Ok(None);
+        }
+        b.apply_all(Self { shape: b.resolve(&self.shape)?, ..*self }, inputs).map(Some)
+    }
+
+    fn flops(&self, _: &[&Type], outputs: &[&Type]) -> u64 {
+        10 * outputs[0].elements() as u64
+    }
+}
+
+/// Zeroes elements of its first input at random, under the key that is its second, and scales the others to keep the
+/// mean. It also gives which elements were kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    /// The chance that an element is zeroed.
+    pub rate: f64,
+    /// Tells this op's draws from those of others.
+    pub stream: u64,
+}
+
+impl Op for Dropout {
+    fn name(&self) -> &str {
+        "dropout"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x, key] = operands(inputs)?;
+        same_float(&[x])?;
+        check_key(key)?;
+        ensure!((0.0..1.0).contains(&self.rate), Invalid, "the rate must be at least 0 and below 1, not {}", self.rate);
+        Ok(vec![x.clone(), Type::new(DType::Bool, x.shape.clone())])
+    }
+
+    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        let (x, key) = (inputs[0], inputs[1]);
+        let random = Random { distribution: Distribution::Uniform, stream: self.stream, shape: b.shape(x) };
+        let draws = b.apply(random, &[key])?;
+        let kept = b.number_with(self.rate, Compare::LessEqual, draws)?;
+        let (scaled, zero) = (b.with_number(x, Binary::Mul, 1.0 / (1.0 - self.rate))?, b.scalar(b.dtype(x), 0.0));
+        Ok(Some(vec![b.apply(Select, &[kept, scaled, zero])?, kept]))
+    }
+}

@@ -1,0 +1,156 @@
+//! Ops that cut and join along one axis.
+
+use super::{Backward, Gradients, Op, check_axis, operands, same_dtype};
+use crate::ir::{Builder, Dim, Type};
+use crate::{Result, ensure, error};
+
+/// Evenly spaced positions of one axis.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    /// The axis.
+    pub axis: usize,
+    /// The first position.
+    pub start: usize,
+    /// How many positions.
+    pub len: usize,
+    /// From one to the next; negative runs backwards.
+    pub step: isize,
+}
+
+impl Slice {
+    /// Neighbouring positions.
+    pub fn run(axis: usize, start: usize, len: usize) -> Self {
+        Self { axis, start, len, step: 1 }
+    }
+
+    fn check(&self, size: Dim) -> Result<()> {
+        let Self { axis, start, len, step } = *self;
+        ensure!(step != 0, Invalid, "the step must not be 0");
+        let last = start as i128 + (len as i128 - 1) * step as i128;
+        let inside = size.fixed().is_none_or(|size| len == 0 || (start < size && (0..size as i128).contains(&last)));
+        ensure!(inside, Invalid, "positions {start} to {last} lie outside axis {axis}, of size {size}");
+        Ok(())
+    }
+}
+
+impl Op for Slice {
+    fn name(&self) -> &str {
+        "slice"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x] = operands(inputs)?;
+        check_axis(self.axis, x)?;
+        self.check(x.shape[self.axis])?;
+        Ok(vec![Type::new(x.dtype, x.shape.with(self.axis, self.len))])
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let size = b.sizes(at.inputs[0])[self.axis];
+        Ok(vec![Some(b.apply(Unslice { slice: *self, size }, &[at.gradient()?])?)])
+    }
+
+    fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
+        0
+    }
+}
+
+/// Zeros, with the input at the positions of a slice.
+#[derive(Clone, Copy, Debug)]
+pub struct Unslice {
+    /// Where the input goes.
+    pub slice: Slice,
+    /// The size of that axis in the output.
+    pub size: usize,
+}
+
+impl Op for Unslice {
+    fn name(&self) -> &str {
+        "unslice"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let ([x], Slice { axis, len, .. }) = (operands(inputs)?, self.slice);
+        check_axis(axis, x)?;
+        ensure!(x.shape[axis].unify(len.into()).is_some(), Invalid, "axis {axis} must have size {len}");
+        self.slice.check(self.size.into())?;
+        Ok(vec![Type::new(x.dtype, x.shape.with(axis, self.size))])
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        Ok(vec![Some(b.apply(self.slice, &[at.gradient()?])?)])
+    }
+
+    fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
+        0
+    }
+}
+
+/// Joins its inputs along an axis.
+#[derive(Clone, Copy, Debug)]
+pub struct Concat {
+    /// The axis.
+    pub axis: usize,
+}
+
+impl Op for Concat {
+    fn name(&self) -> &str {
+        "concat"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let (dtype, axis) = (same_dtype(inputs)?, self.axis);
+        inputs.iter().try_for_each(|input| check_axis(axis, input))?;
+        let others = inputs[0].shape.with(axis, Dim::Unknown);
+        let others = inputs.iter().try_fold(others, |shape, input| shape.unify(&input.shape.with(axis, Dim::Unknown)));
+        let others = others.ok_or_else(|| error!(Invalid, "all axes but {axis} must have equal sizes"))?;
+        let total: Option<usize> = inputs.iter().map(|input| input.shape[axis].fixed()).sum();
+        Ok(vec![Type::new(dtype, others.with(axis, total.map_or(Dim::Unknown, Dim::Fixed)))])
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let sizes = at.inputs.iter().map(|&input| b.sizes(input)[self.axis]).collect();
+        Ok(b.apply_all(Split { axis: self.axis, sizes }, &[at.gradient()?])?.into_iter().map(Some).collect())
+    }
+
+    fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
+        0
+    }
+}
+
+/// Cuts its input into consecutive parts along an axis.
+#[derive(Clone, Debug)]
+pub struct Split {
+    /// The axis.
+    pub axis: usize,
+    /// The size of each part.
+    pub sizes: Vec<usize>,
+}
+
+impl Op for Split {
+    fn name(&self) -> &str {
+        "split"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let ([x], Self { axis, sizes }) = (operands(inputs)?, self);
+        check_axis(*axis, x)?;
+        let total = sizes.iter().copied().fold(0, usize::saturating_add);
+        let whole = !sizes.is_empty() && x.shape[*axis].unify(total.into()).is_some();
+        ensure!(whole, Invalid, "the parts {sizes:?} must add up to the size of axis {axis}, {}", x.shape[*axis]);
+        Ok(sizes.iter().map(|&size| Type::new(x.dtype, x.shape.with(*axis, size))).collect())
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let part = |(&output, gradient): (_, &Option<_>)| match gradient {
+            Some(gradient) => Ok(*gradient),
+            None => b.fill(b.dtype(output), &b.sizes(output), 0.0),
+        };
+        let parts = at.outputs.iter().zip(at.gradients).map(part).collect::<Result<Vec<_>>>()?;
+        Ok(vec![Some(b.apply(Concat { axis: self.axis }, &parts)?)])
+    }
+
+    fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,75 @@
+//! One optimizer step on one weight, with PyTorch's formulas.
+//!
+//! The ops are pure: they take the weight and its state and give the new ones, and the planner puts those in the old
+//! ones' memory. After the state come the gradient and an `f64[3]` of the learning rate, the factor by which to scale
+//! the gradient, and the number of the step, from 1.
+
+use super::{Op, expect, same_float};
+use crate::ir::Type;
+use crate::{DType, Result, ensure};
+
+fn infer_update(inputs: &[&Type], updated: usize) -> Result<Vec<Type>> {
+    ensure!(inputs.len() == updated + 2, Invalid, "it takes {} inputs, not {}", updated + 2, inputs.len());
+    same_float(&inputs[..=updated])?;
+    inputs[..=updated].iter().try_for_each(|input| expect("the state and the gradient", input, inputs[0]))?;
+    expect("the settings of the step", inputs[updated + 1], &Type::fixed(DType::F64, &[3]))?;
+    Ok(vec![inputs[0].clone(); updated])
+}
+
+/// Gradient descent. With momentum, its state is one velocity; without, it has none.
+#[derive(Clone, Copy, Debug)]
+pub struct Sgd {
+    /// How much of the velocity is kept.
+    pub momentum: f64,
+    /// The multiple of the weight that is added to the gradient.
+    pub weight_decay: f64,
+}
+
+impl Op for Sgd {
+    fn name(&self) -> &str {
+        "sgd"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_update(inputs, if self.momentum == 0.0 { 1 } else { 2 })
+    }
+
+    fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
+        7 * inputs[0].elements() as u64
+    }
+
+    fn in_place(&self, output: usize, input: usize) -> bool {
+        output == input
+    }
+}
+
+/// Adam. Its state is the running means of the gradient and of its square.
+#[derive(Clone, Copy, Debug)]
+pub struct Adam {
+    /// How much of each running mean is kept.
+    pub betas: [f64; 2],
+    /// Added to the denominator.
+    pub epsilon: f64,
+    /// The strength of weight decay.
+    pub weight_decay: f64,
+    /// Whether decay shrinks the weight directly, as in AdamW, instead of going through the gradient.
+    pub decoupled: bool,
+}
+
+impl Op for Adam {
+    fn name(&self) -> &str {
+        "adam"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_update(inputs, 3)
+    }
+
+    fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
+        17 * inputs[0].elements() as u64
+    }
+
+    fn in_place(&self, output: usize, input: usize) -> bool {
+        output == input
+    }
+}

@@ -1,0 +1,23 @@
+//! Removes the nodes that write nothing and that no result needs.
+
+use crate::ir::{Block, Effect, Program};
+
+pub(super) fn prune(mut program: Program) -> Program {
+    prune_block(&mut program.main, &mut vec![false; program.types.len()]);
+    program
+}
+
+fn prune_block(block: &mut Block, needed: &mut [bool]) {
+    block.results.iter().for_each(|result| needed[result.index()] = true);
+    block.nodes.reverse();
+    block.nodes.retain_mut(|node| {
+        let keep = node.outputs.iter().any(|output| needed[output.index()])
+            || node.effects().iter().any(|effect| matches!(effect, Effect::Write(_)));
+        if keep {
+            node.inputs.iter().for_each(|input| needed[input.index()] = true);
+            node.blocks.iter_mut().for_each(|inner| prune_block(inner, needed));
+        }
+        keep
+    });
+    block.nodes.reverse();
+}

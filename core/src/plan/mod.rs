@@ -1,0 +1,255 @@
+//! Turns a compiled program into instructions, arena offsets and the edges that order them.
+//!
+//! Memory and order are planned together, in one walk, in time near-linear in the number of nodes. A plan is immutable
+//! except for its table of base addresses, which is bound at the start of each run.
+
+mod arena;
+mod order;
+mod storage;
+
+use std::sync::atomic::AtomicPtr;
+
+pub(crate) use order::Task;
+use smallvec::SmallVec;
+
+use crate::device::Operand;
+use crate::executor::{Prepared, Preparer};
+use crate::ir::{Block, Effect, Node, Operation, Program, Value, VariableId};
+use crate::memory::ALIGNMENT;
+use crate::{Array, Result};
+use arena::Arena;
+use order::{Accesses, Order};
+use storage::{Home, Storage};
+
+pub(crate) struct Plan {
+    pub main: Routine,
+    /// The addresses of the inputs, then of the variables, then of constants, arenas and block arguments.
+    pub bases: Vec<AtomicPtr<u8>>,
+    /// Keeps alive what the bases of constants point to.
+    _constants: Vec<Array>,
+}
+
+/// The plan of one block.
+pub(crate) struct Routine {
+    /// The base of its arena. That of a nested block is its owner's scratch memory.
+    pub arena: usize,
+    pub arena_bytes: usize,
+    /// The base of each argument.
+    pub arguments: Vec<usize>,
+    /// In an order in which they can run.
+    pub instructions: Vec<Instruction>,
+    pub tasks: Vec<Task>,
+    /// An estimate of the nanoseconds that one run takes on one core.
+    pub cost: u64,
+    /// Where the results lie once all instructions have run.
+    pub results: Vec<Operand>,
+}
+
+pub(crate) struct Instruction {
+    pub action: Action,
+    pub inputs: SmallVec<[Operand; 2]>,
+    pub outputs: SmallVec<[Operand; 1]>,
+    pub scratch: Operand,
+}
+
+pub(crate) enum Action {
+    Kernel(Prepared),
+    Copy,
+    Cond(Box<[Routine; 2]>),
+    /// Its scratch memory holds the blocks' arena and then a second copy of the state.
+    While(Box<[Routine; 2]>),
+}
+
+impl Plan {
+    /// Instructions that together cost less than `grain` nanoseconds form one task.
+    pub fn new(program: &Program, preparer: &Preparer, grain: u64) -> Result<Self> {
+        let mut planner = Planner {
+            program,
+            preparer,
+            grain,
+            storage: Storage::new(program),
+            bases: vec![std::ptr::null_mut(); program.inputs.len() + program.variables.len()],
+            external: vec![0; program.types.len()],
+            constants: Vec::new(),
+        };
+        let main = planner.routine(&program.main)?;
+        Ok(Self { main, bases: planner.bases.into_iter().map(AtomicPtr::new).collect(), _constants: planner.constants })
+    }
+
+    pub fn variable_base(program: &Program, variable: VariableId) -> usize {
+        program.inputs.len() + variable.0
+    }
+}
+
+struct Planner<'a> {
+    program: &'a Program,
+    preparer: &'a Preparer<'a>,
+    grain: u64,
+    storage: Storage,
+    bases: Vec<*mut u8>,
+    /// The base of each value that is an input, a constant or an argument.
+    external: Vec<usize>,
+    constants: Vec<Array>,
+}
+
+/// The state of the walk over one block.
+struct Walk {
+    base: usize,
+    arena: Arena,
+    order: Order,
+    /// The offset of each slot that is alive, and who has used it.
+    slots: Vec<Option<(usize, Accesses)>>,
+    variables: Vec<Accesses>,
+}
+
+impl Walk {
+    fn allocate(&mut self, bytes: usize) -> usize {
+        self.arena.allocate(bytes, |earlier| self.order.after(earlier))
+    }
+}
+
+impl Planner<'_> {
+    fn base(&mut self, address: *mut u8) -> usize {
+        self.bases.push(address);
+        self.bases.len() - 1
+    }
+
+    fn routine(&mut self, block: &Block) -> Result<Routine> {
+        let slots = self.storage.assign(self.program, block);
+        let mut walk = Walk {
+            base: self.base(std::ptr::null_mut()),
+            arena: Arena::default(),
+            order: Order::new(self.grain),
+            slots: slots.iter().map(|_| None).collect(),
+            variables: self.program.variables.iter().map(|_| Accesses::default()).collect(),
+        };
+        for argument in &block.arguments {
+            self.external[argument.index()] = self.base(std::ptr::null_mut());
+        }
+        let mut instructions = Vec::new();
+        for (position, node) in block.nodes.iter().enumerate() {
+            if let Some((action, scratch)) = self.action(node)? {
+                instructions.push(self.instruction(&mut walk, node, action, scratch));
+            }
+            for &value in node.inputs.iter().chain(&node.outputs) {
+                if let Home::Slot(slot) = self.storage.home(value)
+                    && slots[slot].last_use == position
+                    && let Some((offset, accesses)) = walk.slots[slot].take()
+                {
+                    walk.arena.release(offset, slots[slot].bytes, walk.order.retire(accesses));
+                }
+            }
+        }
+        Ok(Routine {
+            arena: walk.base,
+            arena_bytes: walk.arena.bytes(),
+            arguments: block.arguments.iter().map(|argument| self.external[argument.index()]).collect(),
+            results: block.results.iter().map(|&result| self.operand(&walk, result)).collect(),
+            instructions,
+            cost: walk.order.total_cost,
+            tasks: walk.order.finish(),
+        })
+    }
+
+    /// What a node does when it runs, if anything, and the scratch memory that this needs.
+    fn action(&mut self, node: &Node) -> Result<Option<(Action, usize)>> {
+        Ok(match &node.operation {
+            Operation::Compute(op) if op.is_view() => None,
+            Operation::Compute(op) => {
+                let prepared = self.preparer.node(self.program, node, &**op)?;
+                let scratch = prepared.scratch();
+                Some((Action::Kernel(prepared), scratch))
+            }
+            Operation::Constant(array) => {
+                self.external[node.outputs[0].index()] = self.base(array.bytes().as_ptr().cast_mut());
+                self.constants.push(array.clone());
+                None
+            }
+            Operation::Input(index) => {
+                self.external[node.outputs[0].index()] = *index;
+                None
+            }
+            Operation::Load(id) | Operation::Store(id) => {
+                let value = *node.inputs.first().unwrap_or_else(|| &node.outputs[0]);
+                (self.storage.home(value) != Home::Variable(*id)).then_some((Action::Copy, 0))
+            }
+            Operation::Cond | Operation::While => {
+                let routines = Box::new([self.routine(&node.blocks[0])?, self.routine(&node.blocks[1])?]);
+                let arena = routines[0].arena_bytes.max(routines[1].arena_bytes);
+                let state: usize = node.outputs.iter().map(|&output| self.program.ty(output).bytes()).sum();
+                Some(match node.operation {
+                    Operation::Cond => (Action::Cond(routines), arena),
+                    _ => (Action::While(routines), arena + state),
+                })
+            }
+            Operation::Gradients => unreachable!("the autodiff pass has replaced it"),
+        })
+    }
+
+    fn instruction(&self, walk: &mut Walk, node: &Node, action: Action, scratch: usize) -> Instruction {
+        walk.order.add_instruction(self.cost(node, &action));
+        for effect in node.effects() {
+            match effect {
+                Effect::Read(id) => walk.order.read(&mut walk.variables[id.0]),
+                Effect::Write(id) => walk.order.write(&mut walk.variables[id.0]),
+            }
+        }
+        for &input in &node.inputs {
+            match self.storage.home(input) {
+                Home::External(_) => {}
+                Home::Variable(id) => walk.order.read(&mut walk.variables[id.0]),
+                Home::Slot(slot) => walk.order.read(&mut walk.slots[slot].as_mut().expect("in use, so alive").1),
+            }
+        }
+        for &output in &node.outputs {
+            match self.storage.home(output) {
+                Home::External(_) => unreachable!("no instruction makes an input, a constant or an argument"),
+                Home::Variable(id) => walk.order.write(&mut walk.variables[id.0]),
+                Home::Slot(slot) => {
+                    let taken_over = walk.slots[slot].take();
+                    let bytes = self.program.ty(output).bytes();
+                    let (offset, mut accesses) =
+                        taken_over.unwrap_or_else(|| (walk.allocate(bytes), Accesses::default()));
+                    walk.order.write(&mut accesses);
+                    walk.slots[slot] = Some((offset, accesses));
+                }
+            }
+        }
+        let scratch = Operand { base: walk.base, offset: walk.allocate(scratch), bytes: scratch };
+        walk.arena.release(scratch.offset, scratch.bytes, vec![walk.order.current()]);
+        let mut inputs: SmallVec<[Operand; 2]> = node.inputs.iter().map(|&input| self.operand(walk, input)).collect();
+        let mut outputs: SmallVec<[Operand; 1]> =
+            node.outputs.iter().map(|&output| self.operand(walk, output)).collect();
+        match node.operation {
+            Operation::Load(id) => inputs.push(self.variable(id)),
+            Operation::Store(id) => outputs.push(self.variable(id)),
+            _ => {}
+        }
+        Instruction { action, inputs, outputs, scratch }
+    }
+
+    /// Nanoseconds on one core, within a small factor: enough to tell what is worth handing to another thread.
+    fn cost(&self, node: &Node, action: &Action) -> u64 {
+        if let Action::Cond(routines) | Action::While(routines) = action {
+            return routines[0].cost.max(routines[1].cost);
+        }
+        let (inputs, outputs) = (self.program.types_of(&node.inputs), self.program.types_of(&node.outputs));
+        let bytes: usize = inputs.iter().chain(&outputs).map(|ty| ty.bytes()).sum();
+        let flops = if let Operation::Compute(op) = &node.operation { op.flops(&inputs, &outputs) } else { 0 };
+        30 + flops / 64 + bytes as u64 / 32
+    }
+
+    fn variable(&self, id: VariableId) -> Operand {
+        Operand { base: Plan::variable_base(self.program, id), offset: 0, bytes: self.program.variable(id).ty.bytes() }
+    }
+
+    fn operand(&self, walk: &Walk, value: Value) -> Operand {
+        let (base, offset) = match self.storage.home(value) {
+            Home::External(root) => (self.external[root.index()], 0),
+            Home::Variable(id) => return self.variable(id),
+            Home::Slot(slot) => (walk.base, walk.slots[slot].as_ref().expect("in use, so alive").0),
+        };
+        debug_assert!(offset % ALIGNMENT == 0);
+        Operand { base, offset, bytes: self.program.ty(value).bytes() }
+    }
+}

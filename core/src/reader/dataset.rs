@@ -1,0 +1,89 @@
+//! What a reader reads from, and in which order.
+
+use crate::random::Key;
+use crate::{Array, DType, Result, ensure};
+
+/// One named part of each sample.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Field {
+    /// Its name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The shape of one sample's part, without a batch axis.
+    pub shape: Vec<usize>,
+}
+
+impl Field {
+    /// A field whose samples have the given type and shape.
+    pub fn new(name: &str, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.to_owned(), dtype, shape: shape.to_vec() }
+    }
+
+    /// A batch of zeros.
+    pub fn zeros(&self, rows: usize) -> Result<Array> {
+        Array::zeros(self.dtype, &[&[rows], &self.shape[..]].concat())
+    }
+}
+
+/// Samples that can be fetched by number.
+#[allow(clippy::len_without_is_empty)]
+pub trait Dataset: Send + Sync {
+    /// The parts of each sample.
+    fn fields(&self) -> &[Field];
+
+    /// The number of samples.
+    fn len(&self) -> usize;
+
+    /// Writes field number `field` of the samples `rows` into `batch`, which has that field's type and as many rows.
+    fn gather(&self, field: usize, rows: &[usize], batch: &mut Array) -> Result<()>;
+}
+
+/// How samples are grouped into batches.
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    /// The samples in a batch.
+    pub size: usize,
+    /// The seed of each epoch's order, or `None` for the dataset's own.
+    pub shuffle: Option<u64>,
+    /// Whether a short last batch is left out.
+    pub drop_last: bool,
+}
+
+impl Batching {
+    /// Refuses a batching that would give no batch.
+    pub fn check(&self, samples: usize) -> Result<()> {
+        ensure!(self.size > 0, Setting, "the batch size must be at least 1");
+        ensure!(samples > 0, Data, "the data has no samples");
+        let size = self.size;
+        ensure!(
+            self.batches(samples) > 0,
+            Setting,
+            "{samples} samples fill no batch of {size}; keep the last batch, or use a smaller size"
+        );
+        Ok(())
+    }
+
+    /// The number of batches in an epoch.
+    pub fn batches(&self, samples: usize) -> usize {
+        if self.drop_last { samples / self.size } else { samples.div_ceil(self.size) }
+    }
+
+    /// The rows of each batch of an epoch. The order follows from the seed and the epoch alone.
+    pub(super) fn epoch<'a>(
+        &self,
+        samples: usize,
+        epoch: u64,
+        order: &'a mut Vec<usize>,
+    ) -> impl Iterator<Item = &'a [usize]> {
+        /// Keeps the order apart from the other draws of the same seed.
+        const SHUFFLING: u64 = u64::MAX;
+        order.clear();
+        order.extend(0..samples);
+        if let Some(seed) = self.shuffle {
+            Key::new(seed).child(SHUFFLING).child(epoch).shuffle(order);
+        }
+        order.chunks(self.size).take(self.batches(samples))
+    }
+}

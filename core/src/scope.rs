@@ -1,0 +1,47 @@
+//! What outlives a run: persistent variables and started readers, by name.
+
+use std::collections::BTreeMap;
+
+use crate::Array;
+use crate::reader::Reader;
+
+/// The state that programs run on. Programs that share a scope share the variables that they name alike.
+#[derive(Default)]
+pub struct Scope {
+    pub(crate) variables: BTreeMap<String, Array>,
+    pub(crate) readers: BTreeMap<String, Reader>,
+}
+
+impl Scope {
+    /// An empty scope.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A variable's value. A clone of it is a snapshot, which later runs leave alone.
+    pub fn get(&self, name: &str) -> Option<&Array> {
+        self.variables.get(name)
+    }
+
+    /// Sets a variable.
+    pub fn set(&mut self, name: &str, value: Array) {
+        self.variables.insert(name.to_owned(), value);
+    }
+
+    /// All variables, ordered by name.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &Array)> {
+        self.variables.iter().map(|(name, value)| (name.as_str(), value))
+    }
+
+    /// Makes `reader` the source of the programs that read from `name`.
+    #[doc(hidden)]
+    pub fn attach(&mut self, name: &str, reader: Reader) {
+        self.readers.insert(name.to_owned(), reader);
+    }
+
+    /// The reader attached as `name`.
+    #[doc(hidden)]
+    pub fn reader(&mut self, name: &str) -> Option<&mut Reader> {
+        self.readers.get_mut(name)
+    }
+}

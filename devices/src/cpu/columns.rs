@@ -1,0 +1,83 @@
+//! Work down the columns of a tall matrix.
+//!
+//! A narrow matrix is read as a wider one, several rows side by side, so that its loops are long enough to vectorise.
+//! Per-column values are repeated to match.
+
+use std::ops::Range;
+
+use polyreme_core::device::Buffer;
+use polyreme_core::executor::Workers;
+
+use super::number::Number;
+use super::{CHUNK, rows_per_chunk};
+
+#[derive(Clone, Copy)]
+pub(super) struct Columns {
+    /// The number of columns.
+    pub width: usize,
+    /// The length of a line: one or more whole rows.
+    pub line: usize,
+    /// The number of runs of lines that are worked on apart.
+    pub parts: usize,
+    part: usize,
+    elements: usize,
+}
+
+impl Columns {
+    pub fn new(rows: usize, width: usize) -> Self {
+        let line = width * (256 / width).clamp(1, (rows / 8).max(1));
+        let part = line * rows_per_chunk(line / 2).max(32);
+        Self { width, line, parts: (rows * width).div_ceil(part).max(1), part, elements: rows * width }
+    }
+
+    /// The elements of a part.
+    pub fn span(&self, part: usize) -> Range<usize> {
+        part * self.part..self.elements.min((part + 1) * self.part)
+    }
+
+    /// Repeats the first row of `line` over the rest.
+    pub fn repeat<T: Copy>(&self, line: &mut [T]) {
+        (self.width..self.line).step_by(self.width).for_each(|start| line.copy_within(..self.width, start));
+    }
+
+    /// Reduces the columns of `results.len() / width` matrices that follow one another.
+    ///
+    /// `accumulate` combines the lines of a span of elements into a line that starts as `unit`.
+    ///
+    /// # Safety
+    /// `partials` holds a line for each part of each matrix, and nothing else uses it or `results` meanwhile.
+    #[inline(always)]
+    pub unsafe fn reduce<T: Number>(
+        &self,
+        workers: Workers,
+        (partials, results): (Buffer<T>, Buffer<T>),
+        (unit, combine): (T, impl Fn(T, T) -> T + Sync),
+        accumulate: impl Fn(Range<usize>, &mut [T]) + Sync,
+    ) {
+        let Self { width, line, parts, elements, .. } = *self;
+        let merge = |into: &mut [T], from: &[T]| into.iter_mut().zip(from).for_each(|(a, &b)| *a = combine(*a, b));
+        let (matrices, together) = (results.len() / width, rows_per_chunk(elements));
+        workers.each((matrices * parts).div_ceil(together), |group| {
+            for index in group * together..(matrices * parts).min((group + 1) * together) {
+                let (first, span) = (index / parts * elements, self.span(index % parts));
+                // SAFETY: each part has its own line.
+                let partial = unsafe { partials.write(index * line, line) };
+                partial.fill(unit);
+                accumulate(first + span.start..first + span.end, partial);
+                let (row, others) = partial.split_at_mut(width);
+                others.chunks_exact(width).for_each(|other| merge(row, other));
+            }
+        });
+        let together = (CHUNK / (parts * width)).max(1);
+        workers.each(matrices.div_ceil(together), |group| {
+            for matrix in group * together..matrices.min((group + 1) * together) {
+                // SAFETY: the partials are finished, and each matrix has its own results.
+                let (partials, result) = unsafe {
+                    (partials.read(matrix * parts * line, parts * line), results.write(matrix * width, width))
+                };
+                result.fill(unit);
+                partials.chunks_exact(line).for_each(|partial| merge(result, partial));
+            }
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! The vector instructions that kernels use, chosen at run time.
+
+use std::fmt;
+
+use super::number::Number;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    Portable,
+}
+
+/// An instruction set that this processor has. No other can be named, which is what makes using it safe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+impl Isa {
+    /// Those of this processor, best first.
+    pub fn available() -> Vec<Self> {
+        let mut levels = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            let avx512 = is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq");
+            levels.extend(avx512.then_some(Level::Avx512));
+            levels.push(Level::Avx2);
+        }
+        #[cfg(target_arch = "aarch64")]
+        levels.extend(std::arch::is_aarch64_feature_detected!("neon").then_some(Level::Neon));
+        levels.extend([Level::Portable]);
+        levels.into_iter().map(Self).collect()
+    }
+
+    /// The best of this processor.
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    pub(super) fn level(self) -> Level {
+        self.0
+    }
+
+    /// Runs loops over `T`, compiled for this instruction set; `body` must be `#[inline(always)]`.
+    /// Only `f32` is worth a copy for each set.
+    #[inline(always)]
+    pub(super) fn run<T: Number, R>(self, body: impl FnOnce() -> R) -> R {
+        #[cfg(target_arch = "x86_64")]
+        if const { matches!(T::DTYPE, polyreme_core::DType::F32) } {
+            #[target_feature(enable = "avx2,fma,avx512f,avx512vl,avx512bw,avx512dq")]
+            fn avx512<R>(body: impl FnOnce() -> R) -> R {
+                body()
+            }
+            #[target_feature(enable = "avx2,fma")]
+            fn avx2<R>(body: impl FnOnce() -> R) -> R {
+                body()
+            }
+            match self.0 {
+                // SAFETY: `available` has found these features.
+                Level::Avx512 => return unsafe { avx512(body) },
+                // SAFETY: likewise.
+                Level::Avx2 => return unsafe { avx2(body) },
+                Level::Portable => {}
+            }
+        }
+        body()
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{:?}", self.0).to_lowercase())
+    }
+}
+
+/// Runs a block of loops over `$T`, compiled for `$isa`.
+macro_rules! vectorized {
+    ($isa:expr, $T:ty, $body:block) => {
+        $isa.run::<$T, _>(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorized;

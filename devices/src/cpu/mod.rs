@@ -1,0 +1,164 @@
+//! The CPU as a device, with a file of kernels for each family of ops.
+//!
+//! Kernels split their work by shape, never by the number of threads, and each sum has a fixed order. Only the matrix
+//! tile and the transpose are written in intrinsics; the rest are plain loops, compiled once for each instruction set.
+
+mod columns;
+mod convolution;
+mod elementwise;
+mod gemm;
+mod image;
+mod index;
+mod isa;
+mod math;
+mod matmul;
+mod movement;
+mod norm;
+mod number;
+mod pool;
+mod random;
+mod reduce;
+mod softmax;
+mod transpose;
+mod update;
+mod walk;
+mod widen;
+
+use bytemuck::Pod;
+pub use isa::Isa;
+use polyreme_core::device::{Device, Event, Kernel, Launch, Stream};
+use polyreme_core::ir::Type;
+use polyreme_core::ops::Op;
+use polyreme_core::{DType, Memory, Result, error};
+
+/// About how many elements of a cheap kernel are worth handing to another thread.
+const CHUNK: usize = 1 << 14;
+
+/// This machine's processor.
+#[derive(Clone, Copy, Debug)]
+pub struct Cpu {
+    /// The instructions that its kernels use.
+    pub isa: Isa,
+}
+
+/// What a family of kernels is asked for.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    isa: Isa,
+    op: &'a dyn Op,
+    inputs: &'a [&'a Type],
+    outputs: &'a [&'a Type],
+}
+
+impl Request<'_> {
+    fn input_sizes(&self, index: usize) -> Vec<usize> {
+        self.inputs[index].shape.sizes()
+    }
+
+    fn output_sizes(&self, index: usize) -> Vec<usize> {
+        self.outputs[index].shape.sizes()
+    }
+}
+
+/// A family's kernel for a request, or `None` if the op is not of that family.
+type Offer = Option<Box<dyn Kernel>>;
+
+fn offer(request: Request) -> Offer {
+    if let Some(kernel) =
+        [movement::offer, index::offer_gather, elementwise::offer_untyped].iter().find_map(|f| f(request))
+    {
+        return Some(kernel);
+    }
+    match request.inputs.first()?.dtype {
+        DType::Bf16 => widen::offer(request),
+        DType::F32 => offer_float::<f32>(request),
+        DType::F64 => offer_float::<f64>(request),
+        DType::I32 => offer_number::<i32>(request),
+        DType::I64 => offer_number::<i64>(request).or_else(|| random::offer(request)),
+        DType::U8 | DType::Bool => offer_number::<u8>(request),
+        _ => None,
+    }
+}
+
+fn offer_number<T: number::Number>(request: Request) -> Offer {
+    elementwise::offer_number::<T>(request).or_else(|| reduce::offer::<T>(request))
+}
+
+fn offer_float<T: gemm::Multiply>(request: Request) -> Offer {
+    let families = [
+        offer_number::<T>,
+        elementwise::offer_float::<T>,
+        matmul::offer::<T>,
+        convolution::offer::<T>,
+        pool::offer::<T>,
+        norm::offer::<T>,
+        softmax::offer::<T>,
+        index::offer_scatter::<T>,
+        update::offer::<T>,
+    ];
+    families.iter().find_map(|family| family(request))
+}
+
+/// A CPU kernel is done when it returns, so there is nothing for an event to wait for.
+impl Device for Cpu {
+    fn allocate(&self, bytes: usize) -> Result<Memory> {
+        Memory::zeroed(bytes)
+    }
+
+    fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>> {
+        offer(Request { isa: self.isa, op, inputs, outputs })
+            .ok_or_else(|| error!(Invalid, "the CPU has no kernel for it"))
+    }
+
+    fn record(&self, _: Stream) -> Result<Event> {
+        Ok(Event(0))
+    }
+
+    fn wait(&self, _: Option<Stream>, _: Event) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Closure<F> {
+    scratch: usize,
+    run: F,
+}
+
+impl<F: Fn(&Launch) -> Result<()> + Send + Sync> Kernel for Closure<F> {
+    fn scratch(&self) -> usize {
+        self.scratch
+    }
+
+    fn run(&self, launch: &Launch) -> Result<()> {
+        (self.run)(launch)
+    }
+}
+
+/// A kernel that can fail, with `scratch` bytes of scratch memory.
+fn fallible(scratch: usize, run: impl Fn(&Launch) -> Result<()> + Send + Sync + 'static) -> Offer {
+    Some(Box::new(Closure { scratch, run }))
+}
+
+/// A kernel with `scratch` bytes of scratch memory.
+fn kernel(scratch: usize, run: impl Fn(&Launch) + Send + Sync + 'static) -> Offer {
+    fallible(scratch, move |launch| {
+        run(launch);
+        Ok(())
+    })
+}
+
+/// How many rows of `width` elements make a chunk.
+fn rows_per_chunk(width: usize) -> usize {
+    (CHUNK / width.max(1)).max(1)
+}
+
+/// Has the workers fill the first output of an op that does not work in place. `fill` gets each chunk of `len`
+/// elements, the last perhaps shorter, and the position of its first element.
+#[inline(always)]
+fn fill_chunks<T: Pod + Send + Sync>(launch: &Launch, len: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
+    let output = launch.output::<T>(0);
+    launch.workers.each(output.len().div_ceil(len), |chunk| {
+        // SAFETY: the chunks are disjoint, and the output overlaps no input.
+        fill(chunk * len, unsafe { output.write(chunk * len, len.min(output.len() - chunk * len)) });
+    });
+}

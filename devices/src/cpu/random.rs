@@ -1,0 +1,31 @@
+//! Random tensors.
+
+use std::f64::consts::TAU;
+
+use polyreme_core::ops::{Distribution, Random};
+use polyreme_core::random::Key;
+
+use super::isa::vectorized;
+use super::{CHUNK, Offer, Request, fill_chunks, kernel};
+
+pub(super) fn offer(request: Request) -> Offer {
+    let (&Random { distribution, stream, .. }, isa) = (request.op.downcast()?, request.isa);
+    kernel(0, move |launch| {
+        let state = launch.input::<u64>(0);
+        let key = Key::new(state[0]).child(state[1]).child(stream);
+        fill_chunks(launch, CHUNK, |start, output: &mut [f32]| match distribution {
+            Distribution::Uniform => vectorized!(isa, f32, {
+                for (index, y) in output.iter_mut().enumerate() {
+                    *y = key.uniform((start + index) as u64);
+                }
+            }),
+            Distribution::Normal => (start as u64..).zip(output).for_each(|(position, y)| *y = normal(key, position)),
+        });
+    })
+}
+
+/// The Box-Muller transform, through `libm`, whose results are the same on every platform.
+fn normal(key: Key, position: u64) -> f32 {
+    let [radius, angle] = [0, 1].map(|half| f64::from(key.uniform(2 * position + half)));
+    ((-2.0 * libm::log(1.0 - radius)).sqrt() * libm::cos(TAU * angle)) as f32
+}

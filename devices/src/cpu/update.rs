@@ -1,0 +1,89 @@
+//! Optimizer steps, each in one pass over the weight, its state and its gradient.
+
+use polyreme_core::device::Launch;
+use polyreme_core::ops::{Adam, Sgd};
+
+use super::isa::vectorized;
+use super::number::Float;
+use super::{CHUNK, Isa, Offer, Request, kernel};
+
+/// The state of a weight that gets no gradient decays through the subnormal numbers, which are slow to compute with.
+#[inline(always)]
+fn flush<T: Float>(x: T) -> T {
+    if x.magnitude() < T::TINY { T::ZERO } else { x }
+}
+
+/// Runs `step` on each chunk of the `N` outputs, which then hold the matching inputs, and on that of the gradient.
+#[inline(always)]
+fn update<T: Float, const N: usize>(isa: Isa, launch: &Launch, step: impl Fn([&mut [T]; N], &[T]) + Sync) {
+    let gradient = launch.input::<T>(N);
+    launch.workers.each(gradient.len().div_ceil(CHUNK), |chunk| {
+        let (start, len) = (chunk * CHUNK, CHUNK.min(gradient.len() - chunk * CHUNK));
+        let state = std::array::from_fn(|index| {
+            let (old, new) = (launch.shared_input::<T>(index), launch.output::<T>(index));
+            // SAFETY: the chunks are disjoint, and an output is either its own input or apart from all of them.
+            unsafe {
+                if old.as_ptr() != new.as_ptr() {
+                    new.write(start, len).copy_from_slice(old.read(start, len));
+                }
+                new.write(start, len)
+            }
+        });
+        vectorized!(isa, T, { step(state, &gradient[start..][..len]) });
+    });
+}
+
+pub(super) fn offer<T: Float>(request: Request) -> Offer {
+    let isa = request.isa;
+    if let Some(&Sgd { momentum, weight_decay }) = request.op.downcast() {
+        let (stateless, momentum, decay) =
+            (request.outputs.len() == 1, T::from_f64(momentum), T::from_f64(weight_decay));
+        return kernel(0, move |launch| {
+            let settings = launch.input::<f64>(if stateless { 2 } else { 3 });
+            let (rate, scale) = (T::from_f64(settings[0]), T::from_f64(settings[1]));
+            if stateless {
+                return update(
+                    isa,
+                    launch,
+                    #[inline(always)]
+                    move |[weights]: [&mut [T]; 1], gradient| {
+                        weights.iter_mut().zip(gradient).for_each(|(w, &g)| *w = *w - rate * (g * scale + decay * *w));
+                    },
+                );
+            }
+            update(
+                isa,
+                launch,
+                #[inline(always)]
+                move |[weights, velocities]: [&mut [T]; 2], gradient| {
+                    for ((w, velocity), &g) in weights.iter_mut().zip(velocities).zip(gradient) {
+                        *velocity = flush(momentum * *velocity + (g * scale + decay * *w));
+                        *w = *w - rate * *velocity;
+                    }
+                },
+            );
+        });
+    }
+    let &Adam { betas, epsilon, weight_decay, decoupled } = request.op.downcast()?;
+    kernel(0, move |launch| {
+        let &[rate, scale, step] = launch.input::<f64>(4) else { unreachable!("the shape rule asks for three") };
+        let corrections = betas.map(|beta| 1.0 - libm::pow(beta, step));
+        let (shrink, decay) = if decoupled { (1.0 - rate * weight_decay, 0.0) } else { (1.0, weight_decay) };
+        let [stride, unbias, epsilon, scale, shrink, decay] =
+            [rate / corrections[0], 1.0 / corrections[1].sqrt(), epsilon, scale, shrink, decay].map(T::from_f64);
+        let (kept, added) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
+        update(
+            isa,
+            launch,
+            #[inline(always)]
+            move |[weights, means, squares]: [&mut [T]; 3], gradient| {
+                for ((w, &g), (mean, square)) in weights.iter_mut().zip(gradient).zip(means.iter_mut().zip(squares)) {
+                    let g = g * scale + decay * *w;
+                    *mean = flush(kept[0] * *mean + added[0] * g);
+                    *square = flush(kept[1] * *square + added[1] * g * g);
+                    *w = *w * shrink - stride * *mean / (square.sqrt() * unbias + epsilon);
+                }
+            },
+        );
+    })
+}

@@ -1,0 +1,3 @@
+//! The devices that programs run on, each with its kernels.
+
+pub mod cpu;

@@ -1,0 +1,181 @@
+//! The planned, parallel engine against the sequential one, and what both promise about state.
+
+use polyreme_core::executor::{Engine, Executor};
+use polyreme_core::ir::{Builder, Dim, Type, Value, VariableId};
+use polyreme_core::ops::*;
+use polyreme_core::random::Key;
+use polyreme_core::{Array, DType, Result, Scope};
+use polyreme_devices::cpu::Isa;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::harness::{eager_threads, executor};
+
+/// Builds a random program of square matrices, thick with loads, stores, views and nested blocks.
+struct Generator {
+    key: Key,
+    draws: u64,
+    side: usize,
+    variables: Vec<VariableId>,
+}
+
+impl Generator {
+    fn below(&mut self, bound: usize) -> usize {
+        self.draws += 1;
+        self.key.below(self.draws, bound)
+    }
+
+    /// Mostly a recent value, so that many die young and their memory is reused.
+    fn pick(&mut self, values: &[Value]) -> Value {
+        let reach = if self.below(4) == 0 { values.len() } else { values.len().min(3) };
+        values[values.len() - 1 - self.below(reach)]
+    }
+
+    fn extend(&mut self, b: &mut Builder, values: &mut Vec<Value>, nodes: usize, depth: usize) -> Result<()> {
+        for _ in 0..nodes {
+            let (x, y, which) = (self.pick(values), self.pick(values), self.below(self.variables.len()));
+            let (variable, side) = (self.variables[which], self.side);
+            match self.below(if depth < 2 { 16 } else { 14 }) {
+                0..=2 => values.push(b.load(variable)?),
+                3..=5 => b.store(variable, x)?,
+                6 | 7 => values.push(b.apply([Binary::Add, Binary::Sub, Binary::Max][self.below(3)], &[x, y])?),
+                8 => values.push(b.apply(Unary::Sin, &[x])?),
+                9 => values.push(b.apply(Transpose { axes: vec![1, 0] }, &[x])?),
+                10 => values.push(b.apply(Identity { differentiable: true }, &[x])?),
+                11 => {
+                    let product = b.apply(MatMul::default(), &[x, y])?;
+                    values.push(b.apply(Unary::Cos, &[product])?);
+                }
+                12 => {
+                    let means = b.mean(x, &[self.below(2)], true)?;
+                    values.push(b.apply(Binary::Sub, &[means, y])?);
+                }
+                13 => {
+                    let (weights, settings) = (b.load(variable)?, b.constant(Array::new(&[3], &[0.1, 1.0, 1.0])?));
+                    let updated = b.apply_all(Sgd { momentum: 0.5, weight_decay: 0.0 }, &[weights, x, y, settings])?;
+                    b.store(variable, updated[self.below(2)])?;
+                    values.extend(updated);
+                }
+                14 => {
+                    let corner =
+                        b.apply(Slice::run(0, 0, 1), &[x]).and_then(|row| b.reduce_all(Reduction::Sum, row))?;
+                    let predicate = b.with_number(corner, Compare::Less, 0.0)?;
+                    let mut other =
+                        Self { key: self.key.child(self.draws), draws: 0, side, variables: self.variables.clone() };
+                    let on_true = |b: &mut Builder| self.block(b, values.clone(), depth);
+                    let results = b.cond(predicate, on_true, |b| other.block(b, values.clone(), depth))?;
+                    values.extend(results);
+                }
+                _ => {
+                    let (zero, trips) = (b.scalar(DType::I64, 0.0), self.below(4) as f64);
+                    let body = |b: &mut Builder, state: &[Value]| {
+                        let count = b.with_number(state[0], Binary::Add, 1.0)?;
+                        Ok([vec![count], self.block(b, [values, &state[1..]].concat(), depth)?].concat())
+                    };
+                    let state =
+                        b.while_loop(&[zero, x, y], |b, state| b.with_number(state[0], Compare::Less, trips), body)?;
+                    values.extend(&state[1..]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn block(&mut self, b: &mut Builder, mut values: Vec<Value>, depth: usize) -> Result<Vec<Value>> {
+        let nodes = self.below(6);
+        self.extend(b, &mut values, nodes, depth + 1)?;
+        Ok(vec![self.pick(&values), self.pick(&values)])
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn random_programs_give_the_same_bits(seed: u64, nodes in 1..70usize, side in prop::sample::select(vec![1, 3, 3, 8, 8, 40])) {
+        let (mut b, names) = (Builder::new(), ["a", "b", "c"]);
+        let variables = names.iter().map(|name| b.variable(name, DType::F32, &[side, side]).unwrap()).collect();
+        let mut generator = Generator { key: Key::new(seed), draws: 0, side, variables };
+        let mut values = vec![b.feed("x", Type::fixed(DType::F32, &[side, side])).unwrap()];
+        generator.extend(&mut b, &mut values, nodes, 0).unwrap();
+        let fetch: Vec<Value> = (0..generator.below(4)).map(|_| generator.pick(&values)).collect();
+        let program = b.finish(&fetch).unwrap();
+        let matrix = |index: u64| {
+            let elements: Vec<f32> = (0..side * side).map(|at| Key::new(index).uniform(at as u64) - 0.5).collect();
+            Array::new(&[side, side], &elements).unwrap()
+        };
+        let history = |engine| {
+            let (mut executor, mut scope, mut history) = (executor(Isa::best(), engine), Scope::new(), Vec::new());
+            (0..).zip(names).for_each(|(index, name)| scope.set(name, matrix(index)));
+            for step in 0..3 {
+                let outcome = executor.run(&program, &mut scope, &[("x", &matrix(10 + step))], &fetch).unwrap();
+                history.extend_from_slice(outcome.values().unwrap());
+                history.extend(scope.variables().map(|(_, value)| value.clone()));
+            }
+            history
+        };
+        let expected = history(Engine::Sequential);
+        for engine in [Engine::parallel(1), eager_threads(4), Engine::Parallel { threads: 2, grain: 200 }] {
+            prop_assert!(history(engine) == expected, "{engine:?} differs on\n{program}");
+        }
+    }
+}
+
+fn on_both_engines(test: impl Fn(Executor) -> Result<()>) {
+    [Engine::Sequential, eager_threads(2)].into_iter().for_each(|engine| test(executor(Isa::best(), engine)).unwrap());
+}
+
+#[test]
+fn writes_run_unfetched_and_unneeded_inputs_need_no_feed() {
+    on_both_engines(|mut executor| {
+        let mut b = Builder::new();
+        let counter = b.variable("counter", DType::I64, &[])?;
+        let before = b.load(counter)?;
+        let after = b.with_number(before, Binary::Add, 1.0)?;
+        b.store(counter, after)?;
+        let unused = b.feed("unused", Type::fixed(DType::F32, &[2]))?;
+        b.apply(Unary::Exp, &[unused])?;
+        let (program, mut scope) = (b.finish(&[])?, Scope::new());
+        executor.run(&program, &mut scope, &[("counter", &Array::scalar(-1i64))], &[])?;
+        let snapshot = scope.get("counter").unwrap().clone();
+        assert_eq!(executor.run(&program, &mut scope, &[], &[before, after])?.values()?, [0i64, 1].map(Array::scalar));
+        assert_eq!([&snapshot, scope.get("counter").unwrap()], [0i64, 1].map(Array::scalar).each_ref());
+        Ok(())
+    });
+}
+
+#[test]
+fn one_program_serves_more_shapes_than_the_cache_holds() {
+    on_both_engines(|mut executor| {
+        let mut b = Builder::new();
+        let x = b.feed("x", Type::new(DType::F32, &[Dim::Named("batch"), 4.into()][..]))?;
+        let pairs = b.apply(Reshape { shape: [Dim::Named("batch"), 2.into(), Dim::Unknown][..].into() }, &[x])?;
+        assert_eq!(b.ty(pairs).to_string(), "f32[batch, 2, 2]");
+        let count = b.apply(Extent { axes: vec![0, 1] }, &[pairs])?;
+        let program = b.finish(&[])?;
+        for rows in (1..40).chain(1..40) {
+            let outcome = executor.run(
+                &program,
+                &mut Scope::new(),
+                &[("x", &Array::zeros(DType::F32, &[rows, 4])?)],
+                &[count],
+            )?;
+            assert_eq!(outcome.values()?[0].item()?, 2.0 * rows as f64);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hundred_thousand_ops_need_no_deep_stack() {
+    let chain = |mut executor: Executor| {
+        let mut b = Builder::new();
+        let x = b.feed("x", Type::fixed(DType::F64, &[]))?;
+        let y = (0..50_000).try_fold(x, |y, _| b.apply(Binary::Add, &[y, x]))?;
+        let fetch = [y, b.gradients(y, &[x])?[0]];
+        let outcome = executor.run(&b.finish(&[])?, &mut Scope::new(), &[("x", &Array::scalar(2.0))], &fetch)?;
+        assert_eq!(outcome.values()?, [100_002.0, 50_001.0].map(Array::scalar));
+        Ok(())
+    };
+    std::thread::Builder::new().stack_size(256 << 10).spawn(move || on_both_engines(chain)).unwrap().join().unwrap();
+}

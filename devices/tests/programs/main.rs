@@ -1,0 +1,9 @@
+//! Programs on real devices: the table of ops, the two engines, and the passes.
+
+mod engines;
+mod harness;
+mod mistakes;
+mod passes;
+mod plain;
+mod special_values;
+mod table;

@@ -1,0 +1,10 @@
+//! Records what each thread did and when, and writes it as a Chrome trace.
+//!
+//! Everything that describes a slice is registered once as a [`Label`], so that recording one costs two clock reads
+//! and a push.
+
+mod chrome;
+mod record;
+
+pub use chrome::FORMAT_VERSION;
+pub use record::{Category, Label, LabelId, Recorder, Track};
