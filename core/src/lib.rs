@@ -18,7 +18,7 @@ pub mod reader;
 mod scope;
 
 pub use array::Array;
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, bf16};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::Memory;
 pub use scope::Scope;

@@ -33,6 +33,12 @@ impl Scope {
         self.variables.iter().map(|(name, value)| (name.as_str(), value))
     }
 
+    /// Drops all variables, and keeps the readers.
+    #[doc(hidden)]
+    pub fn clear_variables(&mut self) {
+        self.variables.clear();
+    }
+
     /// Makes `reader` the source of the programs that read from `name`.
     #[doc(hidden)]
     pub fn attach(&mut self, name: &str, reader: Reader) {

@@ -1,1 +1,18 @@
-//! x
+//! The files that Polyreme reads and writes: data, weights and models.
+//!
+//! Files are mapped, not loaded, wherever their format allows. No reader trusts a size that a file declares before it
+//! has seen the bytes, and every error names the file.
+
+mod arrays;
+pub mod file;
+pub mod idx;
+mod note;
+pub mod npz;
+pub mod safetensors;
+mod stored;
+pub mod table;
+pub mod text;
+
+pub use arrays::Arrays;
+pub use note::Note;
+pub use stored::Stored;

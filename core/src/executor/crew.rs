@@ -61,7 +61,9 @@ impl Board {
             patience.wait();
         }
         let theirs = self.panic.lock().expect("nothing panics under it").take();
-        own.err().or(theirs).into_iter().for_each(|payload| resume_unwind(payload));
+        if let Some(payload) = own.err().or(theirs) {
+            resume_unwind(payload)
+        }
     }
 
     fn is_open(&self) -> bool {

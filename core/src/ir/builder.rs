@@ -1,6 +1,6 @@
 //! Builds programs node by node. Each node is type-checked as it is added, and a refused one changes nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -72,6 +72,17 @@ impl Builder {
     /// The array of a constant.
     pub fn as_constant(&self, value: Value) -> Option<&Array> {
         if let Operation::Constant(array) = &self.producer(value)?.operation { Some(array) } else { None }
+    }
+
+    /// The values of the open block that `value` is computed from, itself included.
+    pub fn ancestors(&self, value: Value) -> HashSet<Value> {
+        let mut found = HashSet::from([value]);
+        for node in self.block.nodes.iter().rev() {
+            if node.outputs.iter().any(|output| found.contains(output)) {
+                found.extend(&node.inputs);
+            }
+        }
+        found
     }
 
     /// The nodes of the open block.

@@ -183,6 +183,11 @@ impl Program {
         &self.types[value.index()]
     }
 
+    /// Whether a value of its builder was made before it was finished.
+    pub fn defines(&self, value: Value) -> bool {
+        value.index() < self.types.len()
+    }
+
     pub(crate) fn types_of(&self, values: &[Value]) -> Vec<&Type> {
         values.iter().map(|&value| self.ty(value)).collect()
     }

@@ -84,8 +84,23 @@ impl Builder {
         self.apply(Binary::Add, &[scaled, shift])
     }
 
+    /// Batch norm of the last axis with the batch's statistics. It also gives the running mean and variance, moved
+    /// towards the batch's by the fraction `momentum`.
+    pub fn train_batch_norm(
+        &mut self,
+        x: Value,
+        [scale, shift, mean, variance]: [Value; 4],
+        epsilon: f64,
+        momentum: f64,
+        unbiased: bool,
+    ) -> Result<[Value; 3]> {
+        let batch = self.apply_all(Norm { over: Population::Column, epsilon }, &[x, scale, shift])?;
+        let spread = if unbiased { self.unbias(batch[2], x)? } else { batch[2] };
+        Ok([batch[0], self.blend(mean, batch[1], momentum)?, self.blend(variance, spread, momentum)?])
+    }
+
     /// The unbiased form of `variance`, taken over all axes of `x` but the last. That of one element stays zero.
-    pub fn unbias(&mut self, variance: Value, x: Value) -> Result<Value> {
+    fn unbias(&mut self, variance: Value, x: Value) -> Result<Value> {
         let count = self.apply(Extent { axes: (0..self.rank(x) - 1).collect() }, &[x])?;
         let freedom = self.with_number(count, Binary::Sub, 1.0)?;
         let freedom = self.with_number(freedom, Binary::Max, 1.0)?;
@@ -94,7 +109,7 @@ impl Builder {
     }
 
     /// `old`, moved towards `new` by the fraction `weight`.
-    pub fn blend(&mut self, old: Value, new: Value, weight: f64) -> Result<Value> {
+    fn blend(&mut self, old: Value, new: Value, weight: f64) -> Result<Value> {
         let kept = self.with_number(old, Binary::Mul, 1.0 - weight)?;
         let added = self.with_number(new, Binary::Mul, weight)?;
         self.apply(Binary::Add, &[kept, added])

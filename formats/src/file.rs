@@ -1,0 +1,73 @@
+//! Reading a file's bytes, and writing a file so that it is either whole or untouched.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use bytes::Bytes;
+use polyreme_core::{Error, Result, ensure, error};
+use tempfile::NamedTempFile;
+
+/// Maps a file and parses it. Errors name the file.
+pub fn read<T>(path: &Path, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
+    let parsed = map(path).and_then(|bytes| {
+        ensure!(!bytes.is_empty(), Data, "the file is empty");
+        parse(bytes)
+    });
+    parsed.map_err(|error| error.context(format!("cannot read {}", path.display())))
+}
+
+pub(crate) fn map(path: &Path) -> Result<Bytes> {
+    // Asked before opening, because opening a pipe waits for its writer.
+    ensure!(path.metadata().map_err(system)?.is_file(), Data, "it is not a regular file");
+    // SAFETY: the bytes are only read, and are checked before use. That nobody changes the file meanwhile is a stated
+    // limit; our own writes replace a file, and leave the mapped one as it was.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path).map_err(system)?) }.map_err(system)?))
+}
+
+fn system(cause: io::Error) -> Error {
+    error!(System, "{cause}")
+}
+
+/// The error for what a parser of `format` has refused.
+pub(crate) fn damaged(format: &str, cause: impl Display) -> Error {
+    error!(Data, "it is truncated, damaged or not {format} ({cause}); write or copy it again")
+}
+
+/// The extension of a path, in lower case.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// The error for a failed write.
+pub fn unwritable(path: &Path, cause: io::Error) -> Error {
+    system(cause).context(format!("cannot write {}", path.display()))
+}
+
+/// Writes a file beside `path`, and moves it there once it is on the disk.
+pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        let draft = draft(path)?;
+        let mut writer = BufWriter::new(draft.as_file());
+        fill(&mut writer)?;
+        writer.flush()?;
+        drop(writer);
+        draft.as_file().sync_all()?;
+        draft.persist(path).map(drop).map_err(|refused| refused.error)
+    };
+    attempt().map_err(|cause| unwritable(path, cause))
+}
+
+/// Finds out before a long run what [`write()`] would find out after it.
+pub fn check_writable(path: &Path) -> Result<()> {
+    draft(path).map(drop).map_err(|cause| unwritable(path, cause))
+}
+
+fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("it is a folder or a device; name a file"));
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    tempfile::Builder::new().prefix(".polyreme-").make_in(folder, |draft| File::create_new(draft))
+}

@@ -1,0 +1,118 @@
+//! NumPy's archives of named arrays. Uncompressed ones stay mapped.
+
+use std::io::{self, Cursor, Read, Write};
+use std::path::Path;
+
+use bytes::Bytes;
+use npyz::{Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
+use polyreme_core::{Array, DType, Result, ensure, error, with_element};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use crate::Stored;
+use crate::file::{self, damaged};
+use crate::stored::Encoding;
+
+/// The arrays of numbers, in the file's order. Those of strings or objects are left out.
+pub fn read(path: &Path) -> Result<Vec<(String, Stored)>> {
+    file::read(path, |bytes| {
+        let broken = |cause: zip::result::ZipError| damaged("an .npz archive", cause);
+        let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(broken)?;
+        let mut arrays = Vec::new();
+        for index in 0..archive.len() {
+            let mut entry = archive.by_index(index).map_err(broken)?;
+            let Some(name) = entry.name().map_err(broken)?.strip_suffix(".npy").map(str::to_owned) else { continue };
+            let content = if entry.compression() == CompressionMethod::Stored {
+                let range = entry
+                    .data_start()
+                    .and_then(|start| Some(start as usize..start.checked_add(entry.size())? as usize));
+                range
+                    .filter(|range| range.end <= bytes.len())
+                    .map(|range| bytes.slice(range))
+                    .ok_or_else(|| damaged("an .npz archive", "an entry ends after the file"))?
+            } else {
+                let mut plain = Vec::new();
+                entry.read_to_end(&mut plain).map_err(|cause| broken(cause.into()))?;
+                plain.into()
+            };
+            let array = parse(content).map_err(|error| error.context(format!("in the array {name:?}")))?;
+            arrays.extend(array.map(|array| (name, array)));
+        }
+        Ok(arrays)
+    })
+}
+
+fn parse(bytes: Bytes) -> Result<Option<Stored>> {
+    check_header(&bytes)?;
+    let mut rest = &bytes[..];
+    let header = NpyHeader::from_reader(&mut rest).map_err(|cause| damaged("an array", cause))?;
+    let npyz::DType::Plain(element) = header.dtype() else { return Ok(None) };
+    let encoding = match (element.type_char(), element.size_field()) {
+        (TypeChar::Bool, 1) => Encoding::Plain(DType::Bool),
+        (TypeChar::Float, 2) => Encoding::F16,
+        (TypeChar::Float, 4) => Encoding::Plain(DType::F32),
+        (TypeChar::Float, 8) => Encoding::Plain(DType::F64),
+        (TypeChar::Int, 1) => Encoding::I8,
+        (TypeChar::Int, 2) => Encoding::I16,
+        (TypeChar::Int, 4) => Encoding::Plain(DType::I32),
+        (TypeChar::Int, 8) => Encoding::Plain(DType::I64),
+        (TypeChar::Uint, 1) => Encoding::Plain(DType::U8),
+        (TypeChar::Uint, 2) => Encoding::U16,
+        (TypeChar::Uint, 4) => Encoding::U32,
+        (TypeChar::Uint, 8) => Encoding::U64,
+        (TypeChar::Float | TypeChar::Complex, _) => {
+            return Err(error!(Data, "its type, {element}, is not supported; save it as float32"));
+        }
+        _ => return Ok(None),
+    };
+    let mut stored =
+        Stored::new(encoding, header.shape().iter().map(|&size| size as usize).collect(), bytes.slice_ref(rest))?;
+    stored.fortran = header.order() == Order::Fortran;
+    stored.big_endian = element.endianness() == Endianness::Big;
+    Ok(Some(stored))
+}
+
+/// The header's parser allocates whatever length is declared, and takes exponential time over nested brackets.
+fn check_header(bytes: &[u8]) -> Result<()> {
+    let text = match *bytes.get(6..).unwrap_or_default() {
+        [1, _, a, b, ref rest @ ..] => rest.get(..usize::from(u16::from_le_bytes([a, b]))),
+        [_, _, a, b, c, d, ref rest @ ..] => rest.get(..u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => None,
+    };
+    let text = text.ok_or_else(|| damaged("an array", "its header is cut short"))?;
+    let brackets = text.iter().filter(|byte| b"([{".contains(byte)).count();
+    ensure!(brackets <= 8, Data, "it is a structured array; save each of its fields as an array of its own");
+    Ok(())
+}
+
+/// Writes arrays, uncompressed. NumPy has no `bf16`, so that becomes `f32`.
+pub fn write(path: &Path, arrays: &[(String, Array)]) -> Result<()> {
+    file::write(path, |file| {
+        let mut archive = ZipWriter::new(file);
+        for (name, array) in arrays {
+            let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+            archive.start_file(format!("{name}.npy"), options)?;
+            if array.dtype() == DType::Bf16 {
+                write_array(&mut archive, array.shape(), array.to_f64s().into_iter().map(|x| x as f32))?;
+                continue;
+            }
+            with_element!(array.dtype(), T => {
+                write_array(&mut archive, array.shape(), array.as_slice::<T>().map_err(io::Error::other)?.iter().copied())?
+            }, F32 f32, F64 f64, I32 i32, I64 i64, U8 u8, Bool bool);
+        }
+        archive.finish().map(drop).map_err(io::Error::from)
+    })
+}
+
+fn write_array<T: npyz::AutoSerialize>(
+    to: impl Write,
+    shape: &[usize],
+    elements: impl Iterator<Item = T>,
+) -> io::Result<()> {
+    let shape: Vec<u64> = shape.iter().map(|&size| size as u64).collect();
+    let mut to = io::BufWriter::new(to);
+    let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut to).begin_nd()?;
+    writer.extend(elements)?;
+    writer.finish()?;
+    to.flush()
+}

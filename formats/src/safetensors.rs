@@ -1,0 +1,62 @@
+//! Safetensors files, of weights or of data, and the note that Polyreme puts in the weights that it saves.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use polyreme_core::{Array, DType, Result, bail};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::file::{self, damaged};
+use crate::stored::Encoding;
+use crate::{Note, Stored};
+
+const ENCODINGS: [(Dtype, Encoding); 13] = [
+    (Dtype::F32, Encoding::Plain(DType::F32)),
+    (Dtype::F64, Encoding::Plain(DType::F64)),
+    (Dtype::BF16, Encoding::Plain(DType::Bf16)),
+    (Dtype::I32, Encoding::Plain(DType::I32)),
+    (Dtype::I64, Encoding::Plain(DType::I64)),
+    (Dtype::U8, Encoding::Plain(DType::U8)),
+    (Dtype::BOOL, Encoding::Plain(DType::Bool)),
+    (Dtype::F16, Encoding::F16),
+    (Dtype::I8, Encoding::I8),
+    (Dtype::I16, Encoding::I16),
+    (Dtype::U16, Encoding::U16),
+    (Dtype::U32, Encoding::U32),
+    (Dtype::U64, Encoding::U64),
+];
+
+/// The tensors, ordered by name, and the note; an empty one for a file from elsewhere.
+pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
+    file::read(path, |bytes| {
+        let (header, metadata) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged("safetensors", cause))?;
+        let data = bytes.slice(size_of::<u64>() + header..);
+        let mut tensors = Vec::new();
+        for (name, info) in metadata.tensors() {
+            let Some(&(_, encoding)) = ENCODINGS.iter().find(|(own, _)| *own == info.dtype) else {
+                bail!(Data, "the tensor {name:?} is {}, which is not supported; save it as F32", info.dtype)
+            };
+            let stored =
+                Stored::new(encoding, info.shape.clone(), data.slice(info.data_offsets.0..info.data_offsets.1));
+            tensors.push((name.clone(), stored.map_err(|error| error.context(format!("in the tensor {name:?}")))?));
+        }
+        tensors.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok((tensors, Note::parse(metadata.metadata().as_ref().and_then(|entries| entries.get(Note::KEY)))?))
+    })
+}
+
+/// Writes tensors. The same tensors and note give the same bytes.
+pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Array)>, note: &Note) -> Result<()> {
+    let view = |(name, array): (&'a str, &'a Array)| {
+        let dtype = ENCODINGS.iter().find(|(_, own)| *own == Encoding::Plain(array.dtype())).expect("all are listed").0;
+        (name, TensorView::new(dtype, array.shape().to_vec(), array.bytes()).expect("an array fills its shape"))
+    };
+    let metadata = HashMap::from([(Note::KEY.to_owned(), note.to_json())]);
+    file::write(path, |file| {
+        file.write_all(
+            &safetensors::serialize(tensors.into_iter().map(view), Some(metadata)).map_err(io::Error::other)?,
+        )
+    })
+}

@@ -1,0 +1,164 @@
+//! An array as a file holds it, decoded only as far as it is asked for.
+
+use bytemuck::{Pod, pod_read_unaligned};
+use bytes::Bytes;
+use polyreme_core::ir::Type;
+use polyreme_core::{Array, DType, Result, ensure};
+
+const _: () = assert!(cfg!(target_endian = "little"), "arrays are copied to and from little-endian files");
+
+/// How one element is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    Plain(DType),
+    F16,
+    I8,
+    I16,
+    U16,
+    U32,
+    U64,
+    /// A byte that stands for a 255th of itself.
+    Pixel,
+    /// A byte that stands for a class.
+    Class,
+}
+
+impl Encoding {
+    /// The narrowest element type that holds it.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Plain(dtype) => dtype,
+            Self::F16 | Self::Pixel => DType::F32,
+            Self::I8 | Self::I16 | Self::U16 => DType::I32,
+            Self::U32 | Self::U64 | Self::Class => DType::I64,
+        }
+    }
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::Plain(dtype) => dtype.size(),
+            Self::I8 | Self::Pixel | Self::Class => 1,
+            Self::F16 | Self::I16 | Self::U16 => 2,
+            Self::U32 => 4,
+            Self::U64 => 8,
+        }
+    }
+
+    fn decode(self, from: &[u8], to: &mut [u8]) {
+        match self {
+            Self::Plain(_) => to.copy_from_slice(from),
+            Self::F16 => convert(from, to, half::f16::to_f32),
+            Self::I8 => convert::<i8, i32>(from, to, i32::from),
+            Self::I16 => convert::<i16, i32>(from, to, i32::from),
+            Self::U16 => convert::<u16, i32>(from, to, i32::from),
+            Self::U32 => convert::<u32, i64>(from, to, i64::from),
+            Self::U64 => convert(from, to, |x: u64| x.min(i64::MAX as u64) as i64),
+            Self::Pixel => convert(from, to, |x: u8| f32::from(x) / 255.0),
+            Self::Class => convert::<u8, i64>(from, to, i64::from),
+        }
+    }
+}
+
+fn convert<S: Pod, D: Pod>(from: &[u8], to: &mut [u8], widen: impl Fn(S) -> D) {
+    for (to, from) in bytemuck::cast_slice_mut(to).iter_mut().zip(from.chunks_exact(size_of::<S>())) {
+        *to = widen(pod_read_unaligned(from));
+    }
+}
+
+/// An array in a file. Its bytes match its shape.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    encoding: Encoding,
+    shape: Vec<usize>,
+    bytes: Bytes,
+    pub(crate) big_endian: bool,
+    /// Whether the first axis is the fastest.
+    pub(crate) fortran: bool,
+}
+
+impl Stored {
+    /// The most axes of an array.
+    const MAX_RANK: usize = 32;
+
+    pub(crate) fn new(encoding: Encoding, shape: Vec<usize>, bytes: Bytes) -> Result<Self> {
+        let (needed, present) = (Self::bytes_for(encoding, &shape)?, bytes.len());
+        ensure!(
+            needed == present,
+            Data,
+            "its shape, {shape:?}, needs {needed} bytes, but it has {present}; the file is truncated or damaged"
+        );
+        Ok(Self { encoding, shape, bytes, big_endian: false, fortran: false })
+    }
+
+    pub(crate) fn bytes_for(encoding: Encoding, shape: &[usize]) -> Result<usize> {
+        ensure!(
+            shape.len() <= Self::MAX_RANK,
+            Data,
+            "it has {} axes, and the limit is {}",
+            shape.len(),
+            Self::MAX_RANK
+        );
+        Type::fixed(encoding.dtype(), shape).check_size()?;
+        Ok(shape.iter().product::<usize>() * encoding.size())
+    }
+
+    /// The type of its elements once they are decoded.
+    pub fn dtype(&self) -> DType {
+        self.encoding.dtype()
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// All of it.
+    pub fn to_array(&self) -> Result<Array> {
+        let mut array = Array::zeros(self.dtype(), &self.shape)?;
+        self.gather(0..self.shape.first().map_or(1, |&rows| rows), &mut array)?;
+        Ok(array)
+    }
+
+    /// Decodes `rows` of the first axis into `batch`.
+    pub(crate) fn gather(&self, rows: impl Iterator<Item = usize>, batch: &mut Array) -> Result<()> {
+        let (size, wide, elements) =
+            (self.encoding.size(), self.dtype().size(), self.shape.iter().skip(1).product::<usize>());
+        batch.write_bytes(|batch| {
+            for (to, row) in batch.chunks_exact_mut((elements * wide).max(1)).zip(rows) {
+                if !self.fortran && !self.big_endian {
+                    self.encoding.decode(&self.bytes[row * elements * size..][..elements * size], to);
+                    continue;
+                }
+                for (index, to) in to.chunks_exact_mut(wide).enumerate() {
+                    let word = &mut [0; 8][..size];
+                    word.copy_from_slice(&self.bytes[self.position(row * elements + index) * size..][..size]);
+                    if self.big_endian {
+                        word.reverse();
+                    }
+                    self.encoding.decode(word, to);
+                }
+            }
+        })
+    }
+
+    /// Where the element of this row-major index is stored.
+    fn position(&self, index: usize) -> usize {
+        if !self.fortran {
+            return index;
+        }
+        self.shape.iter().rev().fold((index, 0), |(rest, at), size| (rest / size, at * size + rest % size)).1
+    }
+}
+
+impl From<Array> for Stored {
+    fn from(array: Array) -> Self {
+        struct Owner(Array);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                self.0.bytes()
+            }
+        }
+        let (encoding, shape) = (Encoding::Plain(array.dtype()), array.shape().to_vec());
+        Self { encoding, shape, bytes: Bytes::from_owner(Owner(array)), big_endian: false, fortran: false }
+    }
+}

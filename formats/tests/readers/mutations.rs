@@ -1,0 +1,66 @@
+//! Seeded damage to valid files: a reader may refuse them or read them, but never panics.
+
+use std::path::Path;
+
+use polyreme_core::random::Key;
+use polyreme_core::reader::Dataset;
+use polyreme_core::{Array, Result};
+use polyreme_formats::idx::{self, Part};
+use polyreme_formats::{Note, Stored, npz, safetensors, table};
+
+use crate::arrays::{IMAGES, LABELS, gzip};
+use crate::{contents, fixture};
+
+/// Writes damaged copies of `whole` to `path`, and calls `read` on each.
+pub fn survive(path: &Path, whole: &[u8], read: impl Fn() -> Result<()>) {
+    std::fs::write(path, whole).unwrap();
+    read().unwrap();
+    let mut refused = 0;
+    for key in (0..1000).map(Key::new) {
+        let mut bytes = whole.to_vec();
+        for key in (0..1 + key.below(0, 3) as u64).map(|round| key.child(round)) {
+            let at = key.below(0, bytes.len());
+            match key.below(1, 8) {
+                0 => bytes.truncate(at + 1),
+                1 => drop(bytes.splice(at..at, *b"9999999999")),
+                2 => bytes[at..].iter_mut().take(4).for_each(|byte| *byte = 0xff),
+                3 => bytes[at] = 0,
+                4 => bytes[at] = bytes[at].wrapping_add(1),
+                5 => bytes[at] = whole[key.below(2, whole.len())],
+                _ => bytes[at] ^= 1 << key.below(2, 8),
+            }
+        }
+        std::fs::write(path, bytes).unwrap();
+        refused += usize::from(read().is_err());
+    }
+    assert!(refused > 100, "only {refused} were refused");
+}
+
+fn decode(arrays: Vec<(String, Stored)>) -> Result<()> {
+    arrays.iter().try_for_each(|(_, stored)| stored.to_array().map(drop))
+}
+
+#[test]
+fn readers_of_data_never_panic() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("train-images-idx3-ubyte");
+    for name in ["stored.npz", "compressed.npz"] {
+        survive(&path, &std::fs::read(fixture(name)).unwrap(), || decode(npz::read(&path)?));
+    }
+    safetensors::write(
+        &path,
+        [("a", &Array::new(&[2, 2], &[1f32; 4])?), ("b", &Array::scalar(true))],
+        &Note::default(),
+    )?;
+    survive(&path, &std::fs::read(&path).unwrap(), || decode(safetensors::read(&path)?.0));
+    survive(&path, crate::tables::CLEAN.as_bytes(), || table::read(&path, "label")?.arrays().map(drop));
+    std::fs::write(folder.path().join("train-labels-idx1-ubyte"), LABELS).unwrap();
+    for images in [IMAGES.to_vec(), gzip(IMAGES)] {
+        survive(&path, &images, || {
+            let arrays = idx::read(folder.path(), Part::Train, "label")?.unwrap();
+            contents(&arrays, &[arrays.len() - 1]);
+            Ok(())
+        });
+    }
+    Ok(())
+}
