@@ -1,0 +1,84 @@
+//! What goes to standard error: warnings, a line for each epoch, and on a terminal a bar.
+
+use std::fmt::Arguments;
+use std::io::Write;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use polyreme::{Evaluation, Event, Step};
+
+/// Prints a line. A closed standard error is no reason to stop training.
+pub fn say(line: Arguments) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+pub fn describe(Evaluation { loss, accuracy, samples, .. }: &Evaluation) -> String {
+    let accuracy = accuracy.map_or(String::new(), |accuracy| format!(", accuracy {:.2}%", 100.0 * accuracy));
+    format!("evaluation on {samples} samples: loss {loss:.4}{accuracy}")
+}
+
+/// The steps since some earlier one.
+#[derive(Default)]
+struct Stretch {
+    since: Option<Duration>,
+    /// Those that were trained on after `since`.
+    timed_samples: usize,
+    samples: usize,
+    loss: f64,
+}
+
+impl Stretch {
+    fn add(&mut self, step: &Step) -> Duration {
+        self.timed_samples += self.since.map_or(0, |_| step.samples);
+        self.samples += step.samples;
+        self.loss += step.loss * step.samples as f64;
+        step.elapsed - *self.since.get_or_insert(step.elapsed)
+    }
+
+    /// Describes the stretch, and starts the next.
+    fn take(&mut self, length: Duration) -> String {
+        let Self { timed_samples, samples, loss, .. } = std::mem::take(self);
+        let rate =
+            (timed_samples > 0).then(|| format!(", {:.0} samples/s", timed_samples as f64 / length.as_secs_f64()));
+        format!("loss {:.4}{}", loss / samples as f64, rate.unwrap_or_default())
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    recent: Stretch,
+    epoch: Stretch,
+}
+
+impl Progress {
+    pub fn show(&mut self, event: &Event) {
+        match event {
+            Event::Step(step) => self.step(step),
+            Event::Evaluation(evaluation) => self.print(format_args!("  {}", describe(evaluation))),
+            Event::Warning(warning) => self.print(format_args!("warning: {warning}")),
+            _ => {}
+        }
+    }
+
+    fn step(&mut self, step: &Step) {
+        let bar = self.bar.get_or_insert_with(|| {
+            let style =
+                ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}, {eta} left").expect("a valid template");
+            ProgressBar::new(step.steps).with_style(style).with_finish(ProgressFinish::AndClear)
+        });
+        let (recent, epoch) = (self.recent.add(step), self.epoch.add(step));
+        if recent > Duration::from_millis(200) {
+            bar.set_message(self.recent.take(recent));
+            bar.set_position(step.step);
+        }
+        if step.ends_epoch {
+            let summary = self.epoch.take(epoch);
+            self.print(format_args!("epoch {}, step {}: {summary}", step.epoch, step.step));
+        }
+    }
+
+    fn print(&self, line: Arguments) {
+        self.bar.as_ref().map_or_else(|| say(line), |bar| bar.suspend(|| say(line)));
+    }
+}

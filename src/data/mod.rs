@@ -1,0 +1,124 @@
+//! Samples to train on, and how they are batched.
+
+mod digits;
+mod loader;
+mod open;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use loader::DataLoader;
+pub use open::DataOptions;
+use polyreme_core::{error, with_element};
+use polyreme_formats::Arrays;
+use polyreme_formats::table::{Legend, Table};
+
+use crate::{Array, Dataset, Element, Field, Result};
+
+/// A dataset, the name of its label, and perhaps a test set that came with it. Clones share the samples.
+#[derive(Clone)]
+pub struct Data {
+    pub(crate) dataset: Arc<dyn Dataset>,
+    /// What errors call it.
+    source: String,
+    label: String,
+    table: Option<Table>,
+    test: Option<Box<Data>>,
+}
+
+impl Data {
+    /// Samples from a source of your own. The label is the field called `label`.
+    pub fn new(dataset: impl Dataset + 'static) -> Self {
+        Self {
+            dataset: Arc::new(dataset),
+            source: "the data".to_owned(),
+            label: "label".to_owned(),
+            table: None,
+            test: None,
+        }
+    }
+
+    /// Samples that are the rows of named arrays. The label is the array called `label`.
+    pub fn from_arrays<S: Into<String>>(arrays: impl IntoIterator<Item = (S, Array)>) -> Result<Self> {
+        Arrays::new(arrays.into_iter().map(|(name, array)| (name.into(), array.into()))).map(Self::new)
+    }
+
+    /// The parts of each sample.
+    pub fn fields(&self) -> &[Field] {
+        self.dataset.fields()
+    }
+
+    /// The number of samples.
+    pub fn samples(&self) -> usize {
+        self.dataset.len()
+    }
+
+    /// The test set that came with it: an IDX folder's, or the digits that are held out.
+    pub fn test(&self) -> Option<&Self> {
+        self.test.as_deref()
+    }
+
+    /// The field of this name, or else of this name in another letter case.
+    pub(crate) fn position(&self, name: &str) -> Option<usize> {
+        let position = |same: fn(&str, &str) -> bool| self.fields().iter().position(|field| same(&field.name, name));
+        position(|a, b| a == b).or_else(|| position(|a, b| a.trim().eq_ignore_ascii_case(b.trim())))
+    }
+
+    pub(crate) fn column(&self, name: &str) -> Option<usize> {
+        self.legend()?.columns.iter().position(|column| *column == name.to_lowercase())
+    }
+
+    pub(crate) fn legend(&self) -> Option<&Legend> {
+        self.table.as_ref().map(|table| &table.legend)
+    }
+
+    /// The first names of its fields or columns, for errors.
+    pub(crate) fn names(&self) -> Vec<&str> {
+        let columns = self.legend().into_iter().flat_map(|legend| &legend.columns);
+        let fields = self.fields().iter().skip(usize::from(self.table.is_some())).map(|field| &field.name);
+        fields.chain(columns).map(String::as_str).take(40).collect()
+    }
+
+    pub(crate) fn label(&self) -> Result<usize> {
+        let missing = || {
+            error!(
+                Data,
+                "{self} has no {:?}; it has {:?}, so name the label among these (--label)",
+                self.label,
+                self.names()
+            )
+        };
+        self.position(&self.label).ok_or_else(missing)
+    }
+
+    /// A table with its columns and classes in the order of `legend`. Other data stays as it is.
+    pub(crate) fn aligned(&self, legend: Option<&Legend>) -> Result<Self> {
+        let (Some(table), Some(legend)) = (&self.table, legend) else { return Ok(self.clone()) };
+        let table = table.aligned(legend).map_err(|error| error.context(format!("cannot use {self}")))?;
+        Ok(Self { dataset: Arc::new(table.arrays()?), table: Some(table), ..self.clone() })
+    }
+
+    /// Shows `check` each number of a field. Its error gets the place of that number.
+    pub(crate) fn scan(&self, index: usize, mut check: impl FnMut(f64) -> Result<()>) -> Result<()> {
+        let field = &self.fields()[index];
+        let width = field.shape.iter().product::<usize>().max(1);
+        let step = (1usize << 16).div_ceil(width);
+        for first in (0..self.samples()).step_by(step) {
+            let rows: Vec<usize> = (first..self.samples()).take(step).collect();
+            let mut batch = field.zeros(rows.len())?;
+            self.dataset.gather(index, &rows, &mut batch)?;
+            with_element!(field.dtype, T => for (at, number) in batch.as_slice::<T>()?.iter().enumerate() {
+                let place = || format!("cannot use {:?} of sample {} (counted from 0) in {self}", field.name, first + at / width);
+                check(number.to_f64()).map_err(|error| error.context(place()))?;
+            });
+        }
+        Ok(())
+    }
+}
+
+/// The file that it came from.
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.source)
+    }
+}

@@ -1,0 +1,31 @@
+//! What a graph has recorded, ready to run.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use polyreme_core::ir;
+
+use crate::{Array, Graph, Tensor};
+
+/// A start-up program, which gives each variable its first value, and a main program, which runs many times.
+///
+/// It prints as both, a line for each op.
+#[derive(Clone)]
+pub struct Program {
+    pub(super) graph: Graph,
+    pub(crate) startup: ir::Program,
+    pub(crate) given: HashMap<String, Array>,
+    pub(crate) main: ir::Program,
+}
+
+impl Program {
+    pub(crate) fn holds(&self, tensor: &Tensor) -> bool {
+        tensor.graph().is(&self.graph) && self.main.defines(tensor.value())
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "start-up:\n{}\nmain:\n{}", self.startup, self.main)
+    }
+}

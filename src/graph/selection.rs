@@ -1,0 +1,43 @@
+//! Which weights learn.
+
+use globset::{Glob, GlobMatcher};
+use polyreme_core::{ensure, error};
+
+use crate::Result;
+
+#[derive(Clone, Default)]
+pub(crate) struct Selection {
+    frozen: Vec<GlobMatcher>,
+    only: Vec<GlobMatcher>,
+}
+
+impl Selection {
+    pub fn new(frozen: &[String], only: &[String]) -> Result<Self> {
+        let compile = |pattern: &String| {
+            Glob::new(pattern).map(|glob| glob.compile_matcher()).map_err(|cause| error!(Setting, "{cause}"))
+        };
+        Ok(Self {
+            frozen: frozen.iter().map(compile).collect::<Result<_>>()?,
+            only: only.iter().map(compile).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Whether a weight that goes by any of these names learns.
+    pub fn learns(&self, names: &[String]) -> bool {
+        let matches = |globs: &[GlobMatcher]| globs.iter().any(|glob| names.iter().any(|name| glob.is_match(name)));
+        (self.only.is_empty() || matches(&self.only)) && !matches(&self.frozen)
+    }
+
+    /// Refuses a pattern that matches nothing: a slip in one would otherwise train the wrong weights in silence.
+    pub fn check(&self, names: &[&String]) -> Result<()> {
+        for glob in self.frozen.iter().chain(&self.only) {
+            let (pattern, some) = (glob.glob().glob(), &names[..names.len().min(6)]);
+            ensure!(
+                names.iter().any(|name| glob.is_match(name)),
+                Setting,
+                "{pattern:?} matches no weight; their names begin with {some:?}"
+            );
+        }
+        Ok(())
+    }
+}

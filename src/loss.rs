@@ -1,0 +1,102 @@
+//! Losses, and the accuracy that goes with each.
+
+use polyreme_core::ops::{CrossEntropy, Extent, IGNORED_LABEL};
+use polyreme_core::{bail, ensure};
+
+use crate::{DType, Dim, Result, Tensor};
+
+/// What training makes small: a mean over the batch.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Of logits on the last axis and integer labels. Label -100 is ignored; a batch of nothing else has loss 0.
+    #[default]
+    CrossEntropy,
+    /// The squared difference of each element.
+    Mse,
+    /// Binary cross-entropy of each logit and its label, from 0 to 1.
+    Bce,
+    /// The model's output of this name, which is a mean over the rows of a batch, or has a loss for each.
+    Output(String),
+}
+
+/// A batch's loss, and what is needed to combine it with that of other batches.
+pub(crate) struct Terms {
+    pub mean: Tensor,
+    /// How many terms it is the mean of.
+    pub count: Tensor,
+    /// How many of them are predicted right.
+    pub correct: Option<Tensor>,
+}
+
+impl Loss {
+    /// The loss of a model's output. `labels` may have axes of size 1 that the output lacks, or lack its own.
+    #[track_caller]
+    pub fn of(&self, output: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let _layer = output.graph().layer("loss");
+        Ok(self.terms(output, labels)?.mean)
+    }
+
+    pub(crate) fn terms(&self, output: &Tensor, labels: &Tensor) -> Result<Terms> {
+        let count = |truths: &Tensor| truths.cast(DType::I64)?.sum_all();
+        let (losses, correct) = match self {
+            Self::CrossEntropy => {
+                let classes = output.size(-1)?;
+                ensure!(
+                    classes > 1,
+                    Setting,
+                    "cross-entropy needs a logit for each class, but the output is {}; for one logit use the bce loss",
+                    output.ty()
+                );
+                let labels = fit(labels, &output.shape()[..output.rank() - 1], output)?.cast(DType::I64)?;
+                let valid = count(&labels.not_equal(IGNORED_LABEL as f64)?)?;
+                let total = output.apply(CrossEntropy, &[&labels])?.sum_all()?;
+                let mean = (total / valid.maximum(1)?.cast(output.dtype())?)?;
+                return Ok(Terms { mean, count: valid, correct: Some(count(&output.argmax(-1)?.equal(&labels)?)?) });
+            }
+            Self::Mse => {
+                let difference = (output - fit(labels, &output.shape(), output)?.cast(output.dtype())?)?;
+                ((&difference * &difference)?, None)
+            }
+            Self::Bce => {
+                let labels = fit(labels, &output.shape(), output)?.cast(output.dtype())?;
+                (
+                    (output.softplus()? - (output * &labels)?)?,
+                    Some(count(&output.greater(0)?.equal(labels.greater(0.5)?)?)?),
+                )
+            }
+            Self::Output(name) => bail!(Setting, "the loss is the model's output {name:?}, and takes no labels"),
+        };
+        Ok(Terms {
+            mean: losses.mean_all()?,
+            count: rows(labels)?,
+            correct: correct.map(|correct| correct.cast(DType::F64)? / per_row(&losses)?).transpose()?,
+        })
+    }
+}
+
+/// The size of the first axis.
+pub(crate) fn rows(x: &Tensor) -> Result<Tensor> {
+    x.cast(DType::F64)?.apply(Extent { axes: (0..x.rank().min(1)).collect() }, &[])
+}
+
+fn per_row(x: &Tensor) -> Result<Tensor> {
+    x.cast(DType::F64)?.apply(Extent { axes: (1..x.rank()).collect() }, &[])
+}
+
+/// The labels under the shape that the loss needs. They never broadcast: `[n]` against `[n, 1]` would pair all rows.
+fn fit(labels: &Tensor, shape: &[Dim], output: &Tensor) -> Result<Tensor> {
+    let essential = |shape: &[Dim]| shape.iter().copied().filter(|&dim| dim != Dim::Fixed(1)).collect::<Vec<_>>();
+    let (have, want) = (essential(&labels.shape()), essential(shape));
+    // A model may have joined the batch axis with the next.
+    let agree = want.contains(&Dim::Unknown) || have == want;
+    ensure!(
+        agree,
+        Data,
+        "the labels are {}, but the model's output, {}, needs them to be {:?}",
+        labels.ty(),
+        output.ty(),
+        polyreme_core::ir::Shape::from(shape)
+    );
+    labels.reshape(shape)
+}

@@ -1,0 +1,86 @@
+//! What a trainer asks of a model, and what it gives it.
+
+use polyreme_core::ir::Type;
+use polyreme_core::{bail, ensure};
+
+use crate::{Data, Dim, Field, Graph, Loss, Result, Tensor};
+
+/// The name of the axis that counts a batch's samples.
+pub(crate) const BATCH: Dim = Dim::Named("batch");
+
+/// The name of the reader in a trainer's scope.
+pub(crate) const READER: &str = "data";
+
+/// A network. It is recorded once for training and once for evaluation, never for each batch.
+///
+/// A function from a tensor to a tensor is a model of the data's only input.
+pub trait Model {
+    /// Records the output that the loss is taken of.
+    fn forward(&self, batch: &Batch) -> Result<Tensor>;
+}
+
+impl<F: Fn(&Tensor) -> Result<Tensor>> Model for F {
+    fn forward(&self, batch: &Batch) -> Result<Tensor> {
+        self(&batch.input()?)
+    }
+}
+
+/// The fields of the data, as tensors whose first axis is called `"batch"`.
+pub struct Batch<'a> {
+    graph: Graph,
+    pub(crate) data: &'a Data,
+    pub(crate) loss: &'a Loss,
+    /// One for each field of the data.
+    tensors: Vec<Tensor>,
+}
+
+impl<'a> Batch<'a> {
+    pub(crate) fn new(graph: Graph, data: &'a Data, loss: &'a Loss) -> Result<Self> {
+        let read = |field: &Field| {
+            let shape: Vec<Dim> = [BATCH].into_iter().chain(field.shape.iter().map(|&size| size.into())).collect();
+            graph.record(|b| b.read(READER, &field.name, Type::new(field.dtype, &shape[..])))
+        };
+        let tensors = {
+            let _section = graph.section("data");
+            data.fields().iter().map(read).collect::<Result<_>>()?
+        };
+        Ok(Self { graph, data, loss, tensors })
+    }
+
+    /// The graph that is being recorded.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The field of this name. In a table, a column is one too, of shape `[batch, 1]`.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        match (self.data.position(name), self.data.column(name)) {
+            (Some(field), _) => Ok(self.tensors[field].clone()),
+            (None, Some(column)) => self.tensors[0].narrow(1, column, 1),
+            (None, None) => bail!(Data, "{} has nothing called {name:?}; it has {:?}", self.data, self.data.names()),
+        }
+    }
+
+    /// The only field that is not the label, or else the one called `x`.
+    pub fn input(&self) -> Result<Tensor> {
+        Ok(self.tensors[self.input_field()?].clone())
+    }
+
+    pub(crate) fn input_field(&self) -> Result<usize> {
+        let label = self.data.label().ok();
+        let inputs: Vec<usize> = (0..self.tensors.len()).filter(|&field| Some(field) != label).collect();
+        let found = if let [only] = inputs[..] { Some(only) } else { self.data.position("x") };
+        ensure!(
+            found.is_some(),
+            Data,
+            "the model takes one input, but {} has {:?}; keep one beside the label, or call it \"x\"",
+            self.data,
+            self.data.names()
+        );
+        Ok(found.unwrap_or_default())
+    }
+
+    pub(crate) fn labels(&self) -> Result<Tensor> {
+        Ok(self.tensors[self.data.label()?].clone())
+    }
+}

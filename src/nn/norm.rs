@@ -1,0 +1,90 @@
+//! Layers that standardise.
+
+use polyreme_core::ops::{Norm, Population};
+
+use crate::graph::Role;
+use crate::{Init, Result, Tensor};
+
+/// Standardises the last axis, then scales and shifts it.
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    name: String,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    /// A layer with epsilon 1e-5.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), epsilon: 1e-5 }
+    }
+
+    /// Sets what is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Applies it to `[rows.., features]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let _layer = x.graph().layer(&self.name);
+        let weight =
+            |part, first| x.graph().parameter(&format!("{}.{part}", self.name), &[x.size(-1)?], Init::Constant(first));
+        x.apply(
+            Norm { over: Population::Row, epsilon: self.epsilon },
+            &[&weight("weight", 1.0)?, &weight("bias", 0.0)?],
+        )
+    }
+}
+
+/// Standardises each channel, then scales and shifts it.
+///
+/// In training mode it uses the batch's statistics and updates `running_mean` and `running_var`. Otherwise, and
+/// whenever its weights are frozen, it uses those.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    name: String,
+    epsilon: f64,
+    momentum: f64,
+}
+
+impl BatchNorm {
+    /// A layer with epsilon 1e-5 and momentum 0.1.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), epsilon: 1e-5, momentum: 0.1 }
+    }
+
+    /// Sets what is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Sets the share of each batch in the running statistics.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Applies it to `[batch, channels, any axes..]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let _layer = x.graph().layer(&self.name);
+        let (channels, training) = (x.size(1)?, x.graph().is_training());
+        let weight = |part: &str, first| {
+            let names = [format!("{}.{part}", self.name)];
+            x.graph().open().weight(&names, &[channels], Init::Constant(first), part.starts_with("running"))
+        };
+        let [scale, shift] = [weight("weight", 1.0)?, weight("bias", 0.0)?];
+        let running = [weight("running_mean", 0.0)?.id, weight("running_var", 1.0)?.id];
+        x.record(&[], |b, x| {
+            b.on_last_axis(x[0], 1, |b, x| {
+                let parts = [scale.value, shift.value, b.load(running[0])?, b.load(running[1])?];
+                if !training || (scale.role != Role::Learns && shift.role != Role::Learns) {
+                    return b.normalize(x, parts, self.epsilon);
+                }
+                let [y, mean, variance] = b.train_batch_norm(x, parts, self.epsilon, self.momentum, true)?;
+                b.store(running[0], mean)?;
+                b.store(running[1], variance)?;
+                Ok(y)
+            })
+        })
+    }
+}

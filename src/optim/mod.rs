@@ -1,0 +1,204 @@
+//! Optimizers, with PyTorch's formulas. The schedule and the clipping are part of the program, like the update.
+
+mod schedule;
+
+use polyreme_core::ir::{Value, VariableId};
+use polyreme_core::ops::{Adam, Reduction, Sgd};
+use polyreme_core::{ensure, error};
+pub use schedule::Schedule;
+
+use crate::graph::{Role, Weight};
+use crate::{Array, DType, Result, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Rule {
+    Sgd,
+    Adam,
+    AdamW,
+}
+
+/// A rule that updates weights from their gradients.
+///
+/// ```
+/// use polyreme::optim::{Optimizer, Schedule};
+///
+/// let optimizer = Optimizer::adamw(3e-4).weight_decay(0.1).clip_norm(1.0).schedule(Schedule::Cosine).warmup(100);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Optimizer {
+    rule: Rule,
+    rate: f64,
+    momentum: f64,
+    betas: [f64; 2],
+    epsilon: f64,
+    weight_decay: f64,
+    clip_norm: Option<f64>,
+    schedule: Schedule,
+    warmup: u64,
+    pub(crate) steps: Option<u64>,
+}
+
+impl Optimizer {
+    /// Gradient descent, without momentum or decay.
+    pub fn sgd(rate: f64) -> Self {
+        let (betas, schedule) = ([0.9, 0.999], Schedule::Constant);
+        Self {
+            rule: Rule::Sgd,
+            rate,
+            momentum: 0.0,
+            betas,
+            epsilon: 1e-8,
+            weight_decay: 0.0,
+            clip_norm: None,
+            schedule,
+            warmup: 0,
+            steps: None,
+        }
+    }
+
+    /// Adam, with betas 0.9 and 0.999 and epsilon 1e-8. Weight decay, none at first, is added to the gradient.
+    pub fn adam(rate: f64) -> Self {
+        Self { rule: Rule::Adam, ..Self::sgd(rate) }
+    }
+
+    /// Adam whose weight decay, none at first, shrinks the weights directly.
+    pub fn adamw(rate: f64) -> Self {
+        Self { rule: Rule::AdamW, ..Self::sgd(rate) }
+    }
+
+    /// Sets the momentum of gradient descent.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Sets how much Adam keeps of the running means of the gradient and of its square.
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        Self { betas: [first, second], ..self }
+    }
+
+    /// Sets what Adam adds to its denominator.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Sets the weight decay, which applies to every weight that learns.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    /// Scales all gradients down together whenever their joint norm exceeds `norm`.
+    pub fn clip_norm(self, norm: f64) -> Self {
+        Self { clip_norm: Some(norm), ..self }
+    }
+
+    /// Sets how the rate falls.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Raises the rate evenly over the first `steps` steps.
+    pub fn warmup(self, steps: u64) -> Self {
+        Self { warmup: steps, ..self }
+    }
+
+    /// Sets the steps that the schedule spans, warm-up included. A trainer takes the length of its run by default.
+    pub fn steps(self, steps: u64) -> Self {
+        Self { steps: Some(steps), ..self }
+    }
+
+    /// Records one update of each weight that the scalar `loss` depends on. Each run of the program is then a step.
+    pub fn minimize(&self, loss: &Tensor) -> Result<()> {
+        self.check()?;
+        let graph = loss.graph();
+        let _section = graph.section("optimizer");
+        let weights: Vec<Weight> = {
+            let state = graph.state();
+            let used = state.main.ancestors(loss.value());
+            state
+                .weights
+                .iter()
+                .filter(|weight| weight.role == Role::Learns && used.contains(&weight.value))
+                .cloned()
+                .collect()
+        };
+        ensure!(!weights.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
+        let sources: Vec<Tensor> = weights.iter().map(|weight| graph.tensor(weight.value)).collect();
+        let gradients = loss.gradients(&sources.iter().collect::<Vec<_>>())?;
+        let settings = self.settings(&gradients)?;
+        weights
+            .iter()
+            .zip(&gradients)
+            .try_for_each(|(weight, gradient)| self.update(weight, gradient, settings.value()))
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (what, number) in
+            [("learning rate", self.rate), ("weight decay", self.weight_decay), ("epsilon", self.epsilon)]
+        {
+            ensure!(
+                number.is_finite() && number >= 0.0,
+                Setting,
+                "the {what} must be a number from 0 up, not {number}"
+            );
+        }
+        for (what, number) in
+            [("momentum", self.momentum), ("first beta", self.betas[0]), ("second beta", self.betas[1])]
+        {
+            ensure!((0.0..1.0).contains(&number), Setting, "the {what} must be at least 0 and below 1, not {number}");
+        }
+        ensure!(
+            self.rule == Rule::Sgd || self.momentum == 0.0,
+            Setting,
+            "only sgd takes a momentum; Adam has its betas"
+        );
+        self.clip_norm
+            .filter(|norm| norm.is_nan() || *norm <= 0.0)
+            .map_or(Ok(()), |norm| Err(error!(Setting, "the clipping norm must be above 0, not {norm}")))
+    }
+
+    /// The rate, the factor of the gradients, and the number of the step.
+    fn settings(&self, gradients: &[Tensor]) -> Result<Tensor> {
+        let (graph, one) = (gradients[0].graph(), Array::new(&[1], &[1f64])?);
+        let counter = graph.variable("polyreme.step", Array::zeros(DType::F64, &[1])?)?;
+        let step = (counter.load()? + 1.0)?;
+        counter.store(&step)?;
+        ensure!(
+            self.schedule == Schedule::Constant || self.steps.is_some(),
+            Setting,
+            "a schedule needs its length; set the optimizer's steps"
+        );
+        let rate = (self.schedule.factor(&step, self.warmup, self.steps.unwrap_or(0))? * self.rate)?;
+        let mut scale = graph.constant(one);
+        if let Some(limit) = self.clip_norm {
+            let square = |gradient: &Tensor| {
+                gradient.record(&[], |b, x| b.reduce_all(Reduction::SumSquares, x[0]))?.cast(DType::F64)
+            };
+            let total =
+                gradients[1..].iter().try_fold(square(&gradients[0])?, |total, gradient| total + square(gradient)?)?;
+            scale = scale.minimum((limit / (total.sqrt()? + 1e-6)?)?)?;
+        }
+        Tensor::concat(&[&rate, &scale, &step], 0)
+    }
+
+    fn update(&self, weight: &Weight, gradient: &Tensor, settings: Value) -> Result<()> {
+        let (graph, ty, name) = (gradient.graph(), gradient.ty(), &weight.names[0]);
+        let _section = graph.section(name);
+        let mut state = graph.open();
+        let parts: &[&str] = match self.rule {
+            Rule::Sgd if self.momentum == 0.0 => &[],
+            Rule::Sgd => &["velocity"],
+            Rule::Adam | Rule::AdamW => &["mean", "square"],
+        };
+        let declare = |part| state.zeros(&format!("polyreme.{part}.{name}"), ty.dtype, &ty.shape.sizes());
+        let kept: Vec<VariableId> = parts.iter().map(declare).collect::<Result<_>>()?;
+        let b = &mut state.main;
+        let loaded: Vec<Value> = kept.iter().map(|&id| b.load(id)).collect::<Result<_>>()?;
+        let inputs = [&[weight.value], &loaded[..], &[gradient.value(), settings]].concat();
+        let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
+        let updated = match self.rule {
+            Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, &inputs)?,
+            rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, &inputs)?,
+        };
+        [weight.id].into_iter().chain(kept).zip(updated).try_for_each(|(id, value)| b.store(id, value))
+    }
+}

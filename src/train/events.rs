@@ -1,0 +1,61 @@
+//! What training reports as it goes, and at its end.
+
+use std::time::Duration;
+
+use crate::Weights;
+
+/// One update of the weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its number, from 1.
+    pub step: u64,
+    /// The number of the run's last step.
+    pub steps: u64,
+    /// Its epoch, from 1.
+    pub epoch: u64,
+    /// Whether it is the last of its epoch or of the run.
+    pub ends_epoch: bool,
+    /// The samples in its batch.
+    pub samples: usize,
+    /// The loss before the update.
+    pub loss: f64,
+    /// The time from the trainer's clock to the end of the step.
+    pub elapsed: Duration,
+}
+
+/// How a model does on data. Each sample counts once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean loss.
+    pub loss: f64,
+    /// The share of labels predicted right, for the two cross-entropies.
+    pub accuracy: Option<f64>,
+    /// The number of samples.
+    pub samples: usize,
+}
+
+/// Something that has just happened in training.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A step has ended.
+    Step(Step),
+    /// The model has been evaluated after the latest step.
+    Evaluation(Evaluation),
+    /// Something may not be as the user means it.
+    Warning(String),
+}
+
+/// What training has come to.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The last step.
+    pub last_step: Step,
+    /// The evaluation after it, if there was data for one.
+    pub evaluation: Option<Evaluation>,
+    /// The trained weights.
+    pub weights: Weights,
+}

@@ -1,0 +1,84 @@
+//! A model and its loss, recorded on the batches of some data.
+
+use polyreme_core::ensure;
+use polyreme_core::ops::IGNORED_LABEL;
+
+use crate::graph::Settings;
+use crate::loss::{Terms, rows};
+use crate::{Batch, Data, Graph, Loss, Model, Result, Scope, Tensor, Weights};
+
+pub(super) struct Objective {
+    pub graph: Graph,
+    pub terms: Terms,
+    /// The samples in the batch.
+    pub samples: Tensor,
+}
+
+impl Objective {
+    /// Also checks every label, so that a wrong one stops the run before its first step and not hours into it.
+    pub fn record(model: &dyn Model, loss: &Loss, data: &Data, settings: Settings) -> Result<Self> {
+        let graph = Graph::with_settings(settings);
+        let batch = Batch::new(graph.clone(), data, loss)?;
+        let labels = (!matches!(loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
+        let output = model.forward(&batch)?;
+        output.value_in(&graph)?;
+        let section = graph.section("loss");
+        let samples = rows(&batch.get(&data.fields()[0].name)?)?;
+        let terms = match labels {
+            None => Terms { mean: output.mean_all()?, count: samples.clone(), correct: None },
+            Some(labels) => {
+                let terms = loss.terms(&output, &labels)?;
+                check_labels(loss, data, &output)?;
+                terms
+            }
+        };
+        drop(section);
+        Ok(Self { graph, terms, samples })
+    }
+
+    /// The model's weights as they are in `scope`.
+    pub fn weights(&self, scope: &Scope) -> Weights {
+        let state = self.graph.state();
+        state
+            .weights
+            .iter()
+            .filter_map(|weight| Some((&weight.names[0], scope.get(&weight.names[0])?.clone())))
+            .collect()
+    }
+
+    /// What the model has warned of, and the given weights that it has no use for.
+    pub fn warnings(&self) -> Vec<String> {
+        let state = self.graph.state();
+        let given = state.settings.preset.iter().flat_map(Weights::iter).map(|(name, _)| name);
+        let used = |name: &str| {
+            name.ends_with("num_batches_tracked") || state.weights.iter().any(|weight| weight.names[0] == name)
+        };
+        let spare: Vec<&str> = given.filter(|name| !used(name)).collect();
+        let unused = spare
+            .first()
+            .map(|first| format!("the model does not use {} of the given weights, such as {first:?}", spare.len()));
+        state.warnings.iter().cloned().chain(unused).collect()
+    }
+}
+
+fn check_labels(loss: &Loss, data: &Data, output: &Tensor) -> Result<()> {
+    let classes = if *loss == Loss::CrossEntropy { output.size(-1)? } else { 0 };
+    data.scan(data.label()?, |label| {
+        match loss {
+            Loss::CrossEntropy => {
+                ensure!(
+                    label.fract() == 0.0,
+                    Data,
+                    "label {label} is not the number of a class; for real numbers use the mse loss"
+                );
+                let valid = (0.0..classes as f64).contains(&label) || label == IGNORED_LABEL as f64;
+                ensure!(valid, Data, "label {label} is out of range: the model has {classes} classes, counted from 0");
+            }
+            Loss::Bce => {
+                ensure!((0.0..=1.0).contains(&label), Data, "label {label} is out of range: the bce loss takes 0 to 1")
+            }
+            _ => ensure!(label.is_finite(), Data, "label {label} is not finite; remove the sample"),
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,150 @@
+//! The training loop, with what comes before and after it.
+
+use std::time::Instant;
+
+use polyreme_core::ensure;
+use polyreme_formats::file;
+use polyreme_profiler::{Category, Label, Recorder};
+
+use super::evaluator::Pass;
+use super::metrics::Metrics;
+use super::objective::Objective;
+use super::{Evaluation, Event, Length, Report, Step, Trainer};
+use crate::graph::{Selection, Settings};
+use crate::model::READER;
+use crate::{DataLoader, Executor, Program, Result, Scope};
+
+/// The most slices in a trace, which then has about 100 MB.
+const TRACE_SLICES: usize = 500_000;
+
+pub(super) fn fit(mut trainer: Trainer, mut loader: DataLoader, length: Length) -> Result<Report> {
+    if let Some(path) = &trainer.save {
+        ensure!(
+            file::extension(path) == "safetensors",
+            Setting,
+            "cannot save {}: its name must end in .safetensors",
+            path.display()
+        );
+    }
+    trainer.save.iter().chain(&trainer.trace).try_for_each(|path| file::check_writable(path))?;
+    loader.data = loader.data.aligned(trainer.weights.as_ref().and_then(|weights| weights.note.legend.as_ref()))?;
+    let recorder = trainer.trace.as_ref().map(|_| Recorder::new(TRACE_SLICES));
+    let mut run = Run::new(&trainer, &loader, length, recorder.as_ref())?;
+    let report = run.train(&mut trainer, recorder.as_ref()).and_then(|(last_step, evaluation)| {
+        let mut weights = run.objective.weights(&run.scope);
+        weights.note.legend = loader.data.legend().cloned();
+        weights.check_finite()?;
+        trainer.save.iter().try_for_each(|path| weights.save(path))?;
+        Ok(Report { last_step, evaluation, weights })
+    });
+    let traced = trainer
+        .trace
+        .iter()
+        .zip(&recorder)
+        .try_for_each(|(path, recorder)| file::write(path, |to| recorder.write_chrome(to)));
+    report.and_then(|report| traced.map(|()| report))
+}
+
+struct Run {
+    executor: Executor,
+    objective: Objective,
+    program: Program,
+    scope: Scope,
+    evaluation: Option<Pass>,
+    /// The steps of an epoch, and of the run.
+    batches: u64,
+    steps: u64,
+}
+
+impl Run {
+    fn new(trainer: &Trainer, loader: &DataLoader, length: Length, recorder: Option<&Recorder>) -> Result<Self> {
+        let batches = loader.batches()? as u64;
+        let steps = match length {
+            Length::Epochs(epochs) => epochs.saturating_mul(batches),
+            Length::Steps(steps) => steps,
+        };
+        ensure!(steps > 0, Setting, "train for at least one step or epoch");
+        trainer.optimizer.check()?;
+        let mut executor = Executor::wrap(trainer.layout.executor(recorder.cloned())?);
+        let selection = Selection::new(&trainer.frozen, &trainer.only)?;
+        let settings = Settings {
+            inference: false,
+            seed: trainer.seed,
+            selection: selection.clone(),
+            preset: trainer.weights.clone(),
+        };
+        let objective = Objective::record(&*trainer.model, &trainer.loss, &loader.data, settings)?;
+        selection
+            .check(&objective.graph.state().weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        trainer.optimizer.clone().steps(trainer.optimizer.steps.unwrap_or(steps)).minimize(&objective.terms.mean)?;
+        let program = objective.graph.finish()?;
+        let mut scope = executor.start(&program)?;
+        scope.attach(READER, loader.start("reader", trainer.seed, recorder)?);
+        let evaluation = trainer.eval_data.as_ref().or(loader.data.test()).map(|data| {
+            // The weights tell a model that sizes itself to the data to stay as it is.
+            let settings = Settings { preset: Some(objective.weights(&scope)), ..Settings::default() };
+            let pass = Pass::new(
+                &*trainer.model,
+                &trainer.loss,
+                &loader.in_order(data.aligned(loader.data.legend())?),
+                settings,
+                recorder,
+            );
+            pass.map_err(|error| error.context(format!("cannot evaluate on {data}")))
+        });
+        Ok(Self { evaluation: evaluation.transpose()?, executor, objective, program, scope, batches, steps })
+    }
+
+    fn train(&mut self, trainer: &mut Trainer, recorder: Option<&Recorder>) -> Result<(Step, Option<Evaluation>)> {
+        let mut metrics = trainer.metrics.as_deref().map(Metrics::create).transpose()?;
+        let mut announce = |event: Event| {
+            (trainer.observer)(&event);
+            metrics.iter_mut().try_for_each(|metrics| metrics.write(&event))
+        };
+        self.objective.warnings().into_iter().try_for_each(|warning| announce(Event::Warning(warning)))?;
+        let track = polyreme_core::executor::Executor::track_name(0);
+        let tracing =
+            recorder.map(|recorder| (recorder.track(&track), recorder.label(Label::new(Category::Step, "step"))));
+        let mut number = 0;
+        loop {
+            number += 1;
+            let start = Instant::now();
+            let step = self.step(number, trainer.clock);
+            tracing.iter().for_each(|(track, label)| track.record(*label, start));
+            let step = step?;
+            announce(Event::Step(step))?;
+            if !step.ends_epoch {
+                continue;
+            }
+            let evaluation = self.evaluation.as_mut().map(|pass| pass.run(&mut self.executor, &self.scope)).transpose();
+            let evaluation =
+                evaluation.map_err(|error| error.context(format!("the evaluation after step {number} failed")))?;
+            evaluation.into_iter().try_for_each(|evaluation| announce(Event::Evaluation(evaluation)))?;
+            if number == self.steps {
+                return Ok((step, evaluation));
+            }
+            self.scope.reader(READER).expect("attached").reset()?;
+        }
+    }
+
+    fn step(&mut self, step: u64, clock: Instant) -> Result<Step> {
+        let fetch = [&self.objective.terms.mean, &self.objective.samples];
+        let outcome = self.executor.run(&self.program, &mut self.scope, &[], &fetch);
+        let values = outcome.map_err(|error| error.context(format!("step {step} failed")))?.values()?;
+        let loss = values[0].item()?;
+        ensure!(
+            loss.is_finite(),
+            Diverged,
+            "the loss is {loss} at step {step}, so training stops and nothing is saved\n  lower the learning rate, clip the gradients, or look for NaN and infinity in the data"
+        );
+        Ok(Step {
+            step,
+            steps: self.steps,
+            epoch: step.div_ceil(self.batches),
+            ends_epoch: step.is_multiple_of(self.batches) || step == self.steps,
+            samples: values[1].item()? as usize,
+            loss,
+            elapsed: clock.elapsed(),
+        })
+    }
+}

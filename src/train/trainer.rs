@@ -1,0 +1,128 @@
+//! The settings of a training run.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use super::{Event, Report, run};
+use crate::optim::Optimizer;
+use crate::{Data, DataLoader, Layout, Loss, Model, Result, Weights};
+
+/// How long to train.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Length {
+    /// This many times through the data.
+    Epochs(u64),
+    /// This many batches, going round the data as often as needed.
+    Steps(u64),
+}
+
+/// Trains a model. The crate's first page has an example.
+pub struct Trainer<'a> {
+    pub(super) model: Box<dyn Model + 'a>,
+    pub(super) optimizer: Optimizer,
+    pub(super) loss: Loss,
+    pub(super) layout: Layout,
+    pub(super) seed: u64,
+    pub(super) weights: Option<Weights>,
+    pub(super) frozen: Vec<String>,
+    pub(super) only: Vec<String>,
+    pub(super) eval_data: Option<Data>,
+    pub(super) metrics: Option<PathBuf>,
+    pub(super) save: Option<PathBuf>,
+    pub(super) trace: Option<PathBuf>,
+    pub(super) clock: Instant,
+    pub(super) observer: Box<dyn FnMut(&Event) + 'a>,
+}
+
+impl<'a> Trainer<'a> {
+    /// A trainer with the cross-entropy loss and seed 0, which uses all cores and writes no file.
+    pub fn new(model: impl Model + 'a, optimizer: Optimizer) -> Self {
+        Self {
+            model: Box::new(model),
+            optimizer,
+            loss: Loss::default(),
+            layout: Layout::new(),
+            seed: 0,
+            weights: None,
+            frozen: Vec::new(),
+            only: Vec::new(),
+            eval_data: None,
+            metrics: None,
+            save: None,
+            trace: None,
+            clock: Instant::now(),
+            observer: Box::new(|_| {}),
+        }
+    }
+
+    /// Sets the loss.
+    pub fn loss(self, loss: Loss) -> Self {
+        Self { loss, ..self }
+    }
+
+    /// Sets where it runs.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Sets the seed of the first weights, the shuffling and dropout.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Starts from these weights, which must include all of the model's.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// Keeps the weights whose names match a glob, such as `encoder.*`, as they are. It can be repeated.
+    pub fn freeze(mut self, glob: impl Into<String>) -> Self {
+        self.frozen.push(glob.into());
+        self
+    }
+
+    /// Lets only the weights whose names match a glob learn. It can be repeated.
+    pub fn train_only(mut self, glob: impl Into<String>) -> Self {
+        self.only.push(glob.into());
+        self
+    }
+
+    /// Evaluates on this data after each epoch and the last step. The default is the training data's test set.
+    pub fn eval_data(self, data: Data) -> Self {
+        Self { eval_data: Some(data), ..self }
+    }
+
+    /// Writes a line of JSON for each step and evaluation.
+    pub fn metrics(self, path: impl Into<PathBuf>) -> Self {
+        Self { metrics: Some(path.into()), ..self }
+    }
+
+    /// Saves the trained weights as `.safetensors`.
+    pub fn save(self, path: impl Into<PathBuf>) -> Self {
+        Self { save: Some(path.into()), ..self }
+    }
+
+    /// Writes a Chrome trace of the steps, kernels and readers, also if training fails.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
+    }
+
+    /// Counts the steps' `elapsed` from this instant, instead of from the making of the trainer.
+    pub fn clock(self, clock: Instant) -> Self {
+        Self { clock, ..self }
+    }
+
+    /// Calls `observer` after each step and evaluation, and with each warning.
+    pub fn on_event(self, observer: impl FnMut(&Event) + 'a) -> Self {
+        Self { observer: Box::new(observer), ..self }
+    }
+
+    /// Trains. Settings, labels and the places of files are checked before the first step.
+    ///
+    /// A loss or a weight that is not finite is an error of kind [`Diverged`](crate::ErrorKind::Diverged), and then
+    /// nothing is saved.
+    pub fn fit(self, loader: DataLoader, length: Length) -> Result<Report> {
+        run::fit(self, loader, length)
+    }
+}

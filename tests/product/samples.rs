@@ -1,0 +1,41 @@
+//! Files that released versions wrote. Each must open, whole, for ever: add a sample for a new version, and change none.
+
+use polyreme::nn::Linear;
+use polyreme::{Data, DataLoader, Evaluator, Result, Tensor, Weights};
+use serde_json::Value;
+
+use crate::sandbox::{Sandbox, sample};
+
+#[test]
+fn weights_of_format_1_keep_their_values_columns_and_classes() -> Result<()> {
+    let weights = Weights::load(sample("weights-1.safetensors"))?;
+    assert_eq!(weights.get("head.weight").unwrap().to_f64s(), [1.0, 0.0, 0.0, 0.0, 0.0, 1.0]);
+    // Trained on the columns a and b and the classes high, low and wide.
+    let sandbox = Sandbox::new();
+    sandbox.write("data.csv", "b,label,a\n5,wide,0\n0,high,5\n");
+    let evaluator = Evaluator::new(|x: &Tensor| Linear::new("head", 3).bias(false).forward(x)).weights(weights.clone());
+    assert_eq!(evaluator.run(DataLoader::new(Data::open(sandbox.path("data.csv"))?))?.accuracy, Some(1.0));
+    weights.save(sandbox.path("again.safetensors"))?;
+    assert_eq!(Weights::load(sandbox.path("again.safetensors"))?, weights);
+    Ok(())
+}
+
+#[test]
+fn traces_keep_every_field_of_format_1() {
+    let fields = |bytes: &[u8]| {
+        let trace: Value = serde_json::from_slice(bytes).unwrap();
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        let paths = events.flat_map(|event| {
+            [event, &event["args"]]
+                .into_iter()
+                .flat_map(Value::as_object)
+                .flat_map(|object| object.keys())
+                .map(move |key| format!("{} {key}", event["cat"]))
+        });
+        (trace["otherData"]["polyreme_trace"].as_u64(), paths.collect::<std::collections::BTreeSet<_>>())
+    };
+    let sandbox = Sandbox::new();
+    sandbox.run("train --steps 1 --trace trace.json");
+    let (old, new) = (fields(&std::fs::read(sample("trace-1.json")).unwrap()), fields(&sandbox.read("trace.json")));
+    assert!(old.0 == Some(1) && new.0 >= old.0 && old.1.is_subset(&new.1));
+}

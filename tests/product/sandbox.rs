@@ -1,0 +1,101 @@
+//! A temporary folder in which the binary runs.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use polyreme::Array;
+use polyreme_core::random::Key;
+use serde_json::Value;
+
+pub struct Sandbox(tempfile::TempDir);
+
+pub fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
+}
+
+/// Seeded `f32` numbers between -1 and 1.
+pub fn noise(seed: u64, shape: &[usize]) -> Array {
+    let numbers = (0..shape.iter().product::<usize>() as u64).map(|at| 2.0 * Key::new(seed).uniform(at) - 1.0);
+    Array::new(shape, &numbers.collect::<Vec<f32>>()).unwrap()
+}
+
+/// The labels 0, 1, .. `classes` - 1, 0, ..
+pub fn labels(rows: usize, classes: i64) -> Array {
+    Array::new(&[rows], &(0..rows as i64).map(|row| row % classes).collect::<Vec<_>>()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64) {
+    let close = actual.len() == expected.len()
+        && actual.iter().zip(expected).all(|(a, e)| (a - e).abs() <= tolerance * e.abs().max(1.0));
+    assert!(close, "{actual:?} is not {expected:?}");
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn npz(&self, name: &str, arrays: &[(&str, Array)]) {
+        let arrays: Vec<(String, Array)> =
+            arrays.iter().map(|(name, array)| (name.to_string(), array.clone())).collect();
+        polyreme_formats::npz::write(&self.path(name), &arrays).unwrap();
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_polyreme"));
+        command.args(line.split_whitespace()).current_dir(self.0.path());
+        command
+    }
+
+    /// The exit code, standard output and standard error.
+    pub fn call(&self, line: &str) -> (i32, String, String) {
+        let output = self.command(line).output().unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8(output.stdout).unwrap(),
+            String::from_utf8(output.stderr).unwrap(),
+        )
+    }
+
+    /// The standard output of a call that must succeed.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        let (code, output, errors) = self.call(line);
+        assert_eq!(code, 0, "{line}: {errors}");
+        output
+    }
+
+    /// A call that must fail, with its exit code and error, for a snapshot.
+    #[track_caller]
+    pub fn refusal(&self, line: &str) -> String {
+        let (code, output, errors) = self.call(line);
+        assert!(code != 0 && output.is_empty(), "{line} did not fail");
+        format!("$ polyreme {line}\n{}[exit {code}]\n", &errors[errors.find("error:").unwrap_or(0)..])
+    }
+
+    /// Trains, and gives the records of the metrics file.
+    #[track_caller]
+    pub fn metrics(&self, line: &str) -> Vec<Value> {
+        self.run(&format!("{line} --metrics metrics.jsonl"));
+        String::from_utf8(self.read("metrics.jsonl")).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// Trains, and gives the loss of each step.
+    #[track_caller]
+    pub fn losses(&self, line: &str) -> Vec<f64> {
+        self.metrics(line).iter().filter_map(|record| record["loss"].as_f64()).collect()
+    }
+}
