@@ -17,6 +17,7 @@ pub enum Loss {
     /// Binary cross-entropy of each logit and its label, from 0 to 1.
     Bce,
     /// The model's output of this name, which is a mean over the rows of a batch, or has a loss for each.
+    /// A model written in Rust gives it from [`Model::forward`](crate::Model::forward), whatever the name.
     Output(String),
 }
 

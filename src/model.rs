@@ -3,7 +3,7 @@
 use polyreme_core::ir::Type;
 use polyreme_core::{bail, ensure};
 
-use crate::{Data, Dim, Field, Graph, Loss, Result, Tensor};
+use crate::{Data, DataLoader, Dim, Field, Graph, Loss, Onnx, Result, Tensor};
 
 /// The name of the axis that counts a batch's samples.
 pub(crate) const BATCH: Dim = Dim::Named("batch");
@@ -17,6 +17,12 @@ pub(crate) const READER: &str = "data";
 pub trait Model {
     /// Records the output that the loss is taken of.
     fn forward(&self, batch: &Batch) -> Result<Tensor>;
+
+    /// An imported model is saved as its own file, and remembers the table that it was trained on.
+    #[doc(hidden)]
+    fn as_onnx(&self) -> Option<&Onnx> {
+        None
+    }
 }
 
 impl<F: Fn(&Tensor) -> Result<Tensor>> Model for F {
@@ -30,21 +36,26 @@ pub struct Batch<'a> {
     graph: Graph,
     pub(crate) data: &'a Data,
     pub(crate) loss: &'a Loss,
+    /// The numbers of samples that batches will have.
+    pub(crate) sizes: Vec<usize>,
     /// One for each field of the data.
     tensors: Vec<Tensor>,
 }
 
 impl<'a> Batch<'a> {
-    pub(crate) fn new(graph: Graph, data: &'a Data, loss: &'a Loss) -> Result<Self> {
-        let read = |field: &Field| {
-            let shape: Vec<Dim> = [BATCH].into_iter().chain(field.shape.iter().map(|&size| size.into())).collect();
-            graph.record(|b| b.read(READER, &field.name, Type::new(field.dtype, &shape[..])))
-        };
+    pub(crate) fn new(graph: Graph, loader: &'a DataLoader, loss: &'a Loss) -> Result<Self> {
+        let (data, sizes) = (&loader.data, loader.sizes()?);
+        let read = |field: &Field| graph.record(|b| b.read(READER, &field.name, Self::type_of(field)));
         let tensors = {
             let _section = graph.section("data");
             data.fields().iter().map(read).collect::<Result<_>>()?
         };
-        Ok(Self { graph, data, loss, tensors })
+        Ok(Self { graph, data, loss, sizes, tensors })
+    }
+
+    pub(crate) fn type_of(field: &Field) -> Type {
+        let shape: Vec<Dim> = [BATCH].into_iter().chain(field.shape.iter().map(|&size| size.into())).collect();
+        Type::new(field.dtype, &shape[..])
     }
 
     /// The graph that is being recorded.

@@ -42,6 +42,11 @@ impl FromStr for BuiltIn {
 
 impl Model for BuiltIn {
     fn forward(&self, batch: &Batch) -> Result<Tensor> {
+        ensure!(
+            !matches!(batch.loss, Loss::Output(_)),
+            Setting,
+            "a built-in model does not compute its own loss; choose one with --loss"
+        );
         match self {
             Self::Mlp => mlp(batch),
             Self::Cnn => cnn(batch),

@@ -8,6 +8,7 @@ pub mod file;
 pub mod idx;
 mod note;
 pub mod npz;
+pub mod onnx;
 pub mod safetensors;
 mod stored;
 pub mod table;

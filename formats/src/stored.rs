@@ -102,6 +102,11 @@ impl Stored {
         Ok(shape.iter().product::<usize>() * encoding.size())
     }
 
+    /// Its bytes, as the file has them.
+    pub(crate) fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
     /// The type of its elements once they are decoded.
     pub fn dtype(&self) -> DType {
         self.encoding.dtype()
@@ -130,15 +135,20 @@ impl Stored {
                     continue;
                 }
                 for (index, to) in to.chunks_exact_mut(wide).enumerate() {
-                    let word = &mut [0; 8][..size];
-                    word.copy_from_slice(&self.bytes[self.position(row * elements + index) * size..][..size]);
-                    if self.big_endian {
-                        word.reverse();
-                    }
-                    self.encoding.decode(word, to);
+                    self.element(row * elements + index, to);
                 }
             }
         })
+    }
+
+    fn element(&self, index: usize, to: &mut [u8]) {
+        let size = self.encoding.size();
+        let word = &mut [0; 8][..size];
+        word.copy_from_slice(&self.bytes[self.position(index) * size..][..size]);
+        if self.big_endian {
+            word.reverse();
+        }
+        self.encoding.decode(word, to);
     }
 
     /// Where the element of this row-major index is stored.

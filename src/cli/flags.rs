@@ -3,7 +3,46 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
-use polyreme::{Data, DataLoader, DataOptions, Layout, Loss, Places, Result, Weights};
+use polyreme::models::BuiltIn;
+use polyreme::{
+    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Layout, Loss, Model, Onnx, Places, Result, Tensor, Trainer,
+    Weights,
+};
+
+/// The model that the command line names.
+pub enum Chosen {
+    BuiltIn(BuiltIn),
+    Onnx(Onnx),
+}
+
+impl Model for Chosen {
+    fn forward(&self, batch: &Batch) -> Result<Tensor> {
+        match self {
+            Self::BuiltIn(model) => model.forward(batch),
+            Self::Onnx(model) => model.forward(batch),
+        }
+    }
+
+    fn as_onnx(&self) -> Option<&Onnx> {
+        if let Self::Onnx(model) = self { Some(model) } else { None }
+    }
+}
+
+/// A file of the command line, and what the user knows it as.
+pub type File<'a> = (&'a str, Option<&'a PathBuf>);
+
+/// Refuses an output that would replace one of the other files.
+pub fn check_apart((output, path): File, others: &[File]) -> Result<()> {
+    let resolve = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let Some(path) = path.and_then(resolve) else { return Ok(()) };
+    let Some((other, _)) = others.iter().find(|(_, other)| other.and_then(resolve).as_ref() == Some(&path)) else {
+        return Ok(());
+    };
+    Err(Error::new(
+        ErrorKind::Setting,
+        format!("{other} and {output} are both {}; give {output} another file", path.display()),
+    ))
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
@@ -14,21 +53,25 @@ pub struct DataFlags {
     /// The label's array or column
     #[arg(long, value_name = "NAME", default_value = "label")]
     label: String,
-    /// The bytes in each window of a text file
-    #[arg(long, value_name = "BYTES", default_value_t = 64)]
-    context: usize,
+    /// The bytes in each window of a text file [default: what the model takes, or else 64]
+    #[arg(long, value_name = "BYTES")]
+    context: Option<usize>,
     /// The samples in each batch
     #[arg(long, value_name = "N", default_value_t = 64)]
     batch_size: usize,
 }
 
 impl DataFlags {
-    pub fn open(&self, path: &Path) -> Result<Data> {
-        DataOptions::new().label(&self.label).window(self.context).open(path)
+    pub fn window(&self, model: &Chosen) -> usize {
+        self.context.or_else(|| model.as_onnx()?.positions()).unwrap_or(64)
     }
 
-    pub fn data(&self) -> Result<Data> {
-        self.data.as_deref().map_or_else(|| Ok(Data::digits()), |path| self.open(path))
+    pub fn open(&self, path: &Path, model: &Chosen) -> Result<Data> {
+        DataOptions::new().label(&self.label).window(self.window(model)).open(path)
+    }
+
+    pub fn data(&self, model: &Chosen) -> Result<Data> {
+        self.data.as_deref().map_or_else(|| Ok(Data::digits()), |path| self.open(path, model))
     }
 
     pub fn loader(&self, data: Data) -> DataLoader {
@@ -55,10 +98,47 @@ pub struct ModelFlags {
     /// The loss of the model's first output
     #[arg(long, value_enum, default_value = "cross-entropy", ignore_case = true)]
     loss: LossName,
+    /// Instead: the output in which an ONNX model gives its own loss
+    #[arg(long, value_name = "NAME", conflicts_with = "loss")]
+    loss_output: Option<String>,
+    /// Make one weight of those that match and their copies in an ONNX file; repeatable
+    #[arg(long, value_name = "GLOB")]
+    tie: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct LearningFlags {
+    /// Keep the weights that match as they are; repeatable
+    #[arg(long, value_name = "GLOB")]
+    freeze: Vec<String>,
+    /// Let only the weights that match learn; repeatable
+    #[arg(long, value_name = "GLOB")]
+    train_only: Vec<String>,
+}
+
+impl LearningFlags {
+    pub fn apply<'a>(&self, trainer: Trainer<'a>) -> Trainer<'a> {
+        self.train_only.iter().fold(self.freeze.iter().fold(trainer, Trainer::freeze), Trainer::train_only)
+    }
 }
 
 impl ModelFlags {
+    /// A name with a dot or a folder in it is a file.
+    pub fn model(&self, name: &str) -> Result<Chosen> {
+        if name.contains(['.', '/']) {
+            return self.tie.iter().try_fold(Onnx::load(name)?, |model, glob| model.tie(glob)).map(Chosen::Onnx);
+        }
+        if !self.tie.is_empty() {
+            return Err(Error::new(ErrorKind::Setting, "--tie is for ONNX files; a built-in model has no copies"));
+        }
+        name.parse().map(Chosen::BuiltIn)
+    }
+
     pub fn loss(&self) -> Loss {
+        if let Some(name) = &self.loss_output {
+            return Loss::Output(name.clone());
+        }
         match self.loss {
             LossName::CrossEntropy => Loss::CrossEntropy,
             LossName::Mse => Loss::Mse,

@@ -2,7 +2,9 @@
 
 mod eval;
 mod flags;
+mod inspect;
 mod progress;
+mod run;
 mod train;
 
 use std::io::Write;
@@ -18,6 +20,8 @@ use polyreme::{Error, ErrorKind};
 enum Command {
     Train(Box<train::Train>),
     Eval(eval::Eval),
+    Run(run::Run),
+    Inspect(inspect::Inspect),
 }
 
 fn main() -> ExitCode {
@@ -25,6 +29,8 @@ fn main() -> ExitCode {
     let output = match Command::parse() {
         Command::Train(train) => train.run(start),
         Command::Eval(eval) => eval.run(),
+        Command::Run(run) => run.run(),
+        Command::Inspect(inspect) => inspect.run(),
     };
     let unprinted = |cause| Error::new(ErrorKind::System, format!("cannot print the result: {cause}"));
     let Err(error) = output.and_then(|text| writeln!(std::io::stdout(), "{text}").map_err(unprinted)) else {

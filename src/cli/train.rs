@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::{Args, ValueEnum};
-use polyreme::models::BuiltIn;
-use polyreme::optim::{Optimizer, Schedule};
-use polyreme::{Error, ErrorKind, Length, Result, Trainer};
 
-use crate::flags::{DataFlags, LayoutFlags, ModelFlags};
+use polyreme::optim::{Optimizer, Schedule};
+use polyreme::{Length, Result, Trainer};
+
+use crate::flags::{DataFlags, LayoutFlags, LearningFlags, ModelFlags, check_apart};
 use crate::progress::{Progress, describe};
 
 /// Trains a model
@@ -18,12 +18,13 @@ use crate::progress::{Progress, describe};
     after_help = "Examples:
   polyreme train
   polyreme train cnn --data fashion-mnist/ --epochs 2 --save cnn.safetensors
+    polyreme train model.onnx --data train.npz --eval-data test.npz --save trained.onnx
   polyreme train gpt --data book.txt --batch-size 16 --steps 2000 --trace trace.json"
 )]
 pub struct Train {
-    /// mlp, cnn, resnet or gpt
+    /// An .onnx file, or mlp, cnn, resnet or gpt
     #[arg(default_value = "mlp")]
-    model: BuiltIn,
+    model: String,
     #[command(flatten)]
     data: DataFlags,
     /// Data to evaluate on after each epoch and the last step [default: an IDX folder's test set]
@@ -37,12 +38,8 @@ pub struct Train {
     drop_last: bool,
     #[command(flatten)]
     model_flags: ModelFlags,
-    /// Keep the weights that match as they are; repeatable
-    #[arg(long, value_name = "GLOB")]
-    freeze: Vec<String>,
-    /// Let only the weights that match learn; repeatable
-    #[arg(long, value_name = "GLOB")]
-    train_only: Vec<String>,
+    #[command(flatten)]
+    learning: LearningFlags,
     #[command(flatten)]
     training: Training,
     #[command(flatten)]
@@ -103,7 +100,7 @@ struct Training {
 #[derive(Args)]
 #[command(next_help_heading = "Outputs")]
 struct Outputs {
-    /// The trained weights, as .safetensors
+    /// The trained weights, as .safetensors, or the trained model, as .onnx
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
     /// A line of JSON for each step and evaluation
@@ -137,25 +134,19 @@ impl Train {
         self.check_paths()?;
         let Self { training, outputs, .. } = &self;
         let epochs = training.epochs.unwrap_or(if self.data.data.is_none() { 20 } else { 1 });
-        let loader = self.data.loader(self.data.data()?).shuffle(!self.no_shuffle).drop_last(self.drop_last);
+        let model = self.model_flags.model(&self.model)?;
+        let eval_data = self.eval_data.as_ref().map(|path| self.data.open(path, &model)).transpose()?;
+        let loader = self.data.loader(self.data.data(&model)?).shuffle(!self.no_shuffle).drop_last(self.drop_last);
         let mut progress = Progress::default();
-        let mut trainer = Trainer::new(self.model, training.optimizer())
+        let mut trainer = Trainer::new(model, training.optimizer())
             .loss(self.model_flags.loss())
             .layout(self.layout.layout())
             .seed(training.seed)
             .clock(start)
             .on_event(|event| progress.show(event));
         trainer = self.model_flags.weights()?.into_iter().fold(trainer, Trainer::weights);
-        trainer = self
-            .eval_data
-            .as_ref()
-            .map(|path| self.data.open(path))
-            .transpose()?
-            .into_iter()
-            .map(|data| data.test().unwrap_or(&data).clone())
-            .fold(trainer, Trainer::eval_data);
-        trainer = self.freeze.iter().fold(trainer, Trainer::freeze);
-        trainer = self.train_only.iter().fold(trainer, Trainer::train_only);
+        trainer = eval_data.iter().map(|data| data.test().unwrap_or(data).clone()).fold(trainer, Trainer::eval_data);
+        trainer = self.learning.apply(trainer);
         trainer = outputs.save.iter().fold(trainer, Trainer::save);
         trainer = outputs.metrics.iter().fold(trainer, Trainer::metrics);
         trainer = outputs.trace.iter().fold(trainer, Trainer::trace);
@@ -166,27 +157,18 @@ impl Train {
         Ok(report.evaluation.iter().fold(trained, |text, evaluation| format!("{text}\n{}", describe(evaluation))))
     }
 
-    /// Refuses an output that would replace an input or another output. Weights may replace those they started from.
+    /// What is saved may replace what the run started from. Nothing else may replace anything.
     fn check_paths(&self) -> Result<()> {
+        let (Outputs { save, metrics, trace }, model) = (&self.outputs, PathBuf::from(&self.model));
         let files = [
-            ("--data", &self.data.data),
-            ("--eval-data", &self.eval_data),
-            ("--weights", &self.model_flags.weights),
-            ("--save", &self.outputs.save),
-            ("--metrics", &self.outputs.metrics),
-            ("--trace", &self.outputs.trace),
+            ("--data", self.data.data.as_ref()),
+            ("--eval-data", self.eval_data.as_ref()),
+            ("--save", save.as_ref()),
+            ("the model", Some(&model)),
+            ("--weights", self.model_flags.weights.as_ref()),
+            ("--metrics", metrics.as_ref()),
+            ("--trace", trace.as_ref()),
         ];
-        let resolve = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        let files = files.map(|(flag, path)| (flag, path.as_ref().and_then(resolve)));
-        for (index, (output, path)) in files.iter().enumerate().skip(3) {
-            let same = |(flag, other): &&(&str, _)| other == path && (*flag, *output) != ("--weights", "--save");
-            if let (Some(path), Some((other, _))) = (path, files[..index].iter().find(same)) {
-                return Err(Error::new(
-                    ErrorKind::Setting,
-                    format!("{other} and {output} are both {}; give {output} another file", path.display()),
-                ));
-            }
-        }
-        Ok(())
+        [2, 5, 6].into_iter().try_for_each(|output| check_apart(files[output], &files[..output]))
     }
 }

@@ -53,6 +53,14 @@ impl DataLoader {
         Ok(batching.batches(samples))
     }
 
+    /// The numbers of samples that its batches have.
+    pub(crate) fn sizes(&self) -> Result<Vec<usize>> {
+        let last = self.data.samples() - (self.batches()? - 1) * self.batch_size;
+        let mut sizes = vec![self.data.samples().min(self.batch_size), last.min(self.batch_size)];
+        sizes.dedup();
+        Ok(sizes)
+    }
+
     pub(crate) fn start(&self, name: &str, seed: u64, recorder: Option<&Recorder>) -> Result<Reader> {
         Reader::start(name, Arc::clone(&self.data.dataset), self.batching(seed), recorder)
     }

@@ -1,6 +1,6 @@
 //! Layers that standardise.
 
-use polyreme_core::ops::{Norm, Population};
+use polyreme_core::ops::{Norm, Normalize, Population};
 
 use crate::graph::Role;
 use crate::{Init, Result, Tensor};
@@ -78,7 +78,7 @@ impl BatchNorm {
             b.on_last_axis(x[0], 1, |b, x| {
                 let parts = [scale.value, shift.value, b.load(running[0])?, b.load(running[1])?];
                 if !training || (scale.role != Role::Learns && shift.role != Role::Learns) {
-                    return b.normalize(x, parts, self.epsilon);
+                    return b.apply(Normalize { epsilon: self.epsilon }, &[&[x], &parts[..]].concat());
                 }
                 let [y, mean, variance] = b.train_batch_norm(x, parts, self.epsilon, self.momentum, true)?;
                 b.store(running[0], mean)?;

@@ -3,7 +3,7 @@
 use polyreme_core::ensure;
 use polyreme_profiler::Recorder;
 
-use super::objective::Objective;
+use super::objective::{Objective, as_trained};
 use super::{Evaluation, Event};
 use crate::graph::Settings;
 use crate::model::READER;
@@ -52,7 +52,7 @@ impl<'a> Evaluator<'a> {
 
     /// Goes through the data once, in order, whatever the loader says of shuffling and short batches.
     pub fn run(mut self, loader: DataLoader) -> Result<Evaluation> {
-        let data = loader.data.aligned(self.weights.as_ref().and_then(|weights| weights.note.legend.as_ref()))?;
+        let data = as_trained(&loader.data, &*self.model, self.weights.as_ref())?;
         let settings = Settings { preset: self.weights, ..Settings::default() };
         let mut executor = Executor::new(&self.layout)?;
         let mut pass = Pass::new(&*self.model, &self.loss, &loader.in_order(data), settings, None)?;
@@ -78,8 +78,7 @@ impl Pass {
         settings: Settings,
         recorder: Option<&Recorder>,
     ) -> Result<Self> {
-        loader.batches()?;
-        let objective = Objective::record(model, loss, &loader.data, Settings { inference: true, ..settings })?;
+        let objective = Objective::record(model, loss, loader, Settings { inference: true, ..settings })?;
         let mut scope = Scope::new();
         scope.attach(READER, loader.start("evaluation reader", 0, recorder)?);
         Ok(Self { program: objective.graph.finish()?, objective, scope })

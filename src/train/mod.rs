@@ -5,6 +5,7 @@ mod events;
 mod metrics;
 mod objective;
 mod run;
+mod save;
 mod trainer;
 
 pub use evaluator::Evaluator;

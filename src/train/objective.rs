@@ -3,12 +3,14 @@
 use polyreme_core::ensure;
 use polyreme_core::ops::IGNORED_LABEL;
 
-use crate::graph::Settings;
+use crate::graph::{Role, Settings, Weight};
 use crate::loss::{Terms, rows};
-use crate::{Batch, Data, Graph, Loss, Model, Result, Scope, Tensor, Weights};
+use crate::summary::{Row, Summary};
+use crate::{Batch, Data, DataLoader, Graph, Loss, Model, Result, Scope, Tensor, Weights};
 
 pub(super) struct Objective {
     pub graph: Graph,
+    pub output: Tensor,
     pub terms: Terms,
     /// The samples in the batch.
     pub samples: Tensor,
@@ -16,9 +18,9 @@ pub(super) struct Objective {
 
 impl Objective {
     /// Also checks every label, so that a wrong one stops the run before its first step and not hours into it.
-    pub fn record(model: &dyn Model, loss: &Loss, data: &Data, settings: Settings) -> Result<Self> {
-        let graph = Graph::with_settings(settings);
-        let batch = Batch::new(graph.clone(), data, loss)?;
+    pub fn record(model: &dyn Model, loss: &Loss, loader: &DataLoader, settings: Settings) -> Result<Self> {
+        let (graph, data) = (Graph::with_settings(settings), &loader.data);
+        let batch = Batch::new(graph.clone(), loader, loss)?;
         let labels = (!matches!(loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
         let output = model.forward(&batch)?;
         output.value_in(&graph)?;
@@ -33,7 +35,7 @@ impl Objective {
             }
         };
         drop(section);
-        Ok(Self { graph, terms, samples })
+        Ok(Self { graph, output, terms, samples })
     }
 
     /// The model's weights as they are in `scope`.
@@ -44,6 +46,23 @@ impl Objective {
             .iter()
             .filter_map(|weight| Some((&weight.names[0], scope.get(&weight.names[0])?.clone())))
             .collect()
+    }
+
+    pub fn summary(&self, data: &Data) -> Summary {
+        let output = self.output.ty().to_string();
+        let state = self.graph.state();
+        let row = |weight: &Weight| {
+            let verdict = match weight.role {
+                Role::Learns => "learns",
+                Role::Frozen => "frozen",
+                Role::Statistic => "statistic",
+            };
+            Row { names: weight.names.clone(), ty: state.main.ty(weight.value).clone(), verdict, reason: String::new() }
+        };
+        let inputs =
+            data.fields().iter().map(|field| (field.name.clone(), Batch::type_of(field).to_string())).collect();
+        let (outputs, rows) = (vec![("output".to_owned(), output)], state.weights.iter().map(row).collect());
+        Summary { title: format!("the model, sized to {data}"), inputs, outputs, rows, ..Summary::default() }
     }
 
     /// What the model has warned of, and the given weights that it has no use for.
@@ -81,4 +100,10 @@ fn check_labels(loss: &Loss, data: &Data, output: &Tensor) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// The data with its columns and classes in the order that the weights, or else the model, were trained with.
+pub(super) fn as_trained(data: &Data, model: &dyn Model, weights: Option<&Weights>) -> Result<Data> {
+    let notes = [weights.map(|weights| &weights.note), model.as_onnx().map(|onnx| &onnx.network().note)];
+    data.aligned(notes.into_iter().flatten().find_map(|note| note.legend.as_ref()))
 }

@@ -8,9 +8,10 @@ use polyreme_profiler::{Category, Label, Recorder};
 
 use super::evaluator::Pass;
 use super::metrics::Metrics;
-use super::objective::Objective;
+use super::objective::{Objective, as_trained};
+use super::save::save;
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
-use crate::graph::{Selection, Settings};
+use crate::graph::Settings;
 use crate::model::READER;
 use crate::{DataLoader, Executor, Program, Result, Scope};
 
@@ -18,23 +19,16 @@ use crate::{DataLoader, Executor, Program, Result, Scope};
 const TRACE_SLICES: usize = 500_000;
 
 pub(super) fn fit(mut trainer: Trainer, mut loader: DataLoader, length: Length) -> Result<Report> {
-    if let Some(path) = &trainer.save {
-        ensure!(
-            file::extension(path) == "safetensors",
-            Setting,
-            "cannot save {}: its name must end in .safetensors",
-            path.display()
-        );
-    }
-    trainer.save.iter().chain(&trainer.trace).try_for_each(|path| file::check_writable(path))?;
-    loader.data = loader.data.aligned(trainer.weights.as_ref().and_then(|weights| weights.note.legend.as_ref()))?;
+    trainer.trace.iter().try_for_each(|path| file::check_writable(path))?;
+    loader.data = as_trained(&loader.data, &*trainer.model, trainer.weights.as_ref())?;
     let recorder = trainer.trace.as_ref().map(|_| Recorder::new(TRACE_SLICES));
     let mut run = Run::new(&trainer, &loader, length, recorder.as_ref())?;
+    trainer.save.iter().try_for_each(|path| save(&trainer, &loader, &run.objective.weights(&run.scope), path, true))?;
     let report = run.train(&mut trainer, recorder.as_ref()).and_then(|(last_step, evaluation)| {
         let mut weights = run.objective.weights(&run.scope);
         weights.note.legend = loader.data.legend().cloned();
         weights.check_finite()?;
-        trainer.save.iter().try_for_each(|path| weights.save(path))?;
+        trainer.save.iter().try_for_each(|path| save(&trainer, &loader, &weights, path, false))?;
         Ok(Report { last_step, evaluation, weights })
     });
     let traced = trainer
@@ -66,16 +60,7 @@ impl Run {
         ensure!(steps > 0, Setting, "train for at least one step or epoch");
         trainer.optimizer.check()?;
         let mut executor = Executor::wrap(trainer.layout.executor(recorder.cloned())?);
-        let selection = Selection::new(&trainer.frozen, &trainer.only)?;
-        let settings = Settings {
-            inference: false,
-            seed: trainer.seed,
-            selection: selection.clone(),
-            preset: trainer.weights.clone(),
-        };
-        let objective = Objective::record(&*trainer.model, &trainer.loss, &loader.data, settings)?;
-        selection
-            .check(&objective.graph.state().weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        let objective = trainer.record(loader)?;
         trainer.optimizer.clone().steps(trainer.optimizer.steps.unwrap_or(steps)).minimize(&objective.terms.mean)?;
         let program = objective.graph.finish()?;
         let mut scope = executor.start(&program)?;

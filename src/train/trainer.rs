@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::objective::Objective;
 use super::{Event, Report, run};
+use crate::graph::{Selection, Settings};
 use crate::optim::Optimizer;
-use crate::{Data, DataLoader, Layout, Loss, Model, Result, Weights};
+use crate::{Data, DataLoader, Layout, Loss, Model, Result, Summary, Weights};
 
 /// How long to train.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +27,8 @@ pub struct Trainer<'a> {
     pub(super) layout: Layout,
     pub(super) seed: u64,
     pub(super) weights: Option<Weights>,
-    pub(super) frozen: Vec<String>,
-    pub(super) only: Vec<String>,
+    frozen: Vec<String>,
+    only: Vec<String>,
     pub(super) eval_data: Option<Data>,
     pub(super) metrics: Option<PathBuf>,
     pub(super) save: Option<PathBuf>,
@@ -98,7 +100,7 @@ impl<'a> Trainer<'a> {
         Self { metrics: Some(path.into()), ..self }
     }
 
-    /// Saves the trained weights as `.safetensors`.
+    /// Saves the trained weights as `.safetensors`, or the trained model, for inference, as `.onnx`.
     pub fn save(self, path: impl Into<PathBuf>) -> Self {
         Self { save: Some(path.into()), ..self }
     }
@@ -124,5 +126,24 @@ impl<'a> Trainer<'a> {
     /// nothing is saved.
     pub fn fit(self, loader: DataLoader, length: Length) -> Result<Report> {
         run::fit(self, loader, length)
+    }
+
+    /// Describes what [`Self::fit`] would train. An ONNX model describes itself, whatever the data.
+    pub fn inspect(&self, loader: &DataLoader) -> Result<Summary> {
+        match self.model.as_onnx() {
+            Some(onnx) => onnx.summary(&Selection::new(&self.frozen, &self.only)?),
+            None => Ok(self.record(loader)?.summary(&loader.data)),
+        }
+    }
+
+    /// The model and its loss, in training mode.
+    pub(super) fn record(&self, loader: &DataLoader) -> Result<Objective> {
+        let selection = Selection::new(&self.frozen, &self.only)?;
+        let settings =
+            Settings { inference: false, seed: self.seed, selection: selection.clone(), preset: self.weights.clone() };
+        let objective = Objective::record(&*self.model, &self.loss, loader, settings)?;
+        selection
+            .check(&objective.graph.state().weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        Ok(objective)
     }
 }

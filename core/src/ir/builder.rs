@@ -34,6 +34,11 @@ impl Builder {
         Self::default()
     }
 
+    /// An empty program all of whose axes will be fixed. Composite ops are lowered as they are added.
+    pub fn fixed() -> Self {
+        Self { sizes: Some(HashMap::new()), ..Self::default() }
+    }
+
     /// An empty program for a pass to fill, with the variables of `program` and inputs whose axes are fixed.
     pub(crate) fn lowering(program: &Program, inputs: Vec<Input>, sizes: HashMap<&'static str, usize>) -> Self {
         Self { inputs, variables: program.variables.clone(), sizes: Some(sizes), ..Self::default() }
@@ -67,6 +72,16 @@ impl Builder {
     /// The node of the open block that defines `value`.
     pub fn producer(&self, value: Value) -> Option<&Node> {
         self.block.nodes.get(self.positions[value.index()]).filter(|node| node.outputs.contains(&value))
+    }
+
+    /// The node that defines `value`, in the open block or one around it.
+    pub fn definition(&self, value: Value) -> Option<&Node> {
+        let mut nodes = self
+            .enclosing
+            .iter()
+            .chain([&self.block])
+            .filter_map(|block| block.nodes.get(self.positions[value.index()]));
+        nodes.find(|node| node.outputs.contains(&value))
     }
 
     /// The array of a constant.

@@ -82,6 +82,14 @@ impl Op for ConvInputGrad {
         Ok(vec![image])
     }
 
+    /// As a layer of its own, this is the transposed convolution.
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let (source, weights, g) = (at.inputs[0], at.inputs[1], at.gradient()?);
+        let to_weights =
+            b.apply(ConvWeightGrad { conv: self.conv.clone(), weights: b.shape(weights) }, &[g, source])?;
+        Ok(vec![Some(b.apply(self.conv.clone(), &[g, weights])?), Some(to_weights)])
+    }
+
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         Conv::arithmetic(inputs[1], inputs[0])
     }

@@ -24,7 +24,7 @@ pub use elementwise::{Binary, Cast, Compare, Select, Unary};
 pub use index::{Gather, ScatterAdd};
 pub use matmul::MatMul;
 pub use movement::{Broadcast, Identity, Reshape, Transpose};
-pub use norm::{Norm, NormGrad, Population};
+pub use norm::{Norm, NormGrad, Normalize, Population};
 pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
 pub use random::{Distribution, Dropout, Random};
 pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction};

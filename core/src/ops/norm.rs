@@ -73,17 +73,37 @@ impl Op for NormGrad {
     }
 }
 
-impl Builder {
-    /// Batch norm of the last axis with given statistics, as in inference.
-    pub fn normalize(&mut self, x: Value, [scale, shift, mean, variance]: [Value; 4], epsilon: f64) -> Result<Value> {
-        let variance = self.with_number(variance, Binary::Add, epsilon)?;
-        let deviation = self.apply(Unary::Sqrt, &[variance])?;
-        let factor = self.apply(Binary::Div, &[scale, deviation])?;
-        let centred = self.apply(Binary::Sub, &[x, mean])?;
-        let scaled = self.mul(centred, factor)?;
-        self.apply(Binary::Add, &[scaled, shift])
+/// Batch norm of the last axis as in inference. After the input come the scale, the shift, the mean and the variance.
+#[derive(Clone, Copy, Debug)]
+pub struct Normalize {
+    /// Added to the variance.
+    pub epsilon: f64,
+}
+
+impl Op for Normalize {
+    fn name(&self) -> &str {
+        "normalize"
     }
 
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x, scale, shift, mean, variance] = operands(inputs)?;
+        let trained = Norm { over: Population::Column, epsilon: self.epsilon }.infer(&[x, scale, shift])?;
+        expect("the mean", mean, &trained[1])?;
+        expect("the variance", variance, &trained[2])?;
+        Ok(vec![x.clone()])
+    }
+
+    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        let variance = b.with_number(inputs[4], Binary::Add, self.epsilon)?;
+        let deviation = b.apply(Unary::Sqrt, &[variance])?;
+        let factor = b.apply(Binary::Div, &[inputs[1], deviation])?;
+        let centred = b.apply(Binary::Sub, &[inputs[0], inputs[3]])?;
+        let scaled = b.mul(centred, factor)?;
+        b.apply_all(Binary::Add, &[scaled, inputs[2]]).map(Some)
+    }
+}
+
+impl Builder {
     /// Batch norm of the last axis with the batch's statistics. It also gives the running mean and variance, moved
     /// towards the batch's by the fraction `momentum`.
     pub fn train_batch_norm(

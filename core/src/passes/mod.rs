@@ -5,6 +5,7 @@ mod rewrite;
 mod simplify;
 mod specialize;
 
+pub use prune::prune;
 pub(crate) use rewrite::rewrite;
 
 use crate::autodiff::differentiate;
@@ -39,9 +40,9 @@ pub fn compile(
     let mut program = program.clone();
     program.main.results = fetch.to_vec();
     program.verify()?;
-    let mut program = prune::prune(specialize::specialize(&prune::prune(program), inputs)?);
+    let mut program = prune(specialize::specialize(&prune(program), inputs)?);
     if passes.simplify {
-        program = prune::prune(simplify::simplify(&program, device)?);
+        program = prune(simplify::simplify(&program, device)?);
     }
-    Ok(prune::prune(differentiate(&program)?))
+    Ok(prune(differentiate(&program)?))
 }

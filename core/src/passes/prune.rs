@@ -2,7 +2,8 @@
 
 use crate::ir::{Block, Effect, Program};
 
-pub(super) fn prune(mut program: Program) -> Program {
+/// Removes what writes nothing and is not needed for a result.
+pub fn prune(mut program: Program) -> Program {
     prune_block(&mut program.main, &mut vec![false; program.types.len()]);
     program
 }

@@ -1,0 +1,284 @@
+//! One node being imported: its inputs and attributes, and a short way to write the ops that stand for it.
+
+use std::cell::{RefCell, RefMut};
+
+use polyreme_core::ir::{Builder, Value};
+use polyreme_core::ops::{Binary, Compare, CumSum, Gather, Op, Select, Slice, Transpose};
+use polyreme_core::{Array, DType, Element, Result, ensure, error};
+
+use super::import::{Importer, Names};
+use super::proto::Node;
+
+/// The most entries of a list of sizes or axes.
+const MAX_LIST: usize = 1 << 16;
+
+/// The longest axis for which a table of positions is made.
+const MAX_POSITIONS: usize = 1 << 24;
+
+pub(super) struct Call<'a> {
+    /// In a cell, so that ops can be nested in one expression.
+    b: RefCell<&'a mut Builder>,
+    pub importer: &'a Importer<'a>,
+    pub node: &'a Node,
+    pub names: &'a Names<'a>,
+    pub opset: i64,
+    inputs: Vec<Option<Value>>,
+}
+
+/// An operand: a value, or a number of the other operand's type.
+#[derive(Clone, Copy)]
+pub(super) enum Term {
+    Value(Value),
+    Number(f64),
+}
+
+impl From<Value> for Term {
+    fn from(value: Value) -> Self {
+        Self::Value(value)
+    }
+}
+
+impl From<f64> for Term {
+    fn from(number: f64) -> Self {
+        Self::Number(number)
+    }
+}
+
+macro_rules! binary {
+    ($($name:ident = $op:expr;)+) => {$(
+        pub fn $name(&self, left: impl Into<Term>, right: impl Into<Term>) -> Result<Value> {
+            self.op($op, &self.pair(left.into(), right.into()))
+        }
+    )+};
+}
+
+/// What the node says.
+impl<'a> Call<'a> {
+    pub fn new(
+        b: &'a mut Builder,
+        importer: &'a Importer<'a>,
+        node: &'a Node,
+        names: &'a Names<'a>,
+        inputs: Vec<Option<Value>>,
+    ) -> Self {
+        Self { b: RefCell::new(b), importer, node, names, opset: importer.network.opset, inputs }
+    }
+
+    pub fn optional(&self, index: usize) -> Option<Value> {
+        self.inputs.get(index).copied().flatten()
+    }
+
+    pub fn input(&self, index: usize) -> Result<Value> {
+        self.optional(index).ok_or_else(|| error!(Data, "its input {index} is missing"))
+    }
+
+    /// The first input.
+    pub fn x(&self) -> Result<Value> {
+        self.input(0)
+    }
+
+    /// The inputs from `first` on.
+    pub fn inputs(&self, first: usize) -> Result<Vec<Value>> {
+        (first..self.inputs.len()).map(|index| self.input(index)).collect()
+    }
+
+    pub fn wants(&self, output: usize) -> bool {
+        !self.node.output(output).is_empty()
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> i64 {
+        self.node.attribute(name).map_or(default, |attribute| attribute.int.unwrap_or(0))
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> bool {
+        self.int(name, default.into()) != 0
+    }
+
+    pub fn float(&self, name: &str, default: f32) -> f64 {
+        self.node.attribute(name).map_or(default, |attribute| attribute.float.unwrap_or(0.0)).into()
+    }
+
+    pub fn text(&self, name: &str, default: &'a str) -> &'a str {
+        self.node.attribute(name).and_then(|attribute| str::from_utf8(attribute.text.as_ref()?).ok()).unwrap_or(default)
+    }
+
+    pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
+        self.node.attribute(name).map(|attribute| attribute.ints.clone())
+    }
+
+    /// The elements of a value that decides a shape.
+    pub fn known(&self, value: Value) -> Result<Array> {
+        let array = self.importer.known(&self.b.borrow(), value, true)?;
+        let array = array.ok_or_else(|| {
+            error!(Data, "a size or axis of it depends on the data, but must follow from shapes and constants")
+        })?;
+        ensure!(
+            array.shape().iter().product::<usize>() <= MAX_LIST,
+            Data,
+            "it is given more than {MAX_LIST} sizes or axes"
+        );
+        Ok(array)
+    }
+
+    /// The number in a value that is one constant.
+    pub fn constant_number(&self, value: Value) -> Result<Option<f64>> {
+        if self.sizes(value).iter().any(|&size| size != 1) {
+            return Ok(None);
+        }
+        self.importer.known(&self.b.borrow(), value, false)?.map(|array| array.item()).transpose()
+    }
+
+    /// The integers of an input that decides a shape.
+    pub fn list(&self, index: usize) -> Result<Vec<i64>> {
+        let array = self.known(self.input(index)?)?;
+        Ok(array
+            .as_slice()
+            .map_or_else(|_| array.to_f64s().into_iter().map(|number| number as i64).collect(), <[i64]>::to_vec))
+    }
+
+    /// Integers that were an attribute in older opsets, and are an input in newer ones.
+    pub fn setting(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
+        Ok(self.optional(index).map(|_| self.list(index)).transpose()?.or_else(|| self.ints(name)))
+    }
+
+    /// The attribute `axis`, of the first input.
+    pub fn axis(&self, default: i64) -> Result<usize> {
+        position(self.int("axis", default), self.rank(self.x()?))
+    }
+}
+
+/// An axis that may be counted from the end.
+pub(super) fn position(axis: i64, rank: usize) -> Result<usize> {
+    let from_start = if axis < 0 { axis + rank as i64 } else { axis };
+    usize::try_from(from_start)
+        .ok()
+        .filter(|&axis| axis < rank)
+        .ok_or_else(|| error!(Data, "there is no axis {axis} among {rank}"))
+}
+
+pub(super) fn positions(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let found: Vec<usize> = axes.iter().map(|&axis| position(axis, rank)).collect::<Result<_>>()?;
+    ensure!(
+        found.len() <= rank && (0..found.len()).all(|at| !found[..at].contains(&found[at])),
+        Data,
+        "the axes {axes:?} repeat"
+    );
+    Ok(found)
+}
+
+pub(super) fn counts(numbers: &[i64]) -> Result<Vec<usize>> {
+    let count = |&number: &i64| usize::try_from(number).ok().filter(|&count| count < 1 << 40);
+    numbers.iter().map(count).collect::<Option<_>>().ok_or_else(|| error!(Data, "{numbers:?} are not all sizes"))
+}
+
+/// Ops.
+impl<'a> Call<'a> {
+    pub fn b(&self) -> RefMut<'_, &'a mut Builder> {
+        self.b.borrow_mut()
+    }
+
+    pub fn dtype(&self, x: Value) -> DType {
+        self.b().dtype(x)
+    }
+
+    pub fn sizes(&self, x: Value) -> Vec<usize> {
+        self.b().sizes(x)
+    }
+
+    pub fn rank(&self, x: Value) -> usize {
+        self.b().rank(x)
+    }
+
+    /// The sizes of a value that must have `N` axes.
+    pub fn exactly<const N: usize>(&self, x: Value) -> Result<[usize; N]> {
+        self.sizes(x).try_into().map_err(|sizes| error!(Data, "an input has shape {sizes:?}, but needs {N} axes"))
+    }
+
+    pub fn op(&self, op: impl Op, inputs: &[Value]) -> Result<Value> {
+        self.b().apply(op, inputs)
+    }
+
+    binary! {
+        add = Binary::Add;
+        sub = Binary::Sub;
+        mul = Binary::Mul;
+        div = Binary::Div;
+        less = Compare::Less;
+        equal = Compare::Equal;
+        and = Binary::Min;
+        or = Binary::Max;
+    }
+
+    pub fn not(&self, x: Value) -> Result<Value> {
+        self.equal(x, 0.0)
+    }
+
+    pub fn select(&self, condition: Value, on_true: impl Into<Term>, on_false: impl Into<Term>) -> Result<Value> {
+        let [on_true, on_false] = self.pair(on_true.into(), on_false.into());
+        self.op(Select, &[condition, on_true, on_false])
+    }
+
+    fn pair(&self, left: Term, right: Term) -> [Value; 2] {
+        let dtype = if let (Term::Value(value), _) | (_, Term::Value(value)) = (left, right) {
+            self.dtype(value)
+        } else {
+            DType::F32
+        };
+        [left, right].map(|term| match term {
+            Term::Value(value) => value,
+            Term::Number(number) => self.b().scalar(dtype, number),
+        })
+    }
+
+    /// `x` times a number, with no op for 1.
+    pub fn scale(&self, x: Value, factor: f64) -> Result<Value> {
+        if factor == 1.0 { Ok(x) } else { self.mul(x, factor) }
+    }
+
+    pub fn cast(&self, x: Value, dtype: DType) -> Result<Value> {
+        self.b().cast(x, dtype)
+    }
+
+    pub fn reshape(&self, x: Value, sizes: &[usize]) -> Result<Value> {
+        self.b().reshape(x, sizes)
+    }
+
+    pub fn permute(&self, x: Value, axes: &[usize]) -> Result<Value> {
+        if axes.iter().copied().eq(0..self.rank(x)) { Ok(x) } else { self.op(Transpose { axes: axes.to_vec() }, &[x]) }
+    }
+
+    pub fn move_axis(&self, x: Value, from: usize, to: usize) -> Result<Value> {
+        self.permute(x, &Transpose::moving(self.rank(x), from, to).axes)
+    }
+
+    pub fn narrow(&self, x: Value, axis: usize, start: usize, len: usize) -> Result<Value> {
+        if start == 0 && self.sizes(x).get(axis) == Some(&len) {
+            Ok(x)
+        } else {
+            self.op(Slice::run(axis, start, len), &[x])
+        }
+    }
+
+    pub fn gather(&self, x: Value, axis: usize, positions: Value) -> Result<Value> {
+        self.op(Gather { axis, from_end: true }, &[x, self.cast(positions, DType::I64)?])
+    }
+
+    /// A vector as a tensor of `rank` axes that varies along `axis`.
+    pub fn along(&self, vector: Value, axis: usize, rank: usize) -> Result<Value> {
+        let len = self.sizes(vector).iter().product();
+        self.reshape(vector, &(0..rank).map(|own| if own == axis { len } else { 1 }).collect::<Vec<_>>())
+    }
+
+    /// 0, 1, .. as `i64`. It takes no memory until it is needed.
+    pub fn iota(&self, len: usize) -> Result<Value> {
+        let ones = self.b().fill(DType::I64, &[len], 1.0)?;
+        self.op(CumSum { axis: 0, reverse: false, exclusive: true }, &[ones])
+    }
+
+    /// A constant vector.
+    pub fn table<T: Element>(&self, len: usize, entry: impl Fn(usize) -> T) -> Result<Value> {
+        ensure!(len <= MAX_POSITIONS, Data, "it makes an axis of {len}, and the limit is {MAX_POSITIONS}");
+        let array = Array::new(&[len], &(0..len).map(entry).collect::<Vec<T>>())?;
+        Ok(self.b().constant(array))
+    }
+}

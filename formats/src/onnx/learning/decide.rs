@@ -1,0 +1,105 @@
+//! Decides for each float initializer whether it learns. The first rule that applies wins.
+
+use std::collections::{HashMap, HashSet};
+
+use polyreme_core::Result;
+
+use super::super::check::free_names;
+use super::super::proto::{Graph, Node, Tensor, ValueInfo};
+use super::super::{operators, tensor};
+use super::Decision::{Constant, Statistic, Weight};
+use super::names::{by_use, folded_from, is_authored, is_parameter, last_part, sounds_like_parameter};
+use super::{Decision, Float, Wiring, is_statistic, is_weight_slot};
+use crate::Stored;
+
+struct Judge<'a> {
+    wiring: Wiring<'a>,
+    infos: HashMap<&'a str, &'a ValueInfo>,
+    /// The names that a gradient of some output reaches.
+    reached: HashSet<&'a str>,
+}
+
+pub(super) fn decide(graph: &Graph) -> Result<Vec<Float>> {
+    let infos = graph.values.iter().chain(&graph.inputs).map(|info| (&*info.name, info)).collect();
+    let judge = Judge { wiring: Wiring::new(graph), infos, reached: reached(graph) };
+    graph.initializers.iter().filter(|tensor| tensor.is_float()).map(|tensor| judge.float(tensor)).collect()
+}
+
+fn reached(graph: &Graph) -> HashSet<&str> {
+    let mut reached: HashSet<&str> = graph.outputs.iter().map(|output| &*output.name).collect();
+    for node in graph.nodes.iter().rev() {
+        let to_integers = node.operator == "Cast"
+            && node.attribute("to").and_then(|to| tensor::dtype(to.int?).ok()).is_some_and(|dtype| !dtype.is_float());
+        if node.outputs.iter().any(|output| reached.contains(&**output)) && !to_integers {
+            match operators::find(node).map_or(usize::MAX, |operator| operator.differentiable) {
+                usize::MAX => reached.extend(free_names(node)),
+                count => reached.extend(node.inputs.iter().take(count).map(String::as_str)),
+            }
+        }
+    }
+    reached
+}
+
+impl<'a> Judge<'a> {
+    fn float(&self, tensor: &'a Tensor) -> Result<Float> {
+        let (name, stored, users) = (&tensor.name, tensor.stored()?, self.wiring.final_users(&tensor.name));
+        let source = self.infos.get(&**name).and_then(|info| folded_from(info));
+        let (decision, reason) = self.rule(tensor, &stored, &users, source)?;
+        let recovered = source
+            .map(str::to_owned)
+            .or_else(|| by_use(*users.first()?))
+            .filter(|_| decision != Constant && !is_authored(name));
+        Ok(Float { names: [name.clone()].into_iter().chain(recovered).collect(), stored, decision, reason })
+    }
+
+    fn rule(
+        &self,
+        tensor: &Tensor,
+        stored: &Stored,
+        users: &[(&Node, usize)],
+        source: Option<&str>,
+    ) -> Result<(Decision, String)> {
+        let (name, because) = (&*tensor.name, |decision, reason: &str| Ok((decision, reason.to_owned())));
+        let marked = self.infos.get(name).and_then(|info| is_parameter(info));
+        if self.wiring.users(name).iter().copied().any(is_statistic) {
+            return because(Statistic, "running statistic");
+        }
+        if !self.reached.contains(name) || tensor.raw.is_empty() {
+            return because(Constant, "no gradient reaches it");
+        }
+        if let Some(&(node, _)) = users.iter().find(|&&user| is_weight_slot(user)) {
+            let stands_in = tensor.is_uniform() && self.wiring.is_group_norm(node);
+            let is_buffer = marked == Some(false) && !tensor.is_uniform();
+            return match (stands_in, is_buffer) {
+                (true, _) => because(Constant, "part of a group norm"),
+                (_, true) => because(Constant, "marked as a buffer"),
+                _ => because(Weight, &format!("weight of {}", node.operator)),
+            };
+        }
+        if users.iter().any(|&(node, _)| self.wiring.follows_group_norm(node)) {
+            return because(Weight, "weight of a group norm");
+        }
+        match marked {
+            Some(true) => return because(Weight, "marked as a parameter"),
+            Some(false) => return because(Constant, "marked as a buffer"),
+            None => {}
+        }
+        if source.is_some_and(sounds_like_parameter) {
+            return because(Weight, "made from a parameter");
+        }
+        if !is_authored(name) || source.is_some() {
+            return because(Constant, "anonymous operand");
+        }
+        if last_part(name).starts_with("running_") {
+            return because(Constant, "running statistic outside a batch norm");
+        }
+        let numbers = stored.to_array()?.to_f64s();
+        let two_valued = numbers.iter().all(|&x| x == 0.0 || x == 1.0) && !tensor.is_uniform();
+        if numbers.iter().any(|x| x.is_nan() || *x <= -1e4 || *x == f64::INFINITY)
+            || (two_valued && name.to_lowercase().contains("mask"))
+        {
+            return because(Constant, "mask");
+        }
+        because(Weight, "named by the author")
+    }
+}

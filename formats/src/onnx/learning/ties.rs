@@ -1,0 +1,75 @@
+//! Weights that are copies of one another, as a tied weight is once an exporter has folded its transpose.
+
+use std::collections::HashMap;
+
+use polyreme_core::Result;
+
+use super::super::proto::{Attribute, Node};
+use super::{Decision, Float, Trainable};
+use crate::Stored;
+
+/// Whether `copy` is `source` as it is, or transposed; `None` if it is neither.
+fn is_transposed(source: &Stored, copy: &Stored) -> Option<bool> {
+    if source.shape() == copy.shape() && source.bytes() == copy.bytes() {
+        return Some(false);
+    }
+    let (&[rows, columns], size) = (source.shape(), source.bytes().len() / source.shape().iter().product::<usize>())
+    else {
+        return None;
+    };
+    let whole = |a: usize, b: usize| source.bytes()[a * size..][..size] == copy.bytes()[b * size..][..size];
+    // In bands of rows, so that both are read by whole cache lines.
+    let band = |first: usize| {
+        (0..columns)
+            .all(|column| (first..rows.min(first + 16)).all(|row| whole(row * columns + column, column * rows + row)))
+    };
+    (copy.shape() == [columns, rows] && copy.bytes().len() == source.bytes().len() && (0..rows).step_by(16).all(band))
+        .then_some(true)
+}
+
+impl Trainable {
+    /// Each weight of two or more axes that is a copy of an earlier one, that one, and whether it is transposed.
+    pub fn copies(&self) -> Vec<(&Float, &Float, bool)> {
+        let (mut originals, mut copies): (HashMap<_, Vec<&Float>>, _) = (HashMap::new(), Vec::new());
+        for float in
+            self.floats.iter().filter(|float| float.decision == Decision::Weight && float.stored.shape().len() >= 2)
+        {
+            let (stored, len) = (&float.stored, float.stored.shape().iter().product::<usize>());
+            let (bytes, size) = (stored.bytes(), stored.bytes().len() / len);
+            // Equal elements say nothing of a common origin. A transpose keeps the first and the last.
+            if bytes[size..] == bytes[..bytes.len() - size] {
+                continue;
+            }
+            let alike = originals
+                .entry((stored.dtype(), len, bytes.slice(..size), bytes.slice(bytes.len() - size..)))
+                .or_default();
+            match alike.iter().find_map(|original| Some((float, *original, is_transposed(&original.stored, stored)?))) {
+                Some(copy) => copies.push(copy),
+                None => alike.push(float),
+            }
+        }
+        copies
+    }
+
+    /// Makes one weight of each pair of copies of which `chosen` likes either.
+    pub fn tie(&self, chosen: impl Fn(&Float) -> bool) -> Result<Self> {
+        let mut network = (*self.network).clone();
+        let graph = &mut network.model.graph;
+        for (copy, original, transposed) in
+            self.copies().into_iter().filter(|(copy, original, _)| chosen(copy) || chosen(original))
+        {
+            let (operator, attributes) = if transposed {
+                ("Transpose", vec![Attribute::of_ints("perm", [1, 0])])
+            } else {
+                ("Identity", Vec::new())
+            };
+            graph.initializers.retain(|tensor| tensor.name != copy.names[0]);
+            graph.inputs.retain(|input| input.name != copy.names[0]);
+            graph.nodes.insert(
+                0,
+                Node::new(operator, vec![original.names[0].clone()], vec![copy.names[0].clone()], attributes),
+            );
+        }
+        Self::new(network)
+    }
+}

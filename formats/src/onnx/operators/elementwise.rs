@@ -1,0 +1,155 @@
+//! Operators on each element by itself.
+
+use polyreme_core::ir::Value;
+use polyreme_core::ops::{Binary, Compare, Dropout, Op, Unary};
+use polyreme_core::{DType, Result};
+
+use super::{Call, Operator, one, several};
+use crate::onnx::call::Term;
+use crate::onnx::import::Mode;
+use crate::onnx::tensor;
+
+/// An operator that is one core op.
+macro_rules! direct {
+    ($name:literal, $op:expr) => {
+        one($name, "", |c| c.op($op, &c.inputs(0)?))
+    };
+}
+
+pub(super) const ALL: &[Operator] = &[
+    direct!("Abs", Unary::Abs),
+    direct!("Neg", Unary::Neg),
+    direct!("Relu", Unary::Relu),
+    direct!("Sqrt", Unary::Sqrt),
+    direct!("Exp", Unary::Exp),
+    direct!("Log", Unary::Log),
+    direct!("Sin", Unary::Sin),
+    direct!("Cos", Unary::Cos),
+    direct!("Tanh", Unary::Tanh),
+    direct!("Erf", Unary::Erf),
+    direct!("Sigmoid", Unary::Sigmoid),
+    direct!("Softplus", Unary::Softplus),
+    direct!("Sign", Unary::Sign).differentiable(0),
+    direct!("Floor", Unary::Floor).differentiable(0),
+    direct!("Ceil", Unary::Ceil).differentiable(0),
+    direct!("Round", Unary::Round).differentiable(0),
+    direct!("Add", Binary::Add),
+    direct!("Sub", Binary::Sub),
+    direct!("Mul", Binary::Mul),
+    direct!("Div", Binary::Div),
+    direct!("And", Binary::Min).differentiable(0),
+    direct!("Or", Binary::Max).differentiable(0),
+    direct!("Xor", Compare::NotEqual).differentiable(0),
+    direct!("Equal", Compare::Equal).differentiable(0),
+    direct!("Less", Compare::Less).differentiable(0),
+    direct!("LessOrEqual", Compare::LessEqual).differentiable(0),
+    one("Greater", "", |c| c.less(c.input(1)?, c.x()?)).differentiable(0),
+    one("GreaterOrEqual", "", |c| c.op(Compare::LessEqual, &[c.input(1)?, c.x()?])).differentiable(0),
+    one("Not", "", |c| c.not(c.x()?)).differentiable(0),
+    one("IsNaN", "", |c| c.op(Compare::NotEqual, &[c.x()?; 2])).differentiable(0),
+    one("IsInf", "detect_negative detect_positive", is_infinite).differentiable(0),
+    one("Where", "", |c| c.select(c.x()?, c.input(1)?, c.input(2)?)),
+    one("Sum", "", |c| fold(c, Binary::Add)),
+    one("Max", "", |c| fold(c, Binary::Max)),
+    one("Min", "", |c| fold(c, Binary::Min)),
+    one("Mean", "", |c| c.div(fold(c, Binary::Add)?, c.node.inputs.len() as f64)),
+    one("Pow", "", pow),
+    one("Mod", "fmod", modulo),
+    one("Reciprocal", "", |c| c.div(1.0, c.x()?)),
+    one("Tan", "", |c| c.div(c.op(Unary::Sin, &[c.x()?])?, c.op(Unary::Cos, &[c.x()?])?)),
+    one("Identity", "", |c| c.x()),
+    // The types that narrow integers are computed in would not wrap around as they do.
+    one("Cast", "to=1|2|6|7|9|10|11|16 saturate round_mode", |c| c.cast(c.x()?, tensor::dtype(c.int("to", 0))?))
+        .since(6),
+    one("CastLike", "saturate round_mode", |c| c.cast(c.x()?, c.dtype(c.input(1)?))).differentiable(1),
+    one("Clip", "min max", clip).differentiable(1),
+    one("Gelu", "approximate=none|tanh", |c| {
+        c.op(if c.text("approximate", "") == "tanh" { Unary::GeluTanh } else { Unary::Gelu }, &[c.x()?])
+    }),
+    one("LeakyRelu", "alpha", |c| leak(c, c.float("alpha", 0.01).into())),
+    one("PRelu", "", |c| leak(c, c.input(1)?.into())).weights(&[1]).since(7),
+    one("Elu", "alpha", |c| elu(c, c.x()?, c.float("alpha", 1.0))),
+    one("Selu", "alpha gamma", |c| c.mul(elu(c, c.x()?, c.float("alpha", 1.673_263_2))?, c.float("gamma", 1.050_701))),
+    one("Celu", "alpha", |c| c.mul(elu(c, c.div(c.x()?, c.float("alpha", 1.0))?, 1.0)?, c.float("alpha", 1.0))),
+    one("HardSigmoid", "alpha beta", |c| hard_sigmoid(c, c.float("alpha", 0.2), c.float("beta", 0.5))),
+    one("HardSwish", "", |c| c.mul(c.x()?, hard_sigmoid(c, 1.0 / 6.0, 0.5)?)),
+    one("Swish", "alpha", |c| c.mul(c.x()?, c.op(Unary::Sigmoid, &[c.scale(c.x()?, c.float("alpha", 1.0))?])?)),
+    one("Mish", "", |c| c.mul(c.x()?, c.op(Unary::Tanh, &[c.op(Unary::Softplus, &[c.x()?])?])?)),
+    one("Softsign", "", |c| c.div(c.x()?, c.add(c.op(Unary::Abs, &[c.x()?])?, 1.0)?)),
+    several("Dropout", "ratio seed", dropout).differentiable(1).since(7),
+];
+
+fn fold(c: &Call, op: impl Op + Copy) -> Result<Value> {
+    c.inputs(1)?.into_iter().try_fold(c.x()?, |total, x| c.op(op, &[total, x]))
+}
+
+fn is_infinite(c: &Call) -> Result<Value> {
+    // Nothing equals NaN.
+    let side = |name, infinity| c.equal(c.x()?, if c.flag(name, true) { infinity } else { f64::NAN });
+    c.or(side("detect_negative", f64::NEG_INFINITY)?, side("detect_positive", f64::INFINITY)?)
+}
+
+fn pow(c: &Call) -> Result<Value> {
+    let (x, exponent) = (c.x()?, c.input(1)?);
+    match c.constant_number(exponent)?.filter(|_| c.rank(exponent) <= c.rank(x)) {
+        Some(2.0) => c.mul(x, x),
+        Some(3.0) => c.mul(c.mul(x, x)?, x),
+        _ => {
+            let common = if c.dtype(exponent).is_float() && !c.dtype(x).is_float() { DType::F64 } else { c.dtype(x) };
+            c.cast(c.op(Binary::Pow, &[c.cast(x, common)?, c.cast(exponent, common)?])?, c.dtype(x))
+        }
+    }
+}
+
+fn modulo(c: &Call) -> Result<Value> {
+    let divisor = c.input(1)?;
+    let remainder = c.op(Binary::Rem, &[c.x()?, divisor])?;
+    if c.flag("fmod", false) {
+        return Ok(remainder);
+    }
+    let opposed = |negative, positive| c.and(c.less(negative, 0.0)?, c.less(0.0, positive)?);
+    c.select(c.or(opposed(remainder, divisor)?, opposed(divisor, remainder)?)?, c.add(remainder, divisor)?, remainder)
+}
+
+/// As in PyTorch, an element on a bound keeps its gradient, and NaN stays.
+pub(super) fn clamp(c: &Call, x: Value, low: Option<Term>, high: Option<Term>) -> Result<Value> {
+    let x = low.map_or(Ok(x), |low| c.select(c.less(x, low)?, low, x))?;
+    high.map_or(Ok(x), |high| c.select(c.less(high, x)?, high, x))
+}
+
+fn clip(c: &Call) -> Result<Value> {
+    let bound =
+        |name, index| c.optional(index).map(Term::Value).or(c.node.attribute(name).map(|_| c.float(name, 0.0).into()));
+    clamp(c, c.x()?, bound("min", 1), bound("max", 2))
+}
+
+fn hard_sigmoid(c: &Call, slope: f64, offset: f64) -> Result<Value> {
+    clamp(c, c.add(c.mul(c.x()?, slope)?, offset)?, Some(0.0.into()), Some(1.0.into()))
+}
+
+fn leak(c: &Call, slope: Term) -> Result<Value> {
+    c.select(c.less(0.0, c.x()?)?, c.x()?, c.mul(c.x()?, slope)?)
+}
+
+fn elu(c: &Call, x: Value, alpha: f64) -> Result<Value> {
+    // The exponential never sees a large input, whose infinity would turn the gradient into NaN.
+    let positive = c.less(0.0, x)?;
+    let curve = c.sub(c.op(Unary::Exp, &[c.select(positive, 0.0, x)?])?, 1.0)?;
+    c.select(positive, x, c.scale(curve, alpha)?)
+}
+
+fn dropout(c: &Call) -> Result<Vec<Value>> {
+    let (x, number) = (c.x()?, |index| c.optional(index).map(|value| c.known(value)?.item()).transpose());
+    let active = match c.importer.mode {
+        Mode::AsWritten => number(2)?.is_some_and(|training| training != 0.0),
+        Mode::Inference => false,
+        Mode::Training(_) => true,
+    };
+    let rate = if active { number(1)?.unwrap_or(c.float("ratio", 0.5)) } else { 0.0 };
+    if rate == 0.0 {
+        let sizes = c.sizes(x);
+        return Ok(vec![x, c.b().fill(DType::Bool, &sizes, 1.0)?]);
+    }
+    let (key, stream) = c.importer.random();
+    c.b().apply_all(Dropout { rate, stream }, &[x, key])
+}

@@ -1,0 +1,100 @@
+//! Operators that pick and place elements by position. Each turns its positions into those of one flat axis.
+
+use polyreme_core::ir::Value;
+use polyreme_core::ops::{Compare, Gather, ScatterAdd};
+use polyreme_core::{DType, Result, ensure};
+
+use super::{Call, Operator, one};
+use crate::onnx::call::{counts, position};
+
+pub(super) const ALL: &[Operator] = &[
+    one("Gather", "axis", |c| c.gather(c.x()?, c.axis(0)?, c.input(1)?)).weights(&[0]),
+    one("GatherElements", "axis", |c| gather_elements(c, c.x()?, c.axis(0)?, c.input(1)?)),
+    one("GatherND", "batch_dims", gather_nd),
+    one("ScatterND", "reduction=none|add", scatter_nd),
+    one("Trilu", "upper", trilu),
+    one("OneHot", "axis", one_hot).differentiable(0),
+];
+
+/// Positions from 0. One out of range is an error when it runs, instead of a position on a neighbouring axis.
+fn checked(c: &Call, positions: Value, size: usize) -> Result<Value> {
+    c.gather(c.iota(size)?, 0, positions)
+}
+
+pub(super) fn gather_elements(c: &Call, x: Value, axis: usize, picks: Value) -> Result<Value> {
+    let (sizes, shape) = (c.sizes(x), c.sizes(picks));
+    let fits = sizes.len() == shape.len() && (0..sizes.len()).all(|own| own == axis || shape[own] <= sizes[own]);
+    ensure!(fits, Data, "indices of shape {shape:?} do not fit an input of shape {sizes:?}");
+    let mut flat = c.b().scalar(DType::I64, 0.0);
+    for (own, &size) in sizes.iter().enumerate() {
+        let positions =
+            if own == axis { checked(c, picks, size)? } else { c.along(c.iota(shape[own])?, own, sizes.len())? };
+        flat = c.add(c.mul(flat, size as f64)?, positions)?;
+    }
+    c.gather(c.reshape(x, &[sizes.iter().product()])?, 0, flat)
+}
+
+/// The first input with its addressed axes as one, and for each tuple of the second input its position on that axis.
+fn addressed(c: &Call, shared: usize) -> Result<(Value, Value)> {
+    let (sizes, mut shape, tuples) = (c.sizes(c.x()?), c.sizes(c.input(1)?), c.input(1)?);
+    let depth = shape
+        .pop()
+        .map(|len| shared + len)
+        .filter(|&depth| depth <= sizes.len() && shape.get(..shared) == sizes.get(..shared));
+    let Some(depth) = depth else {
+        polyreme_core::bail!(Data, "indices of shape {:?} do not fit an input of shape {sizes:?}", c.sizes(tuples))
+    };
+    let mut flat = c.b().fill(DType::I64, &shape, 0.0)?;
+    for (axis, &size) in sizes[..depth].iter().enumerate() {
+        let positions = match axis.checked_sub(shared) {
+            None => c.along(c.iota(size)?, axis, shape.len())?,
+            Some(entry) => checked(c, c.reshape(c.narrow(tuples, shape.len(), entry, 1)?, &shape)?, size)?,
+        };
+        flat = c.add(c.mul(flat, size as f64)?, positions)?;
+    }
+    Ok((c.reshape(c.x()?, &[&[sizes[..depth].iter().product()], &sizes[depth..]].concat())?, flat))
+}
+
+fn gather_nd(c: &Call) -> Result<Value> {
+    let (rows, flat) = addressed(c, counts(&[c.int("batch_dims", 0)])?[0])?;
+    c.gather(rows, 0, flat)
+}
+
+fn scatter_nd(c: &Call) -> Result<Value> {
+    let ((rows, flat), updates) = (addressed(c, 0)?, c.input(2)?);
+    let (size, tuples) = (c.sizes(rows)[0], c.sizes(flat));
+    let scatter = |terms| c.op(ScatterAdd { gather: Gather { axis: 0, from_end: false }, size }, &[terms, flat]);
+    let dtype = if c.dtype(updates).is_float() { c.dtype(updates) } else { DType::F64 };
+    let placed = c.cast(scatter(c.cast(updates, dtype)?)?, c.dtype(updates))?;
+    let result = if c.text("reduction", "none") == "add" {
+        c.add(rows, placed)?
+    } else {
+        let ones = c.b().fill(DType::F32, &tuples, 1.0)?;
+        c.select(c.along(c.less(0.0, scatter(ones)?)?, 0, c.rank(rows))?, placed, rows)?
+    };
+    c.reshape(result, &c.sizes(c.x()?))
+}
+
+/// For each element of a matrix, how far it lies above the diagonal.
+pub(super) fn above_diagonal(c: &Call, rows: usize, columns: usize) -> Result<Value> {
+    c.sub(c.iota(columns)?, c.along(c.iota(rows)?, 0, 2)?)
+}
+
+fn trilu(c: &Call) -> Result<Value> {
+    let sizes = c.sizes(c.x()?);
+    let rows = position(-2, sizes.len())?;
+    let above = above_diagonal(c, sizes[rows], sizes[rows + 1])?;
+    let diagonal = c.optional(1).map_or_else(|| Ok(c.b().scalar(DType::I64, 0.0)), |k| c.reshape(k, &[]))?;
+    let kept = c.op(Compare::LessEqual, &if c.flag("upper", true) { [diagonal, above] } else { [above, diagonal] })?;
+    c.select(kept, c.x()?, 0.0)
+}
+
+fn one_hot(c: &Call) -> Result<Value> {
+    let (mut sizes, depth) = (c.sizes(c.x()?), c.known(c.input(1)?)?.item()? as usize);
+    let (axis, picks) = (position(c.int("axis", -1), sizes.len() + 1)?, c.cast(c.x()?, DType::I64)?);
+    sizes.insert(axis, 1);
+    let picks = c.reshape(c.select(c.less(picks, 0.0)?, c.add(picks, depth as f64)?, picks)?, &sizes)?;
+    let hot = c.equal(picks, c.along(c.iota(depth)?, axis, sizes.len())?)?;
+    let level = |index| c.narrow(c.input(2)?, 0, index, 1);
+    c.select(hot, level(1)?, level(0)?)
+}

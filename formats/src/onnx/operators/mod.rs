@@ -1,0 +1,169 @@
+//! ONNX's operators, each written as core ops, a file for each family. Gradients are those of the core ops.
+
+mod attention;
+mod control;
+mod elementwise;
+mod index;
+mod linear;
+mod loss;
+mod norm;
+mod recurrent;
+mod reduce;
+mod shape;
+mod window;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use polyreme_core::ir::Value;
+use polyreme_core::{Result, error};
+
+use super::call::Call;
+use super::proto::{Attribute, Graph, Node};
+use super::tensor;
+
+#[derive(Clone, Copy)]
+enum Import {
+    One(fn(&Call) -> Result<Value>),
+    Several(fn(&Call) -> Result<Vec<Value>>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Operator {
+    name: &'static str,
+    /// The attributes that it may have, between spaces. `mode=a|b` admits only those values.
+    attributes: &'static str,
+    import: Import,
+    /// The inputs that are weights.
+    pub weights: &'static [usize],
+    /// How many of its first inputs have a gradient.
+    pub differentiable: usize,
+    /// The first opset in which it means what is implemented.
+    since: i64,
+    /// The most inputs and outputs that are supported.
+    most: [usize; 2],
+}
+
+const fn one(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Value>) -> Operator {
+    Operator {
+        name,
+        attributes,
+        import: Import::One(import),
+        weights: &[],
+        differentiable: usize::MAX,
+        since: 1,
+        most: [usize::MAX, 1],
+    }
+}
+
+const fn several(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Vec<Value>>) -> Operator {
+    Operator {
+        name,
+        attributes,
+        import: Import::Several(import),
+        weights: &[],
+        differentiable: usize::MAX,
+        since: 1,
+        most: [usize::MAX; 2],
+    }
+}
+
+impl Operator {
+    const fn weights(self, weights: &'static [usize]) -> Self {
+        Self { weights, ..self }
+    }
+
+    const fn differentiable(self, differentiable: usize) -> Self {
+        Self { differentiable, ..self }
+    }
+
+    const fn since(self, since: i64) -> Self {
+        Self { since, ..self }
+    }
+
+    const fn at_most(self, inputs: usize, outputs: usize) -> Self {
+        Self { most: [inputs, outputs], ..self }
+    }
+
+    fn refusal(&self, attribute: &Attribute) -> Option<String> {
+        let Attribute { name, text, texts, int, .. } = attribute;
+        let mut known = self.attributes.split(' ').map(|entry| entry.split_once('=').unwrap_or((entry, "")));
+        let Some((_, admitted)) = known.find(|(own, _)| own == name) else {
+            return Some(format!("the attribute {name:?}"));
+        };
+        let mut values = text
+            .iter()
+            .chain(texts)
+            .map(|text| String::from_utf8_lossy(text).into_owned())
+            .chain(int.map(|int| int.to_string()));
+        let refused = values.find(|value| !admitted.is_empty() && !admitted.split('|').any(|own| own == value));
+        refused.map(|value| format!("{name} = {value:?}; supported are {}", admitted.replace('|', ", ")))
+    }
+}
+
+pub(super) fn find(node: &Node) -> Option<&'static Operator> {
+    static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
+        let families = [
+            attention::ALL,
+            control::ALL,
+            elementwise::ALL,
+            index::ALL,
+            linear::ALL,
+            loss::ALL,
+            norm::ALL,
+            recurrent::ALL,
+            reduce::ALL,
+            shape::ALL,
+            window::ALL,
+        ];
+        families.into_iter().flatten().map(|operator| (operator.name, operator)).collect()
+    });
+    ALL.get(&*node.operator).copied().filter(|_| ["", "ai.onnx"].contains(&&*node.domain))
+}
+
+pub(super) fn import(call: &Call) -> Result<Vec<Value>> {
+    match find(call.node).ok_or_else(|| error!(Data, "the operator is not supported"))?.import {
+        Import::One(import) => Ok(vec![import(call)?]),
+        Import::Several(import) => import(call),
+    }
+}
+
+pub(super) fn find_unsupported(graph: &Graph, opset: i64, found: &mut Vec<String>) {
+    let untyped = |tensor: &super::proto::Tensor| tensor::dtype(tensor.element.into()).err();
+    found.extend(
+        graph
+            .initializers
+            .iter()
+            .filter_map(|tensor| Some(format!("the tensor {:?}: {}", tensor.name, untyped(tensor)?))),
+    );
+    found.extend(graph.sparse_initializers.first().map(|_| "sparse initializers".to_owned()));
+    for node in &graph.nodes {
+        let mut causes = Vec::new();
+        match find(node) {
+            None if node.domain.is_empty() => causes.push("the operator".to_owned()),
+            None => causes.push(format!("the operator, of the domain {:?}", node.domain)),
+            Some(operator) => {
+                causes.extend((opset < operator.since).then(|| format!("its form before opset {}", operator.since)));
+                causes.extend(node.attributes.iter().filter_map(|attribute| operator.refusal(attribute)));
+                causes.extend(
+                    node.attributes
+                        .iter()
+                        .filter_map(|attribute| Some(untyped(attribute.tensor.as_ref()?)?.to_string())),
+                );
+                for (what, names, most) in
+                    [("input", &node.inputs, operator.most[0]), ("output", &node.outputs, operator.most[1])]
+                {
+                    causes.extend(
+                        names
+                            .iter()
+                            .skip(most)
+                            .filter(|name| !name.is_empty())
+                            .map(|name| format!("the {what} {name:?}")),
+                    );
+                }
+            }
+        }
+        found.extend(causes.into_iter().map(|cause| format!("{}: {cause}", node.title())));
+        node.subgraphs().for_each(|inner| find_unsupported(inner, opset, found));
+    }
+}

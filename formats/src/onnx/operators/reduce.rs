@@ -1,0 +1,101 @@
+//! Operators that combine elements along axes.
+
+use polyreme_core::ir::Value;
+use polyreme_core::ops::{ArgExtreme, CumSum, Identity, Reduction, Softmax, Unary};
+use polyreme_core::{DType, Result};
+
+use super::shape::flatten;
+use super::{Call, Operator, one};
+use crate::onnx::call::{position, positions};
+
+const fn reduction(name: &'static str, import: fn(&Call) -> Result<Value>) -> Operator {
+    one(name, "axes keepdims noop_with_empty_axes", import).differentiable(1)
+}
+
+pub(super) const ALL: &[Operator] = &[
+    reduction("ReduceSum", |c| reduce(c, Reduction::Sum, c.x()?)),
+    reduction("ReduceProd", |c| reduce(c, Reduction::Product, c.x()?)),
+    reduction("ReduceMax", |c| reduce(c, Reduction::Max, c.x()?)),
+    reduction("ReduceMin", |c| reduce(c, Reduction::Min, c.x()?)),
+    reduction("ReduceSumSquare", |c| reduce(c, Reduction::SumSquares, c.x()?)),
+    reduction("ReduceL1", |c| reduce(c, Reduction::Sum, c.op(Unary::Abs, &[c.x()?])?)),
+    reduction("ReduceL2", |c| root(c, reduce(c, Reduction::SumSquares, c.x()?)?)),
+    reduction("ReduceLogSum", |c| c.op(Unary::Log, &[reduce(c, Reduction::Sum, c.x()?)?])),
+    reduction("ReduceLogSumExp", log_sum_exp),
+    reduction("ReduceMean", |c| {
+        let (x, axes) = (c.x()?, axes(c)?);
+        c.b().mean(x, &axes, c.flag("keepdims", true))
+    }),
+    one("LpNormalization", "axis p=1|2", normalize),
+    one("ArgMax", "axis keepdims select_last_index", |c| extreme(c, true)).differentiable(0),
+    one("ArgMin", "axis keepdims select_last_index", |c| extreme(c, false)).differentiable(0),
+    one("CumSum", "exclusive reverse", cumsum).differentiable(1),
+    one("Softmax", "axis", |c| softmax(c, false)),
+    one("LogSoftmax", "axis", |c| softmax(c, true)),
+];
+
+fn axes(c: &Call) -> Result<Vec<usize>> {
+    let (axes, rank) = (c.setting("axes", 1)?.unwrap_or_default(), c.rank(c.x()?));
+    if axes.is_empty() && !c.flag("noop_with_empty_axes", false) {
+        Ok((0..rank).collect())
+    } else {
+        positions(&axes, rank)
+    }
+}
+
+fn reduce(c: &Call, reduction: Reduction, x: Value) -> Result<Value> {
+    let axes = axes(c)?;
+    c.b().reduce(reduction, x, &axes, c.flag("keepdims", true))
+}
+
+/// The square root, with PyTorch's gradient for a norm of zero, which is zero.
+fn root(c: &Call, squares: Value) -> Result<Value> {
+    let dtype = c.dtype(squares);
+    let squares = c.cast(squares, if dtype.is_float() { dtype } else { DType::F64 })?;
+    let zero = c.equal(squares, 0.0)?;
+    c.cast(c.select(zero, 0.0, c.op(Unary::Sqrt, &[c.select(zero, 1.0, squares)?])?)?, dtype)
+}
+
+fn log_sum_exp(c: &Call) -> Result<Value> {
+    let (x, axes) = (c.x()?, axes(c)?);
+    let top = c.b().reduce(Reduction::Max, x, &axes, true)?;
+    let top = c.op(Identity { differentiable: false }, &[top])?;
+    let top = c.select(c.less(c.op(Unary::Abs, &[top])?, f64::INFINITY)?, top, 0.0)?;
+    let sum = reduce(c, Reduction::Sum, c.op(Unary::Exp, &[c.sub(x, top)?])?)?;
+    c.add(c.op(Unary::Log, &[sum])?, c.reshape(top, &c.sizes(sum))?)
+}
+
+fn normalize(c: &Call) -> Result<Value> {
+    let (x, axis, squared) = (c.x()?, c.axis(-1)?, c.int("p", 2) == 2);
+    let terms = if squared { c.mul(x, x)? } else { c.op(Unary::Abs, &[x])? };
+    let sum = c.b().reduce(Reduction::Sum, terms, &[axis], true)?;
+    let norm = if squared { root(c, sum)? } else { sum };
+    c.div(x, c.select(c.equal(norm, 0.0)?, 1.0, norm)?)
+}
+
+fn extreme(c: &Call, largest: bool) -> Result<Value> {
+    c.op(
+        ArgExtreme {
+            axis: c.axis(0)?,
+            largest,
+            last: c.flag("select_last_index", false),
+            keep: c.flag("keepdims", true),
+        },
+        &[c.x()?],
+    )
+}
+
+fn cumsum(c: &Call) -> Result<Value> {
+    let axis = position(c.known(c.input(1)?)?.item()? as i64, c.rank(c.x()?))?;
+    c.op(CumSum { axis, reverse: c.flag("reverse", false), exclusive: c.flag("exclusive", false) }, &[c.x()?])
+}
+
+fn softmax(c: &Call, log: bool) -> Result<Value> {
+    let x = c.x()?;
+    if c.opset < 13 {
+        // It then took all axes from this one on together.
+        return c.reshape(c.op(Softmax { log }, &[flatten(c, x, c.int("axis", 1))?])?, &c.sizes(x));
+    }
+    let axis = c.axis(-1)?;
+    c.b().on_last_axis(x, axis, |b, x| b.apply(Softmax { log }, &[x]))
+}

@@ -1,0 +1,83 @@
+//! Matches a model's inputs with the fields of the data, and converts those to the types that the model declares.
+
+use polyreme_core::{bail, ensure};
+use polyreme_formats::onnx::{Axis, Port};
+
+use crate::model::BATCH;
+use crate::{Batch, DType, Dim, Result, Tensor};
+
+/// An input takes the field of its name. A single one that has none takes the single field that is left.
+pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
+    let data = batch.data;
+    let is_named = |port: &&Port| data.position(&port.name).or(data.column(&port.name)).is_some();
+    let is_taken = |field: &usize| {
+        data.label().ok() == Some(*field) || ports.iter().any(|port| data.position(&port.name) == Some(*field))
+    };
+    let (unnamed, spare): (Vec<&Port>, Vec<usize>) = (
+        ports.iter().filter(|port| !is_named(port)).collect(),
+        (0..data.fields().len()).filter(|field| !is_taken(field)).collect(),
+    );
+    let bind = |port: &Port| {
+        let name = match (is_named(&port), &unnamed[..], &spare[..]) {
+            (true, ..) => &port.name,
+            (false, [_], &[field]) => &data.fields()[field].name,
+            _ => bail!(
+                Data,
+                "the model needs the input {:?}, {port}, but {data} has {:?}; name the arrays after the inputs",
+                port.name,
+                data.names()
+            ),
+        };
+        let tensor = batch.get(name)?;
+        let given = tensor.ty();
+        let converted = convert(port, batch, name, &tensor).and_then(|tensor| reshape(port, &tensor));
+        converted.map_err(|error| {
+            error.context(format!("the model's input {:?} is {port}, but {data} gives it {given}", port.name))
+        })
+    };
+    ports.iter().map(bind).collect()
+}
+
+fn convert(port: &Port, batch: &Batch, name: &str, tensor: &Tensor) -> Result<Tensor> {
+    let (from, to) = (tensor.dtype(), port.dtype.unwrap_or(tensor.dtype()));
+    if from == DType::U8 && to.is_float() {
+        batch.graph().warn(format!("{name:?} holds bytes, which the model gets as they are, from 0 to 255"));
+    }
+    if let Some(field) =
+        batch.data.position(name).filter(|_| !to.is_float() && (from.is_float() || from.size() > to.size()))
+    {
+        let range = match to {
+            DType::Bool => 0.0..=1.0,
+            DType::U8 => 0.0..=255.0,
+            DType::I32 => f64::from(i32::MIN)..=f64::from(i32::MAX),
+            _ => i64::MIN as f64..=i64::MAX as f64,
+        };
+        batch.data.scan(field, |number| {
+            ensure!(number.fract() == 0.0 && range.contains(&number), Data, "{number} is no {to}");
+            Ok(())
+        })?;
+    }
+    tensor.cast(to)
+}
+
+/// Axes of size 1 may come or go, and either side may be flat. Any other change would put the numbers in the wrong places.
+fn reshape(port: &Port, tensor: &Tensor) -> Result<Tensor> {
+    let sizes: Vec<usize> = tensor.shape()[1..].iter().filter_map(|dim| dim.fixed()).collect();
+    if port.admits(1, &sizes) {
+        return Ok(tensor.clone());
+    }
+    let fixed = |axis: &Axis| if let Axis::Fixed(size) = axis { Some(*size) } else { None };
+    let wanted: Option<Vec<usize>> = port.shape.as_ref().and_then(|axes| axes.get(1..)?.iter().map(fixed).collect());
+    let essential = |sizes: &[usize]| sizes.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    let fits = |wanted: &Vec<usize>| {
+        let (have, want) = (essential(&sizes), essential(wanted));
+        have == want
+            || (have.len().min(want.len()) == 1
+                && want.iter().try_fold(1, |product: usize, &size| product.checked_mul(size))
+                    == Some(have.iter().product()))
+    };
+    let Some(wanted) = wanted.filter(fits) else {
+        bail!(Data, "each input needs the batch as its first axis, and the other axes must agree")
+    };
+    tensor.reshape(&[BATCH].into_iter().chain(wanted.into_iter().map(Dim::Fixed)).collect::<Vec<_>>())
+}

@@ -1,0 +1,184 @@
+//! Models that come as ONNX files.
+
+mod inputs;
+mod summary;
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use polyreme_core::ensure;
+use polyreme_core::ir::{Type, Value};
+use polyreme_formats::Note;
+use polyreme_formats::onnx::{Axis, Decision, Float, Imported, Network, Trainable, Wanted};
+
+use crate::graph::{Role, Selection, Weight};
+use crate::layout::cpu;
+use crate::{Array, Batch, Init, Layout, Loss, Model, Result, Scope, Tensor, Weights};
+
+/// A model from an ONNX file. An ordinary export for inference can be trained as it is.
+///
+/// ```no_run
+/// use polyreme::optim::Optimizer;
+/// use polyreme::{Data, DataLoader, Length, Onnx, Trainer};
+///
+/// Trainer::new(Onnx::load("model.onnx")?, Optimizer::adamw(1e-4))
+///     .freeze("encoder.*")
+///     .save("trained.onnx")
+///     .fit(DataLoader::new(Data::open("train.npz")?), Length::Epochs(3))?;
+/// # Ok::<(), polyreme::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Onnx {
+    trainable: Trainable,
+}
+
+impl Onnx {
+    /// Reads a model and its side files. They are mapped, so they must not change while the model is in use.
+    ///
+    /// A model with unsupported operators loads, and is refused when it is used.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { trainable: Trainable::new(Network::read(path.as_ref())?)? })
+    }
+
+    /// Makes one weight of those that match a glob and their copies, transposed or not. An exporter may have
+    /// turned a tied weight, such as an embedding that is also the last layer, into such copies.
+    pub fn tie(self, glob: &str) -> Result<Self> {
+        let selection = Selection::new(&[], &[glob.to_owned()])?;
+        let (chosen, copies) = (|float: &Float| selection.learns(&float.names), self.trainable.copies());
+        ensure!(
+            copies.iter().any(|(copy, original, _)| chosen(copy) || chosen(original)),
+            Setting,
+            "no weight that matches {glob:?} has a copy; inspect the model to see those that do"
+        );
+        Ok(Self { trainable: self.trainable.tie(chosen)? })
+    }
+
+    /// The model with these weights in place of the file's. Each must be one of the model's.
+    pub fn with_weights(self, weights: &Weights) -> Result<Self> {
+        let fit = |(name, _): (&str, &Array)| {
+            let float = self.trainable.floats.iter().find(|float| float.names[0] == name);
+            let float = float.ok_or_else(|| {
+                polyreme_core::error!(
+                    Data,
+                    "{} has no weight {name:?}; are the weights of another model?",
+                    self.network().file
+                )
+            })?;
+            Ok((name.to_owned(), weights.take(name, &Type::fixed(float.stored.dtype(), float.stored.shape()))?))
+        };
+        let fitted: Weights = weights.iter().map(fit).collect::<Result<_>>()?;
+        Ok(Self { trainable: Trainable::new(self.network().with_weights(|name| fitted.get(name))?)? })
+    }
+
+    /// Runs the model once, as its file and the ONNX specification say, and gives all its outputs by name.
+    pub fn run(&self, inputs: &[(&str, &Array)], layout: &Layout) -> Result<Vec<(String, Array)>> {
+        let (program, feeds) = self.network().program(&*cpu()?, inputs)?;
+        let feeds: Vec<(&str, &Array)> = feeds.iter().map(|(name, array)| (name.as_str(), array)).collect();
+        let mut executor = layout.executor(None)?;
+        let outputs = executor.run(&program, &mut Scope::new(), &feeds, &program.main().results)?.values()?;
+        Ok(self.network().outputs().into_iter().map(|port| port.name).zip(outputs.iter().cloned()).collect())
+    }
+
+    /// The number of positions, if the first input is `[batch, positions]` and that number is fixed.
+    pub fn positions(&self) -> Option<usize> {
+        if let [_, Axis::Fixed(positions)] = self.network().inputs().first()?.shape.as_ref()?[..] {
+            Some(positions)
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn network(&self) -> &Arc<Network> {
+        &self.trainable.network
+    }
+
+    pub(crate) fn save(&self, weights: &Weights, note: &Note, path: &Path) -> Result<()> {
+        self.network().with_weights(|name| weights.get(name))?.save(path, note)
+    }
+
+    /// The tensor that the loss is taken of. Both cross-entropies take logits, so they look behind what makes
+    /// probabilities of those.
+    fn output(&self, batch: &Batch) -> Result<String> {
+        let (output, skipped) = match batch.loss {
+            Loss::CrossEntropy => self.trainable.output(None, &["Softmax"])?,
+            Loss::Bce => self.trainable.output(None, &["Sigmoid"])?,
+            Loss::Mse => self.trainable.output(None, &[])?,
+            Loss::Output(name) => self.trainable.output(Some(name), &[])?,
+        };
+        skipped.into_iter().for_each(|node| {
+            batch.graph().warn(format!("the loss takes logits, so it is taken before the last node, {node}"))
+        });
+        Ok(output)
+    }
+
+    fn warn_of_copies(&self, batch: &Batch, learning: &HashSet<String>) {
+        let mut copies = self.trainable.copies();
+        copies.retain(|(copy, original, _)| learning.contains(&copy.names[0]) || learning.contains(&original.names[0]));
+        if let Some((copy, original, _)) = copies.first() {
+            let (copy, original, others) = (&copy.names[0], &original.names[0], copies.len() - 1);
+            let others = if others > 0 { format!(" (inspect shows {others} more)") } else { String::new() };
+            batch.graph().warn(format!("{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if they are one weight, pass --tie {original:?}"));
+        }
+    }
+}
+
+impl Model for Onnx {
+    fn forward(&self, batch: &Batch) -> Result<Tensor> {
+        self.network().check_supported()?;
+        let (graph, output) = (batch.graph(), self.output(batch)?);
+        let (sources, _section) = (self.trainable.sources(&output), graph.section(&self.network().file));
+        let ports: Vec<_> = self.network().inputs().into_iter().filter(|port| sources.contains(&*port.name)).collect();
+        let mut inputs: Vec<(String, Value)> = ports
+            .iter()
+            .zip(inputs::bind(&ports, batch)?)
+            .map(|(port, tensor)| (port.name.clone(), tensor.value()))
+            .collect();
+        let floats = self
+            .trainable
+            .floats
+            .iter()
+            .filter(|float| float.decision != Decision::Constant && sources.contains(&*float.names[0]));
+        let declare = |float: &Float| {
+            let mut state = graph.open();
+            // Given weights replace the file's, which then need not be read.
+            let first = if state.settings.preset.is_some() {
+                Array::zeros(float.stored.dtype(), float.stored.shape())
+            } else {
+                float.stored.to_array()
+            };
+            state.weight(&float.names, float.stored.shape(), Init::Array(first?), float.decision == Decision::Statistic)
+        };
+        let weights: Vec<Weight> = floats.map(declare).collect::<Result<_>>()?;
+        inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.value)));
+        let training = graph.is_training();
+        let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
+        let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
+        self.warn_of_copies(batch, &learning);
+
+        let mut state = graph.open();
+        let (key, stream) = if training {
+            state.random(Imported::STREAMS)?
+        } else {
+            (state.main.constant(Array::new(&[2], &[0i64; 2])?), 0)
+        };
+        let wanted = Wanted {
+            output: output.clone(),
+            inputs: inputs.iter().map(|(name, value)| (name.clone(), state.main.ty(*value).clone())).collect(),
+            learning: training.then_some(learning),
+            statistics: having(Role::Statistic).map(|weight| weight.names[0].clone()).collect(),
+            stream,
+            batch_sizes: batch.sizes.clone(),
+        };
+        let values: Vec<Value> = inputs.into_iter().map(|(_, value)| value).chain([key]).collect();
+        let outputs = state.main.apply_all(Imported::new(self.network().clone(), cpu()?, wanted)?, &values)?;
+        having(Role::Statistic)
+            .zip(&outputs[1..])
+            .try_for_each(|(weight, &updated)| state.main.store(weight.id, updated))?;
+        Ok(graph.tensor(outputs[0]))
+    }
+
+    fn as_onnx(&self) -> Option<&Onnx> {
+        Some(self)
+    }
+}
