@@ -104,6 +104,9 @@ pub struct ModelFlags {
     /// Make one weight of those that match and their copies in an ONNX file; repeatable
     #[arg(long, value_name = "GLOB")]
     tie: Vec<String>,
+    /// Give each user of the weights that match in an ONNX file a copy of its own; repeatable
+    #[arg(long, value_name = "GLOB")]
+    untie: Vec<String>,
 }
 
 #[derive(Args)]
@@ -127,10 +130,11 @@ impl ModelFlags {
     /// A name with a dot or a folder in it is a file.
     pub fn model(&self, name: &str) -> Result<Chosen> {
         if name.contains(['.', '/']) {
-            return self.tie.iter().try_fold(Onnx::load(name)?, |model, glob| model.tie(glob)).map(Chosen::Onnx);
+            let model = self.untie.iter().try_fold(Onnx::load(name)?, |model, glob| model.untie(glob))?;
+            return self.tie.iter().try_fold(model, |model, glob| model.tie(glob)).map(Chosen::Onnx);
         }
-        if !self.tie.is_empty() {
-            return Err(Error::new(ErrorKind::Setting, "--tie is for ONNX files; a built-in model has no copies"));
+        if !self.tie.is_empty() || !self.untie.is_empty() {
+            return Err(Error::new(ErrorKind::Setting, "--tie and --untie are for ONNX files"));
         }
         name.parse().map(Chosen::BuiltIn)
     }

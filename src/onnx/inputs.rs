@@ -30,7 +30,7 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
         };
         let tensor = batch.get(name)?;
         let given = tensor.ty();
-        let converted = convert(port, batch, name, &tensor).and_then(|tensor| reshape(port, &tensor));
+        let converted = reshape(port, &tensor).and_then(|tensor| convert(port, batch, name, &tensor));
         converted.map_err(|error| {
             error.context(format!("the model's input {:?} is {port}, but {data} gives it {given}", port.name))
         })

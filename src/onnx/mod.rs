@@ -31,6 +31,8 @@ use crate::{Array, Batch, Init, Layout, Loss, Model, Result, Scope, Tensor, Weig
 #[derive(Clone)]
 pub struct Onnx {
     trainable: Trainable,
+    /// Whether the user has said that copies are meant to be.
+    untied: bool,
 }
 
 impl Onnx {
@@ -38,7 +40,7 @@ impl Onnx {
     ///
     /// A model with unsupported operators loads, and is refused when it is used.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { trainable: Trainable::new(Network::read(path.as_ref())?)? })
+        Ok(Self { trainable: Trainable::new(Network::read(path.as_ref())?)?, untied: false })
     }
 
     /// Makes one weight of those that match a glob and their copies, transposed or not. An exporter may have
@@ -51,7 +53,20 @@ impl Onnx {
             Setting,
             "no weight that matches {glob:?} has a copy; inspect the model to see those that do"
         );
-        Ok(Self { trainable: self.trainable.tie(chosen)? })
+        Ok(Self { trainable: self.trainable.tie(chosen)?, ..self })
+    }
+
+    /// Gives each user of the weights that match a glob a copy of its own. An exporter may have merged layers that
+    /// started out equal, as those of a fresh `nn.TransformerEncoder` do.
+    pub fn untie(self, glob: &str) -> Result<Self> {
+        let selection = Selection::new(&[], &[glob.to_owned()])?;
+        let trainable = self.trainable.untie(|float| selection.learns(&float.names))?;
+        ensure!(
+            trainable.floats.len() > self.trainable.floats.len(),
+            Setting,
+            "no weight that matches {glob:?} has several users"
+        );
+        Ok(Self { trainable, untied: true })
     }
 
     /// The model with these weights in place of the file's. Each must be one of the model's.
@@ -68,7 +83,7 @@ impl Onnx {
             Ok((name.to_owned(), weights.take(name, &Type::fixed(float.stored.dtype(), float.stored.shape()))?))
         };
         let fitted: Weights = weights.iter().map(fit).collect::<Result<_>>()?;
-        Ok(Self { trainable: Trainable::new(self.network().with_weights(|name| fitted.get(name))?)? })
+        Ok(Self { trainable: Trainable::new(self.network().with_weights(|name| fitted.get(name))?)?, ..self })
     }
 
     /// Runs the model once, as its file and the ONNX specification say, and gives all its outputs by name.
@@ -112,7 +127,16 @@ impl Onnx {
         Ok(output)
     }
 
-    fn warn_of_copies(&self, batch: &Batch, learning: &HashSet<String>) {
+    fn warn_of_ties(&self, batch: &Batch, learning: &HashSet<String>) {
+        if self.untied {
+            return;
+        }
+        if let Some(float) = self.trainable.stacked().into_iter().find(|float| learning.contains(&float.names[0])) {
+            let name = &float.names[float.names.len() - 1];
+            batch.graph().warn(format!(
+                "several layers of a stack share {name:?}; if they only started out equal, pass --untie '*'"
+            ));
+        }
         let mut copies = self.trainable.copies();
         copies.retain(|(copy, original, _)| learning.contains(&copy.names[0]) || learning.contains(&original.names[0]));
         if let Some((copy, original, _)) = copies.first() {
@@ -154,7 +178,7 @@ impl Model for Onnx {
         let training = graph.is_training();
         let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
         let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
-        self.warn_of_copies(batch, &learning);
+        self.warn_of_ties(batch, &learning);
 
         let mut state = graph.open();
         let (key, stream) = if training {

@@ -3,6 +3,9 @@
 mod command;
 mod layers;
 mod mistakes;
+mod onnx_export;
+mod onnx_files;
+mod onnx_training;
 mod optimizers;
 mod samples;
 mod sandbox;

@@ -21,6 +21,15 @@ fn weights_of_format_1_keep_their_values_columns_and_classes() -> Result<()> {
 }
 
 #[test]
+fn a_model_of_format_1_keeps_its_columns_and_classes() -> Result<()> {
+    let sandbox = Sandbox::new();
+    sandbox.write("data.csv", "b,label,a\n5,wide,0\n0,high,5\n");
+    let evaluator = Evaluator::new(polyreme::Onnx::load(sample("model-1.onnx"))?);
+    assert_eq!(evaluator.run(DataLoader::new(Data::open(sandbox.path("data.csv"))?))?.accuracy, Some(1.0));
+    Ok(())
+}
+
+#[test]
 fn traces_keep_every_field_of_format_1() {
     let fields = |bytes: &[u8]| {
         let trace: Value = serde_json::from_slice(bytes).unwrap();

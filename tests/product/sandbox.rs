@@ -36,6 +36,26 @@ impl Sandbox {
         Self(tempfile::tempdir().unwrap())
     }
 
+    /// A sandbox with copies of the files in `tests/fixtures`.
+    pub fn with_fixtures() -> Self {
+        let sandbox = Self::new();
+        for entry in Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/fixtures")
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.path().is_file())
+        {
+            std::fs::copy(entry.path(), sandbox.0.path().join(entry.file_name())).unwrap();
+        }
+        sandbox
+    }
+
+    /// An array of an `.npz` file.
+    pub fn array(&self, file: &str, name: &str) -> Array {
+        polyreme::npz::load(self.path(file)).unwrap().into_iter().find(|(own, _)| own == name).expect(name).1
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -107,6 +107,7 @@ impl Imported {
     fn explain(&self, error: Error) -> Error {
         let real = self.wanted.batch_sizes.iter().find_map(|&rows| self.probe(&self.rebatch.for_rows(rows)).err());
         let error = real.filter(|_| error.kind() != ErrorKind::Setting).unwrap_or(error);
+        let works = |&rows: &usize| self.probe(&Rebatch { rows, ..Rebatch::default() }).is_ok();
         let hint = |rows| {
             format!(
                 "\n  the file is made for batches of {rows}, which it can still train on: --batch-size {rows} --drop-last"
@@ -114,7 +115,7 @@ impl Imported {
         };
         Error::new(
             if error.kind() == ErrorKind::Setting { ErrorKind::Data } else { error.kind() },
-            format!("{error}{}", self.rebatch.declared.map_or(String::new(), hint)),
+            format!("{error}{}", self.rebatch.declared.filter(works).map_or(String::new(), hint)),
         )
     }
 

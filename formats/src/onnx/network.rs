@@ -101,7 +101,9 @@ impl Network {
             })?;
             let opset =
                 model.opsets.iter().find(|opset| ["", "ai.onnx"].contains(&&*opset.domain)).map(|opset| opset.version);
-            let Some(opset) = opset.filter(|_| !model.graph.outputs.is_empty()) else {
+            let Some(opset) =
+                opset.or(model.opsets.first().map(|_| *OPSETS.end())).filter(|_| !model.graph.outputs.is_empty())
+            else {
                 return Err(file::damaged("an ONNX model", "it has no outputs or no opset"));
             };
             check(&mut model.graph, &mut SideFiles::new(path))?;

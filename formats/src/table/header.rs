@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use csv::{Reader, ReaderBuilder, StringRecord};
 use polyreme_core::{Result, bail, ensure};
 
+use unicode_normalization::UnicodeNormalization;
+
 /// How many rows may stand above the header.
 const SEARCHED: usize = 100;
 
@@ -19,7 +21,7 @@ pub(super) struct Header {
 
 /// The form in which names and text labels are compared.
 pub(super) fn key(name: &str) -> String {
-    name.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+    name.nfkc().collect::<String>().split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
 pub(super) fn cells(record: &StringRecord) -> impl Iterator<Item = &str> {

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod mutations;
+mod onnx_cases;
 mod tables;
 
 use std::path::{Path, PathBuf};

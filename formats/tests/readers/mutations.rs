@@ -12,11 +12,11 @@ use crate::arrays::{IMAGES, LABELS, gzip};
 use crate::{contents, fixture};
 
 /// Writes damaged copies of `whole` to `path`, and calls `read` on each.
-pub fn survive(path: &Path, whole: &[u8], read: impl Fn() -> Result<()>) {
+pub fn survive(path: &Path, whole: &[u8], rounds: u64, read: impl Fn() -> Result<()>) {
     std::fs::write(path, whole).unwrap();
     read().unwrap();
     let mut refused = 0;
-    for key in (0..1000).map(Key::new) {
+    for key in (0..rounds).map(Key::new) {
         let mut bytes = whole.to_vec();
         for key in (0..1 + key.below(0, 3) as u64).map(|round| key.child(round)) {
             let at = key.below(0, bytes.len());
@@ -33,7 +33,7 @@ pub fn survive(path: &Path, whole: &[u8], read: impl Fn() -> Result<()>) {
         std::fs::write(path, bytes).unwrap();
         refused += usize::from(read().is_err());
     }
-    assert!(refused > 100, "only {refused} were refused");
+    assert!(refused as u64 >= rounds / 10, "only {refused} were refused");
 }
 
 fn decode(arrays: Vec<(String, Stored)>) -> Result<()> {
@@ -45,18 +45,18 @@ fn readers_of_data_never_panic() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("train-images-idx3-ubyte");
     for name in ["stored.npz", "compressed.npz"] {
-        survive(&path, &std::fs::read(fixture(name)).unwrap(), || decode(npz::read(&path)?));
+        survive(&path, &std::fs::read(fixture(name)).unwrap(), 1000, || decode(npz::read(&path)?));
     }
     safetensors::write(
         &path,
         [("a", &Array::new(&[2, 2], &[1f32; 4])?), ("b", &Array::scalar(true))],
         &Note::default(),
     )?;
-    survive(&path, &std::fs::read(&path).unwrap(), || decode(safetensors::read(&path)?.0));
-    survive(&path, crate::tables::CLEAN.as_bytes(), || table::read(&path, "label")?.arrays().map(drop));
+    survive(&path, &std::fs::read(&path).unwrap(), 1000, || decode(safetensors::read(&path)?.0));
+    survive(&path, crate::tables::CLEAN.as_bytes(), 1000, || table::read(&path, "label")?.arrays().map(drop));
     std::fs::write(folder.path().join("train-labels-idx1-ubyte"), LABELS).unwrap();
     for images in [IMAGES.to_vec(), gzip(IMAGES)] {
-        survive(&path, &images, || {
+        survive(&path, &images, 1000, || {
             let arrays = idx::read(folder.path(), Part::Train, "label")?.unwrap();
             contents(&arrays, &[arrays.len() - 1]);
             Ok(())

@@ -26,6 +26,7 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace(',', "\t"),
+        CLEAN.replacen("cat", "\u{ff43}at", 1),
         CLEAN.replace(',', " , "),
         CLEAN.replace('\n', "\n\n,,\n"),
         CLEAN.replace('\n', ",,\n"),

@@ -54,7 +54,7 @@ pub(super) fn folded_from(info: &ValueInfo) -> Option<&str> {
 }
 
 /// The dotted path of the module that a node came from, as either of PyTorch's exporters records it.
-fn module(node: &Node) -> Option<String> {
+pub(super) fn module(node: &Node) -> Option<String> {
     if let Some(scopes) = lookup(&node.metadata, "pkg.torch.onnx.name_scopes") {
         return items(scopes).into_iter().rev().nth(1).filter(|path| !path.is_empty()).map(str::to_owned);
     }

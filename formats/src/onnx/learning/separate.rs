@@ -10,8 +10,8 @@ use super::{Wiring, is_statistic, is_weight_slot};
 
 pub(super) fn separate(graph: &mut Graph) {
     hoist_constants(graph);
-    replace_aliases(graph);
-    copy_for_each_user(graph);
+    replace_aliases(graph, &Tensor::is_uniform);
+    copy_for_each_user(graph, &Tensor::is_uniform);
 }
 
 /// Some exporters write every weight as a `Constant` node. Where others use one, it is for what must not learn: only
@@ -35,21 +35,18 @@ fn hoist_constants(graph: &mut Graph) {
     replace_nodes(graph, tensors);
 }
 
-/// An `Identity` of a tensor of equal elements is a weight that was merged into it, and still has its own name.
-fn replace_aliases(graph: &mut Graph) {
-    let mut uniform: HashMap<&str, &Tensor> = uniform(graph).map(|tensor| (&*tensor.name, tensor)).collect();
+/// An `Identity` of a chosen tensor is a weight that was merged into it, and still has its own name.
+pub(super) fn replace_aliases(graph: &mut Graph, chosen: &dyn Fn(&Tensor) -> bool) {
+    let merged = graph.initializers.iter().filter(|tensor| tensor.is_float() && chosen(tensor));
+    let mut sources: HashMap<&str, &Tensor> = merged.map(|tensor| (&*tensor.name, tensor)).collect();
     let mut tensors = Vec::new();
     for node in graph.nodes.iter().filter(|node| node.operator == "Identity" && !node.output(0).is_empty()) {
-        if let Some(&source) = uniform.get(node.input(0)) {
-            uniform.insert(node.output(0), source);
+        if let Some(&source) = sources.get(node.input(0)) {
+            sources.insert(node.output(0), source);
             tensors.push(Tensor { name: node.output(0).to_owned(), ..source.clone() });
         }
     }
     replace_nodes(graph, tensors);
-}
-
-fn uniform(graph: &Graph) -> impl Iterator<Item = &Tensor> {
-    graph.initializers.iter().filter(|tensor| tensor.is_float() && tensor.is_uniform())
 }
 
 /// Makes initializers of tensors, in place of the nodes that gave them.
@@ -59,7 +56,7 @@ fn replace_nodes(graph: &mut Graph, tensors: Vec<Tensor>) {
     graph.initializers.extend(tensors);
 }
 
-fn copy_for_each_user(graph: &mut Graph) {
+pub(super) fn copy_for_each_user(graph: &mut Graph, chosen: &dyn Fn(&Tensor) -> bool) {
     let wiring = Wiring::new(graph);
     let mut taken: HashSet<String> =
         wiring.makers.keys().chain(wiring.users.keys()).map(|name| name.to_string()).collect();
@@ -75,7 +72,7 @@ fn copy_for_each_user(graph: &mut Graph) {
         graph.nodes.iter().enumerate().map(|(at, node)| (node.output(0), at)).collect();
     let infos: HashMap<String, ValueInfo> = graph.values.iter().map(|info| (info.name.clone(), info.clone())).collect();
     let mut copies = Vec::new();
-    for tensor in uniform(graph) {
+    for tensor in graph.initializers.iter().filter(|tensor| tensor.is_float() && chosen(tensor)) {
         let users = wiring
             .users(&tensor.name)
             .iter()

@@ -1,11 +1,14 @@
-//! Weights that are copies of one another, as a tied weight is once an exporter has folded its transpose.
+//! What a file cannot tell: copies of a weight may have been one that was tied, and one weight with several users may
+//! have been copies. Both are found here, and changed only when the user says so.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use polyreme_core::Result;
 
 use super::super::proto::{Attribute, Node};
-use super::{Decision, Float, Trainable};
+use super::names::module;
+use super::separate::{copy_for_each_user, replace_aliases};
+use super::{Decision, Float, Trainable, Wiring};
 use crate::Stored;
 
 /// Whether `copy` is `source` as it is, or transposed; `None` if it is neither.
@@ -49,6 +52,39 @@ impl Trainable {
             }
         }
         copies
+    }
+
+    /// The weights that layers share whose names differ only in their numbers, as those of a stack do. PyTorch makes
+    /// the layers of a transformer as copies of one, and its exporters merge them until they have been trained.
+    pub fn stacked(&self) -> Vec<&Float> {
+        let wiring = Wiring::new(self.network.graph());
+        let is_stacked = |float: &&Float| {
+            let modules: HashSet<String> =
+                wiring.final_users(&float.names[0]).into_iter().filter_map(|(node, _)| module(node)).collect();
+            // The older exporter marks a second call of one layer as "layer_1".
+            let unnumbered = |path: &String| {
+                path.split('.')
+                    .map(|part| if part.parse::<u64>().is_ok() { "" } else { part })
+                    .collect::<Vec<_>>()
+                    .join(".")
+            };
+            modules.iter().map(unnumbered).collect::<HashSet<_>>().len() < modules.len()
+        };
+        self.floats.iter().filter(|float| float.decision == Decision::Weight).filter(is_stacked).collect()
+    }
+
+    /// Gives each user of the `chosen` weights a copy of its own.
+    pub fn untie(&self, chosen: impl Fn(&Float) -> bool) -> Result<Self> {
+        let names: HashSet<&String> = self
+            .floats
+            .iter()
+            .filter(|float| float.decision == Decision::Weight && chosen(float))
+            .map(|float| &float.names[0])
+            .collect();
+        let mut network = (*self.network).clone();
+        replace_aliases(&mut network.model.graph, &|tensor| names.contains(&tensor.name));
+        copy_for_each_user(&mut network.model.graph, &|tensor| names.contains(&tensor.name));
+        Self::new(network)
     }
 
     /// Makes one weight of each pair of copies of which `chosen` likes either.

@@ -66,12 +66,8 @@ fn einsum(c: &Call) -> Result<Value> {
     };
     for (x, letters) in &operands {
         ensure!(letters.len() == c.rank(*x), Data, "{equation:?} does not fit an operand of shape {:?}", c.sizes(*x));
-        ensure!(
-            letters.iter().all(|letter| count(letters, letter) == 1),
-            Data,
-            "diagonals, as in {equation:?}, are not supported"
-        );
     }
+    let operands: Vec<Lettered> = operands.into_iter().map(|operand| diagonals(c, operand)).collect::<Result<_>>()?;
     let mut product = operands[0].clone();
     for (index, operand) in operands.iter().enumerate().skip(1) {
         let later: Vec<char> =
@@ -79,6 +75,19 @@ fn einsum(c: &Call) -> Result<Value> {
         product = contract(c, &product, operand, &later)?;
     }
     arrange(c, &product, &[&result], false)
+}
+
+/// Leaves one axis of each letter.
+fn diagonals(c: &Call, (mut x, mut letters): Lettered) -> Result<Lettered> {
+    for second in (0..letters.len()).rev() {
+        if let Some(first) = letters[..second].iter().position(|&letter| letter == letters[second]) {
+            let index = |axis: usize| c.along(c.iota(c.sizes(x)[axis])?, axis, letters.len());
+            let diagonal = c.select(c.equal(index(first)?, index(second)?)?, x, 0.0)?;
+            x = c.b().reduce(Reduction::Sum, diagonal, &[second], false)?;
+            letters.remove(second);
+        }
+    }
+    Ok((x, letters))
 }
 
 /// Sums over the letters that are in no group, and orders the rest. With `join`, each group but the first is one axis.
