@@ -1,7 +1,7 @@
-//! What the executor itself costs, for each op: to run a plan, and to make one.
+//! What the executor itself costs, for each op, trip and `go` block, and to make a plan.
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use polyreme::{Array, DType, Executor, Graph, Layout, Program, Result, Scope, Tensor};
+use polyreme::{Array, Carried, Channel, DType, Executor, Graph, Layout, Program, Result, Scope, Tensor, while_loop};
 
 /// A chain of additions of one number each. Each also uses a value from far back, so lifetimes overlap.
 fn chain(ops: usize) -> Result<(Program, Tensor)> {
@@ -38,5 +38,38 @@ fn planning(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, tiny_ops, planning);
+/// Times a loop of `trips` trips, each a comparison, a count and `body`.
+fn repeat<T: Carried>(
+    criterion: &mut Criterion,
+    name: &str,
+    trips: i64,
+    around: impl FnOnce(&Graph, &dyn Fn(T, &dyn Fn(T) -> Result<T>) -> Result<T>) -> Result<Tensor>,
+) {
+    let graph = Graph::new();
+    let zero = graph.input("x", DType::F32, &[]).and_then(|x| x.cast(DType::I64)).unwrap();
+    let repeat = |state, body: &dyn Fn(T) -> Result<T>| {
+        Ok(while_loop((zero.clone(), state), |(i, _)| i.less(trips), |(i, state)| Ok(((i + 1)?, body(state)?)))?.1)
+    };
+    let result = around(&graph, &repeat).unwrap();
+    let (program, mut executor) =
+        ((graph.finish().unwrap(), result), Executor::new(&Layout::new().threads(2)).unwrap());
+    let mut group = criterion.benchmark_group("control flow");
+    group.sample_size(10).throughput(Throughput::Elements(trips as u64));
+    group.bench_function(name, |bencher| bencher.iter(|| run(&mut executor, &program, &Array::scalar(0f32))));
+}
+
+fn control_flow(criterion: &mut Criterion) {
+    repeat(criterion, "three-op loop", 10_000, |_, repeat| repeat(Tensor::scalar(0f32), &|sum| sum + 1));
+    repeat(criterion, "daisy chain", 100_000, |graph, repeat| {
+        let leftmost = graph.channel(DType::I64, &[], 0)?;
+        let link = |left: Channel| {
+            let right = graph.channel(DType::I64, &[], 0)?;
+            graph.go(|| left.send(&(right.receive()?.0 + 1)?)).map(|()| right)
+        };
+        repeat(leftmost.clone(), &link)?.send(&Tensor::scalar(1i64))?;
+        Ok(leftmost.receive()?.0)
+    });
+}
+
+criterion_group!(benches, tiny_ops, planning, control_flow);
 criterion_main!(benches);

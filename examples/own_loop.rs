@@ -30,8 +30,3 @@ fn main() -> Result<()> {
     assert_eq!(answers[0], xor);
     Ok(())
 }
-
-#[test]
-fn it_learns_xor() -> Result<()> {
-    main()
-}

@@ -1,9 +1,9 @@
 //! Runs finished programs.
 
-use polyreme_core::ensure;
+use polyreme_core::error;
 use polyreme_core::ir::Value;
 
-use crate::{Array, Layout, Outcome, Program, Result, Scope, Tensor};
+use crate::{Array, Canceller, Layout, Outcome, Program, Result, Scope, Tensor};
 
 /// Runs programs. Each is planned when it first meets a set of input shapes; after that, a run allocates nothing.
 ///
@@ -38,6 +38,11 @@ impl Executor {
         Self { inner, fetch: Vec::new() }
     }
 
+    /// What stops its runs from another thread.
+    pub fn canceller(&self) -> Canceller {
+        self.inner.canceller()
+    }
+
     /// Runs the start-up program, and gives a scope in which each variable has its first value.
     pub fn start(&mut self, program: &Program) -> Result<Scope> {
         let mut scope = Scope::new();
@@ -56,12 +61,13 @@ impl Executor {
     ) -> Result<Outcome<'_>> {
         self.fetch.clear();
         for tensor in fetch {
-            ensure!(
-                program.holds(tensor),
-                Invalid,
-                "cannot fetch {tensor:?}: it is of another graph, or was made after the program was finished"
-            );
-            self.fetch.push(tensor.value());
+            let missing = || {
+                error!(
+                    Invalid,
+                    "cannot fetch {tensor:?}: it is eager or of another graph, or was made after the program was finished"
+                )
+            };
+            self.fetch.push(program.value(tensor).ok_or_else(missing)?);
         }
         self.inner.run(&program.main, scope, feeds, &self.fetch)
     }

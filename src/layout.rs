@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use polyreme_core::executor::{Engine, Executor};
 use polyreme_core::passes::Passes;
@@ -43,6 +43,21 @@ impl fmt::Display for Place {
 /// The places of this process. It parses from a list such as `cpu:0,cpu:1`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Places(Vec<Place>);
+
+impl Places {
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn check_single(&self) -> Result<()> {
+        ensure!(
+            self.len() == 1,
+            Setting,
+            "this version runs a program on one place; use \"cpu\", with several threads"
+        );
+        Ok(())
+    }
+}
 
 impl Default for Places {
     fn default() -> Self {
@@ -88,7 +103,7 @@ impl Layout {
     }
 
     pub(crate) fn executor(&self, recorder: Option<Recorder>) -> Result<Executor> {
-        ensure!(self.places.0.len() == 1, Setting, "this version runs on one place; use \"cpu\", with several threads");
+        self.places.check_single()?;
         let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         let engine = if self.sequential { Engine::Sequential } else { Engine::parallel(threads) };
         Executor::new(cpu()?, engine, Passes::default(), recorder)
@@ -97,6 +112,11 @@ impl Layout {
 
 /// This processor, with its best instruction set or the one that `POLYREME_ISA` names.
 pub(crate) fn cpu() -> Result<Arc<Cpu>> {
+    static CPU: LazyLock<Result<Arc<Cpu>>> = LazyLock::new(choose_cpu);
+    CPU.clone()
+}
+
+fn choose_cpu() -> Result<Arc<Cpu>> {
     let Some(wanted) = std::env::var_os("POLYREME_ISA") else { return Ok(Arc::new(Cpu { isa: Isa::best() })) };
     let names = || Isa::available().iter().map(Isa::to_string).collect::<Vec<_>>().join(", ");
     let isa = Isa::available().into_iter().find(|isa| wanted.eq_ignore_ascii_case(isa.to_string()));

@@ -23,6 +23,7 @@
 
 mod data;
 mod executor;
+mod flow;
 mod graph;
 mod layout;
 mod loss;
@@ -37,17 +38,50 @@ mod tensor;
 mod train;
 mod weights;
 
-pub use data::{Data, DataLoader, DataOptions};
+pub use data::{Data, DataLoader, DataOptions, Epoch, Loaded, Registry, Sources, Workers};
 pub use executor::Executor;
+#[doc(hidden)]
+pub use flow::converted;
+pub use flow::{Carried, Case, Channel, Selected, cond, while_loop};
 pub use graph::{Graph, Init, Program, Variable};
 pub use layout::{Layout, Place, Places};
 pub use loss::Loss;
 pub use model::{Batch, Model};
 pub use onnx::Onnx;
-pub use polyreme_core::executor::Outcome;
+pub use polyreme_core::executor::{Canceller, Outcome};
 pub use polyreme_core::ir::Dim;
+pub use polyreme_core::random::Draws;
 pub use polyreme_core::reader::{Dataset, Field};
 pub use polyreme_core::{Array, DType, Element, Error, ErrorKind, Result, Scope, bf16};
+/// Makes a function's `if`, `while`, `loop` and `for` work on tensors. On eager tensors it runs as written, and on traced
+/// ones it records [`cond`] and [`while_loop`] blocks. Conditions on plain Rust values stay plain.
+///
+/// ```
+/// use polyreme::{Result, Tensor, to_static};
+///
+/// #[to_static]
+/// fn halvings(mut x: Tensor) -> Result<Tensor> {
+///     let mut count = Tensor::scalar(0i32);
+///     while x > 1 {
+///         x = (x / 2)?;
+///         count = (count + 1)?;
+///     }
+///     Ok(count)
+/// }
+///
+/// assert_eq!(halvings(Tensor::scalar(40f32))?.item()?, 6.0);
+/// # Ok::<(), polyreme::Error>(())
+/// ```
+///
+/// - Conditions may compare tensors, and join such comparisons with `&&`, `||` and `!`. After a traced left side, the
+///   right side is always evaluated. A bound of a `for` range may be a tensor.
+/// - Under a condition on a tensor, only [`Carried`] variables may change. `return`, a variable's first assignment, and a
+///   `break` or `continue` that is not a plain statement of its own loop are compile errors there.
+/// - Both branches may run, so they cannot both move one value. `#[plain]` on an `if` or a loop leaves it as it is.
+/// - A traced block's Rust code runs once, when it is recorded. The macro sees assignments, `&mut`, and the standard
+///   library's mutating methods, but not into other methods or macros.
+/// - A closure is converted if it names its result, as in `|| -> Result<()> { .. }`.
+pub use polyreme_macros::to_static;
 pub use summary::Summary;
 pub use tensor::{Operand, Tensor};
 pub use train::{Evaluation, Evaluator, Event, Length, Report, Step, Trainer};

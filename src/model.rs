@@ -8,9 +8,6 @@ use crate::{Data, DataLoader, Dim, Field, Graph, Loss, Onnx, Result, Tensor};
 /// The name of the axis that counts a batch's samples.
 pub(crate) const BATCH: Dim = Dim::Named("batch");
 
-/// The name of the reader in a trainer's scope.
-pub(crate) const READER: &str = "data";
-
 /// A network. It is recorded once for training and once for evaluation, never for each batch.
 ///
 /// A function from a tensor to a tensor is a model of the data's only input.
@@ -45,11 +42,9 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub(crate) fn new(graph: Graph, loader: &'a DataLoader, loss: &'a Loss) -> Result<Self> {
         let (data, sizes) = (&loader.data, loader.sizes()?);
-        let read = |field: &Field| graph.record(|b| b.read(READER, &field.name, Self::type_of(field)));
-        let tensors = {
-            let _section = graph.section("data");
-            data.fields().iter().map(read).collect::<Result<_>>()?
-        };
+        let section = graph.section("data");
+        let tensors = graph.read(loader)?;
+        drop(section);
         Ok(Self { graph, data, loss, sizes, tensors })
     }
 

@@ -158,6 +158,11 @@ fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
 
 /// For each number up to the largest in a field, whether it occurs.
 fn classes(batch: &Batch, field: usize) -> Result<Vec<bool>> {
+    ensure!(
+        batch.data.samples().is_some(),
+        Setting,
+        "a built-in model cannot count the classes of a generator; start it from weights"
+    );
     let mut seen = Vec::new();
     batch.data.scan(field, |number| {
         let class = number as usize;

@@ -121,9 +121,14 @@ impl Array {
         Ok(&mut Arc::get_mut(&mut self.memory).expect("made unique above")[..len])
     }
 
-    /// Changes the first axis, within the rows that the array was made with.
-    pub(crate) fn set_rows(&mut self, rows: usize) {
-        self.shape[0] = rows;
+    /// Changes the first axis, if the memory has room for that.
+    pub(crate) fn set_rows(&mut self, rows: usize) -> bool {
+        let fits =
+            rows.saturating_mul(self.shape[1..].iter().product::<usize>() * self.dtype.size()) <= self.memory.len();
+        if fits {
+            self.shape[0] = rows;
+        }
+        fits
     }
 
     fn expect<T: Element>(&self) -> Result<()> {

@@ -20,6 +20,10 @@ pub enum ErrorKind {
     System,
     /// The loss or the weights are no longer finite.
     Diverged,
+    /// Every block of a program waits on a channel.
+    Deadlock,
+    /// The run was stopped from outside.
+    Cancelled,
     /// Code panicked.
     Panic,
 }

@@ -6,6 +6,7 @@ mod array;
 mod autodiff;
 pub mod device;
 mod dtype;
+pub mod eager;
 mod error;
 pub mod executor;
 pub mod ir;

@@ -44,3 +44,28 @@ impl Key {
         }
     }
 }
+
+/// The random numbers for one sample in one epoch. They are the same whichever worker reads it.
+#[derive(Debug)]
+pub struct Draws {
+    key: Key,
+    position: u64,
+}
+
+impl Draws {
+    pub(crate) fn new(key: Key) -> Self {
+        Self { key, position: 0 }
+    }
+
+    /// The next number in [0, 1).
+    pub fn uniform(&mut self) -> f32 {
+        self.position += 1;
+        self.key.uniform(self.position)
+    }
+
+    /// The next number in `0..bound`.
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.position += 1;
+        self.key.below(self.position, bound)
+    }
+}

@@ -45,6 +45,12 @@ impl Scope {
         self.readers.insert(name.to_owned(), reader);
     }
 
+    /// Ends the reader attached as `name`, if there is one.
+    #[doc(hidden)]
+    pub fn detach(&mut self, name: &str) {
+        self.readers.remove(name);
+    }
+
     /// The reader attached as `name`.
     #[doc(hidden)]
     pub fn reader(&mut self, name: &str) -> Option<&mut Reader> {

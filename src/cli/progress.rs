@@ -65,7 +65,10 @@ impl Progress {
         let bar = self.bar.get_or_insert_with(|| {
             let style =
                 ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}, {eta} left").expect("a valid template");
-            ProgressBar::new(step.steps).with_style(style).with_finish(ProgressFinish::AndClear)
+            step.steps
+                .map_or_else(ProgressBar::no_length, ProgressBar::new)
+                .with_style(style)
+                .with_finish(ProgressFinish::AndClear)
         });
         let (recent, epoch) = (self.recent.add(step), self.epoch.add(step));
         if recent > Duration::from_millis(200) {

@@ -1,67 +1,200 @@
-//! Batches of data.
+//! Batches of data: iterated as eager tensors, or read from inside a program.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use polyreme_core::reader::{Batching, Reader};
+use polyreme_core::reader::{Batching, Reader, Reading};
+use polyreme_core::{ensure, error};
 use polyreme_profiler::Recorder;
 
-use crate::{Data, Result};
+use super::epoch::Epoch;
+use super::process;
+use crate::{Batch, Data, Graph, Places, Result, Scope, Tensor};
 
-/// Groups samples into batches. While one batch is computed on, a thread assembles the next.
+/// The most workers, and the most batches that are read ahead.
+const MAX_AHEAD: usize = 4096;
+
+/// Who assembles batches. The batches are the same either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Workers {
+    /// This many threads. With 0, each batch is read when it is asked for, and there is no double buffering.
+    Threads(usize),
+    /// This many processes, for data from a [`Registry`](crate::Registry). A crash in one is an error here.
+    Processes(usize),
+}
+
+/// Groups samples into batches. While one batch is computed on, workers assemble the next.
+///
+/// Each `for` over `&mut` a loader goes through one more epoch, and its workers end with it:
+///
+/// ```
+/// use polyreme::{Data, DataLoader};
+///
+/// let mut loader = DataLoader::new(Data::digits()).batch_size(500);
+/// for batch in &mut loader {
+///     let images = batch?.get("x")?.relu()?;
+///     assert!(images.size(0)? <= 500);
+/// }
+/// # Ok::<(), polyreme::Error>(())
+/// ```
+///
+/// A program reads it through [`Graph::read`], once it has been started in the program's scope.
 #[derive(Clone)]
 pub struct DataLoader {
     pub(crate) data: Data,
-    batch_size: usize,
-    shuffle: bool,
-    drop_last: bool,
+    batching: Batching,
+    capacity: usize,
+    workers: Workers,
+    places: Places,
+    /// The number of the epoch that is iterated next.
+    epoch: u64,
+    /// What programs and scopes know it by. Clones share it.
+    name: String,
 }
 
 impl DataLoader {
-    /// Shuffled batches of 64, the last perhaps short.
+    /// Shuffled batches of 64, the last perhaps short, from one thread that reads one batch ahead.
     pub fn new(data: Data) -> Self {
-        Self { data, batch_size: 64, shuffle: true, drop_last: false }
+        static LOADERS: AtomicU64 = AtomicU64::new(0);
+        let (batching, name) = (
+            Batching { size: 64, seed: 0, shuffle: true, drop_last: false },
+            format!("loader {}", LOADERS.fetch_add(1, Ordering::Relaxed)),
+        );
+        Self { data, batching, capacity: 1, workers: Workers::Threads(1), places: Places::default(), epoch: 0, name }
     }
 
-    /// Sets the samples in a batch.
-    pub fn batch_size(self, batch_size: usize) -> Self {
-        Self { batch_size, ..self }
+    /// Sets the samples in a batch, unless a generator gives whole batches.
+    pub fn batch_size(self, size: usize) -> Self {
+        Self { batching: Batching { size, ..self.batching }, ..self }
     }
 
-    /// Sets whether each epoch has an order of its own, which follows from the seed.
+    /// Sets whether each epoch has an order of its own. A generator's samples keep theirs.
     pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { shuffle, ..self }
+        Self { batching: Batching { shuffle, ..self.batching }, ..self }
     }
 
     /// Sets whether a short last batch is left out.
     pub fn drop_last(self, drop_last: bool) -> Self {
-        Self { drop_last, ..self }
+        Self { batching: Batching { drop_last, ..self.batching }, ..self }
+    }
+
+    /// Sets the seed of the order and of augmentation. A trainer uses its own.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { batching: Batching { seed, ..self.batching }, ..self }
+    }
+
+    /// Sets how many batches are read ahead. It is at least one for each worker.
+    pub fn capacity(self, capacity: usize) -> Self {
+        Self { capacity, ..self }
+    }
+
+    /// Sets who assembles the batches. A generator has at most one worker.
+    pub fn workers(self, workers: Workers) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Sets the places among which each batch is shared.
+    pub fn places(self, places: Places) -> Self {
+        Self { places, ..self }
+    }
+
+    /// Starts its workers on the first epoch, for the programs that run in `scope`. They end with the scope.
+    pub fn start(&self, scope: &mut Scope) -> Result<()> {
+        self.start_as("reader", scope, None)
+    }
+
+    /// Goes on to the next epoch, whether or not this one has ended.
+    pub fn reset(&self, scope: &mut Scope) -> Result<()> {
+        self.reader(scope).map(Reader::reset)
+    }
+
+    /// Ends its workers.
+    pub fn stop(&self, scope: &mut Scope) {
+        scope.detach(&self.name);
+    }
+
+    pub(crate) fn reader<'a>(&self, scope: &'a mut Scope) -> Result<&'a mut Reader> {
+        scope.reader(&self.name).ok_or_else(|| error!(Invalid, "the loader has not been started in this scope"))
+    }
+
+    pub(crate) fn start_as(&self, thread: &str, scope: &mut Scope, recorder: Option<&Recorder>) -> Result<()> {
+        self.places.check_single()?;
+        self.stop(scope);
+        scope.attach(&self.name, self.spawn(thread, 0, recorder)?);
+        Ok(())
+    }
+
+    fn spawn(&self, thread: &str, epoch: u64, recorder: Option<&Recorder>) -> Result<Reader> {
+        let (batches, Workers::Threads(count) | Workers::Processes(count)) = (self.batches()?, self.workers);
+        ensure!(
+            count.max(self.capacity) <= MAX_AHEAD,
+            Setting,
+            "a loader has at most {MAX_AHEAD} workers, and reads as many batches ahead"
+        );
+        ensure!(
+            count <= 1 || batches.is_some(),
+            Setting,
+            "each of {count} workers would repeat the generator's samples; use one, or a Dataset"
+        );
+        let source = |_| match self.workers {
+            Workers::Processes(1..) => process::spawn(&self.data, self.batching),
+            _ => Ok(self.data.source(self.batching)),
+        };
+        let reading = Reading {
+            fields: self.data.fields().to_vec(),
+            batches,
+            capacity: self.capacity,
+            epoch,
+            threaded: count > 0,
+        };
+        Reader::start(thread, reading, (0..count.max(1)).map(source).collect::<Result<_>>()?, recorder)
     }
 
     /// A loader that gives each sample of `data` once, in batches of this one's size.
     pub(crate) fn in_order(&self, data: Data) -> Self {
-        Self { data, batch_size: self.batch_size, shuffle: false, drop_last: false }
+        Self::new(data).batch_size(self.batching.size).shuffle(false)
     }
 
-    fn batching(&self, seed: u64) -> Batching {
-        Batching { size: self.batch_size, shuffle: self.shuffle.then_some(seed), drop_last: self.drop_last }
+    /// The batches in an epoch, unless they come from a generator; an error if there would be none.
+    pub(crate) fn batches(&self) -> Result<Option<usize>> {
+        let samples = self.data.samples();
+        self.batching
+            .check(samples.unwrap_or(usize::MAX))
+            .map_err(|error| error.context(format!("cannot use {}", self.data)))?;
+        ensure!(!self.data.fields().is_empty(), Data, "{} has no fields", self.data);
+        Ok(samples.map(|samples| self.batching.batches(samples)))
     }
 
-    /// The batches in an epoch; an error if there would be none.
-    pub(crate) fn batches(&self) -> Result<usize> {
-        let (batching, samples) = (self.batching(0), self.data.samples());
-        batching.check(samples).map_err(|error| error.context(format!("cannot use {}", self.data)))?;
-        Ok(batching.batches(samples))
-    }
-
-    /// The numbers of samples that its batches have.
+    /// The numbers of samples that its batches are known to have.
     pub(crate) fn sizes(&self) -> Result<Vec<usize>> {
-        let last = self.data.samples() - (self.batches()? - 1) * self.batch_size;
-        let mut sizes = vec![self.data.samples().min(self.batch_size), last.min(self.batch_size)];
+        let size = self.batching.size;
+        let Some((samples, batches)) = self.data.samples().zip(self.batches()?) else { return Ok(vec![size]) };
+        let mut sizes = vec![samples.min(size), (samples - (batches - 1) * size).min(size)];
         sizes.dedup();
         Ok(sizes)
     }
+}
 
-    pub(crate) fn start(&self, name: &str, seed: u64, recorder: Option<&Recorder>) -> Result<Reader> {
-        Reader::start(name, Arc::clone(&self.data.dataset), self.batching(seed), recorder)
+impl IntoIterator for &mut DataLoader {
+    type Item = <Epoch as Iterator>::Item;
+    type IntoIter = Epoch;
+
+    fn into_iter(self) -> Epoch {
+        self.epoch += 1;
+        Epoch::new(self.spawn("reader", self.epoch - 1, None), self.data.fields(), self.places.len())
+    }
+}
+
+impl Graph {
+    /// A tensor for each field of a loader's batches, with a first axis called `"batch"`.
+    ///
+    /// Each run takes one batch before it does anything else, so at the end of the data it changes nothing, and gives
+    /// [`Outcome::EndOfData`](crate::Outcome::EndOfData).
+    #[track_caller]
+    pub fn read(&self, loader: &DataLoader) -> Result<Vec<Tensor>> {
+        self.check_recording("reading a loader")?;
+        self.apply(&[], |b, _| {
+            loader.data.fields().iter().map(|field| b.read(&loader.name, &field.name, Batch::type_of(field))).collect()
+        })
     }
 }

@@ -1,24 +1,34 @@
 //! Samples to train on, and how they are batched.
 
 mod digits;
+mod epoch;
+mod generate;
 mod loader;
 mod open;
+mod process;
+mod registry;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub use loader::DataLoader;
+pub use epoch::{Epoch, Loaded};
+pub use loader::{DataLoader, Workers};
 pub use open::DataOptions;
+use polyreme_core::reader::{Augment, Batching, Samples, Source};
 use polyreme_core::{error, with_element};
 use polyreme_formats::Arrays;
 use polyreme_formats::table::{Legend, Table};
+pub use registry::{Registry, Sources};
 
 use crate::{Array, Dataset, Element, Field, Result};
 
 /// A dataset, the name of its label, and perhaps a test set that came with it. Clones share the samples.
 #[derive(Clone)]
 pub struct Data {
-    pub(crate) dataset: Arc<dyn Dataset>,
+    samples: Samples,
+    augment: Vec<Arc<Augment>>,
+    /// How a worker process makes the same.
+    recipe: Option<registry::Recipe>,
     /// What errors call it.
     source: String,
     label: String,
@@ -29,8 +39,14 @@ pub struct Data {
 impl Data {
     /// Samples from a source of your own. The label is the field called `label`.
     pub fn new(dataset: impl Dataset + 'static) -> Self {
+        Self::of(Samples::Indexed(Arc::new(dataset)))
+    }
+
+    fn of(samples: Samples) -> Self {
         Self {
-            dataset: Arc::new(dataset),
+            samples,
+            augment: Vec::new(),
+            recipe: None,
             source: "the data".to_owned(),
             label: "label".to_owned(),
             table: None,
@@ -45,12 +61,16 @@ impl Data {
 
     /// The parts of each sample.
     pub fn fields(&self) -> &[Field] {
-        self.dataset.fields()
+        self.samples.fields()
     }
 
-    /// The number of samples.
-    pub fn samples(&self) -> usize {
-        self.dataset.len()
+    /// The number of samples, unless they come from a generator.
+    pub fn samples(&self) -> Option<usize> {
+        if let Samples::Indexed(dataset) = &self.samples { Some(dataset.len()) } else { None }
+    }
+
+    fn source(&self, batching: Batching) -> Box<dyn Source> {
+        self.samples.source(batching, &self.augment)
     }
 
     /// The test set that came with it: an IDX folder's, or the digits that are held out.
@@ -94,19 +114,27 @@ impl Data {
     /// A table with its columns and classes in the order of `legend`. Other data stays as it is.
     pub(crate) fn aligned(&self, legend: Option<&Legend>) -> Result<Self> {
         let (Some(table), Some(legend)) = (&self.table, legend) else { return Ok(self.clone()) };
+        if table.legend == *legend {
+            return Ok(self.clone());
+        }
         let table = table.aligned(legend).map_err(|error| error.context(format!("cannot use {self}")))?;
-        Ok(Self { dataset: Arc::new(table.arrays()?), table: Some(table), ..self.clone() })
+        Ok(Self {
+            samples: Samples::Indexed(Arc::new(table.arrays()?)),
+            recipe: None,
+            table: Some(table),
+            ..self.clone()
+        })
     }
 
-    /// Shows `check` each number of a field. Its error gets the place of that number.
+    /// Shows `check` each number of a field. Its error gets the place of that number. A generator's are not shown.
     pub(crate) fn scan(&self, index: usize, mut check: impl FnMut(f64) -> Result<()>) -> Result<()> {
-        let field = &self.fields()[index];
+        let (Samples::Indexed(dataset), field) = (&self.samples, &self.fields()[index]) else { return Ok(()) };
         let width = field.shape.iter().product::<usize>().max(1);
         let step = (1usize << 16).div_ceil(width);
-        for first in (0..self.samples()).step_by(step) {
-            let rows: Vec<usize> = (first..self.samples()).take(step).collect();
+        for first in (0..dataset.len()).step_by(step) {
+            let rows: Vec<usize> = (first..dataset.len()).take(step).collect();
             let mut batch = field.zeros(rows.len())?;
-            self.dataset.gather(index, &rows, &mut batch)?;
+            dataset.gather(index, &rows, &mut batch)?;
             with_element!(field.dtype, T => for (at, number) in batch.as_slice::<T>()?.iter().enumerate() {
                 let place = || format!("cannot use {:?} of sample {} (counted from 0) in {self}", field.name, first + at / width);
                 check(number.to_f64()).map_err(|error| error.context(place()))?;

@@ -1,6 +1,7 @@
 //! Recording: tensor ops add to a graph's main program, and variables add their first values to its start-up program.
 
 mod program;
+mod random;
 mod selection;
 mod variable;
 
@@ -8,34 +9,52 @@ use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use polyreme_core::ir::{Builder, Origin, Type, Value};
-use polyreme_core::ops::Binary;
+use polyreme_core::eager::Eager;
+use polyreme_core::ensure;
+use polyreme_core::ir::{Builder, Origin, Type, Value, VariableId};
 pub use program::Program;
 pub(crate) use selection::Selection;
+use variable::Declared;
 pub use variable::{Init, Variable};
 pub(crate) use variable::{Role, Weight};
 
+use crate::layout::cpu;
+use crate::tensor::Content;
 use crate::{Array, DType, Dim, Result, Tensor, Weights};
 
-/// The variable that holds the seed and the number of runs so far, which together key all random draws.
-const RANDOM: &str = "polyreme.random";
+/// A program under construction; or, made by [`Graph::eager`], the home of weights whose ops run at once.
+/// Clones are the same graph.
+#[derive(Clone)]
+pub struct Graph {
+    mode: Mode,
+    state: Arc<Mutex<State>>,
+}
 
-/// A program under construction. Clones record into the same program.
-#[derive(Clone, Default)]
-pub struct Graph(Arc<Mutex<State>>);
+/// An op on tensors of several graphs belongs to the one whose mode comes last here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Mode {
+    /// That of a tensor made from an array. It holds nothing.
+    Bare,
+    Eager,
+    Recording,
+}
 
 #[derive(Default)]
 pub(crate) struct State {
+    /// In an eager graph, it only declares the variables.
     pub main: Builder,
     startup: Builder,
     /// First values that need no computing.
     given: HashMap<String, Array>,
-    /// The model's variables, in the order of their first use.
-    pub weights: Vec<Weight>,
+    /// What the variables of an eager graph hold.
+    contents: HashMap<VariableId, Eager>,
+    weights: Vec<Declared>,
     weight_numbers: HashMap<String, usize>,
     pub settings: Settings,
     random_key: Option<Value>,
     streams: u64,
+    /// How many of the open blocks are loops.
+    pub loops: usize,
     /// The layers that are recording, outermost first.
     layers: Vec<Origin>,
     pub warnings: Vec<String>,
@@ -50,14 +69,41 @@ pub(crate) struct Settings {
     pub preset: Option<Weights>,
 }
 
+impl Default for Graph {
+    fn default() -> Self {
+        Self::with_settings(Settings::default())
+    }
+}
+
 impl Graph {
-    /// An empty graph, in training mode, with seed 0.
+    /// An empty program, in training mode, with seed 0.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// A graph that records nothing. Layers keep their weights in it, and an optimizer updates them at once:
+    ///
+    /// ```
+    /// use polyreme::{Array, Graph, nn::Linear, optim::Optimizer};
+    ///
+    /// let x = Graph::eager().constant(Array::new(&[1, 2], &[1f32, 2.0])?);
+    /// for _ in 0..50 {
+    ///     let error = (Linear::new("line", 1).forward(&x)? - 3)?;
+    ///     Optimizer::sgd(0.05).minimize(&error.pow(2)?.mean_all()?)?;
+    /// }
+    /// assert!((Linear::new("line", 1).forward(&x)?.item()? - 3.0).abs() < 1e-4);
+    /// # Ok::<(), polyreme::Error>(())
+    /// ```
+    pub fn eager() -> Self {
+        Self { mode: Mode::Eager, state: Arc::default() }
+    }
+
+    pub(crate) fn bare() -> Self {
+        Self { mode: Mode::Bare, state: Arc::default() }
+    }
+
     pub(crate) fn with_settings(settings: Settings) -> Self {
-        Self(Arc::new(Mutex::new(State { settings, ..State::default() })))
+        Self { mode: Mode::Recording, state: Arc::new(Mutex::new(State { settings, ..State::default() })) }
     }
 
     /// Sets the seed of the first weights and of dropout. Set it before either is recorded.
@@ -80,33 +126,32 @@ impl Graph {
     /// Declares a tensor that each run is fed by name. An axis may be a number or a name, such as `"batch"`.
     #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: &[Dim]) -> Result<Tensor> {
+        self.check_recording("an input")?;
         self.record(|b| b.feed(name, Type::new(dtype, shape)))
     }
 
     /// A tensor that never changes.
     #[track_caller]
     pub fn constant(&self, array: Array) -> Tensor {
-        self.record(|b| Ok(b.constant(array))).expect("a constant is always valid")
+        match self.mode {
+            Mode::Recording => Tensor::new(self.clone(), Content::Traced(self.open().main.constant(array))),
+            _ => self.wrap(Eager::new(array, false)),
+        }
     }
 
     /// The program so far. The graph can go on recording, for another.
     pub fn finish(&self) -> Result<Program> {
+        self.check_recording("a program")?;
         let state = self.state();
         let mut main = state.main.clone();
-        if let Some(key) = state.random_key {
-            main.origin = Origin::default();
-            let (variable, step) =
-                (main.variable(RANDOM, DType::I64, &[2])?, main.constant(Array::new(&[2], &[0i64, 1])?));
-            let next = main.apply(Binary::Add, &[key, step])?;
-            main.store(variable, next)?;
-        }
+        state.random_key.map_or(Ok(()), |key| random::advance(&mut main, key))?;
         let (startup, main) = (state.startup.clone().finish(&[])?, main.finish(&[])?);
         Ok(Program { graph: self.clone(), startup, given: state.given.clone(), main })
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         // A refused node changes nothing, so a graph is whole even after a panic.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The state, with the caller's line as the origin of new nodes.
@@ -118,19 +163,58 @@ impl Graph {
         state
     }
 
-    /// Adds nodes to the main program, and wraps the value that they give.
+    /// Where a new node would be from.
     #[track_caller]
-    pub(crate) fn record(&self, build: impl FnOnce(&mut Builder) -> Result<Value>) -> Result<Tensor> {
-        let value = build(&mut self.open().main)?;
-        Ok(self.tensor(value))
+    pub(crate) fn origin(&self) -> Origin {
+        self.open().main.origin.clone()
     }
 
-    pub(crate) fn tensor(&self, value: Value) -> Tensor {
-        Tensor::new(self.clone(), value)
+    pub(crate) fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    #[track_caller]
+    pub(crate) fn check_recording(&self, what: &str) -> Result<Origin> {
+        ensure!(
+            self.mode == Mode::Recording,
+            Invalid,
+            "{what}{} needs a graph that records, as Graph::new() does",
+            self.origin()
+        );
+        Ok(self.origin())
+    }
+
+    /// Records, or runs, the nodes that `build` adds for `inputs`.
+    #[track_caller]
+    pub(crate) fn apply(
+        &self,
+        inputs: &[&Tensor],
+        build: impl FnOnce(&mut Builder, &[Value]) -> Result<Vec<Value>>,
+    ) -> Result<Vec<Tensor>> {
+        let origin = self.origin();
+        if self.mode == Mode::Recording {
+            let values: Vec<Value> = inputs.iter().map(|input| input.value_in(self)).collect::<Result<_>>()?;
+            return Ok(self.traced(build(&mut self.state().main, &values)?));
+        }
+        let inputs: Vec<&Eager> = inputs.iter().map(|input| input.eager()).collect::<Result<_>>()?;
+        Ok(Eager::apply(&*cpu()?, origin, &inputs, build)?.into_iter().map(|eager| self.wrap(eager)).collect())
+    }
+
+    #[track_caller]
+    fn record(&self, build: impl FnOnce(&mut Builder) -> Result<Value>) -> Result<Tensor> {
+        Ok(self.apply(&[], |b, _| Ok(vec![build(b)?]))?.remove(0))
+    }
+
+    pub(crate) fn traced(&self, values: Vec<Value>) -> Vec<Tensor> {
+        values.into_iter().map(|value| Tensor::new(self.clone(), Content::Traced(value))).collect()
+    }
+
+    pub(crate) fn wrap(&self, eager: Eager) -> Tensor {
+        Tensor::new(self.clone(), Content::Eager(eager))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.state, &other.state)
     }
 
     /// Until the guard is dropped, errors and traces put new nodes down to this name and the caller's line.
@@ -157,21 +241,5 @@ impl Graph {
 
     pub(crate) fn warn(&self, warning: String) {
         self.state().warnings.push(warning);
-    }
-}
-
-impl State {
-    /// The key of this run's random draws, and the first of `count` streams that nothing else draws from.
-    pub fn random(&mut self, count: u64) -> Result<(Value, u64)> {
-        let key = match self.random_key {
-            Some(key) => key,
-            None => {
-                self.given.insert(RANDOM.to_owned(), Array::new(&[2], &[self.settings.seed as i64, 1])?);
-                let variable = self.main.variable(RANDOM, DType::I64, &[2])?;
-                *self.random_key.insert(self.main.load(variable)?)
-            }
-        };
-        self.streams += count;
-        Ok((key, self.streams - count))
     }
 }

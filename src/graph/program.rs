@@ -5,6 +5,7 @@ use std::fmt;
 
 use polyreme_core::ir;
 
+use crate::tensor::Content;
 use crate::{Array, Graph, Tensor};
 
 /// A start-up program, which gives each variable its first value, and a main program, which runs many times.
@@ -19,8 +20,10 @@ pub struct Program {
 }
 
 impl Program {
-    pub(crate) fn holds(&self, tensor: &Tensor) -> bool {
-        tensor.graph().is(&self.graph) && self.main.defines(tensor.value())
+    /// The value that a tensor is in the main program.
+    pub(crate) fn value(&self, tensor: &Tensor) -> Option<ir::Value> {
+        let &Content::Traced(value) = tensor.content() else { return None };
+        (tensor.graph().is(&self.graph) && self.main.defines(value)).then_some(value)
     }
 }
 

@@ -1,12 +1,14 @@
 //! State that persists from run to run: a model's weights, and plain variables.
 
-use polyreme_core::ir::{Shape, Type, Value, VariableId};
+use polyreme_core::eager::Eager;
+use polyreme_core::ir::{Builder, Shape, Type, Value, VariableId};
 use polyreme_core::ops::{Binary, Distribution, Random};
 use polyreme_core::random::Key;
 use polyreme_core::{bail, ensure};
 
-use super::{Graph, State};
-use crate::{Array, DType, Result, Tensor};
+use super::{Graph, Mode};
+use crate::tensor::Content;
+use crate::{Array, DType, Result, Tensor, Weights};
 
 /// The first value of a weight. Random ones follow from the graph's seed and the weight's name alone.
 #[derive(Clone, Debug)]
@@ -22,7 +24,7 @@ pub enum Init {
     Array(Array),
 }
 
-/// A tensor that persists in a scope from run to run.
+/// A tensor that persists in a scope from run to run, or in an eager graph.
 #[derive(Clone)]
 pub struct Variable {
     graph: Graph,
@@ -33,14 +35,33 @@ impl Variable {
     /// Its value at this point of the program. Later stores do not change that tensor.
     #[track_caller]
     pub fn load(&self) -> Result<Tensor> {
-        self.graph.record(|b| b.load(self.id))
+        let mut state = self.graph.open();
+        let content = match state.contents.get(&self.id) {
+            Some(eager) => Content::Eager(eager.clone()),
+            None => Content::Traced(state.main.load(self.id)?),
+        };
+        Ok(Tensor::new(self.graph.clone(), content))
     }
 
-    /// Writes it. A store runs whether or not anything is fetched.
+    /// Writes it. A store runs whether or not anything is fetched, and no gradient passes through it.
     #[track_caller]
     pub fn store(&self, tensor: &Tensor) -> Result<()> {
-        let value = tensor.value_in(&self.graph)?;
-        self.graph.open().main.store(self.id, value)
+        if self.graph.mode() == Mode::Recording {
+            let value = tensor.value_in(&self.graph)?;
+            return self.graph.open().main.store(self.id, value);
+        }
+        let (array, old) = (tensor.to_array()?, self.load()?);
+        ensure!(
+            old.ty() == tensor.ty(),
+            Invalid,
+            "cannot store {} in a variable of {}{}",
+            tensor.ty(),
+            old.ty(),
+            self.graph.origin()
+        );
+        let new = Eager::new(array, old.eager()?.is_tracked());
+        self.graph.state().contents.insert(self.id, new);
+        Ok(())
     }
 }
 
@@ -52,14 +73,21 @@ pub(crate) enum Role {
     Statistic,
 }
 
-/// A variable that belongs to the model, and is saved with it.
+/// What a graph keeps of a variable that belongs to the model, and is saved with it.
 #[derive(Clone)]
+pub(super) struct Declared {
+    names: Vec<String>,
+    id: VariableId,
+    /// In a program: its value at the start of a run. All uses share it, so that their gradients add up.
+    value: Option<Value>,
+    role: Role,
+}
+
 pub(crate) struct Weight {
     /// Its name, and any others that patterns may match.
     pub names: Vec<String>,
-    pub id: VariableId,
-    /// Its value at the start of a run. All uses share it, so that their gradients add up.
-    pub value: Value,
+    pub variable: Variable,
+    pub tensor: Tensor,
     pub role: Role,
 }
 
@@ -67,84 +95,134 @@ impl Graph {
     /// A weight that an optimizer updates. Asking for a name again gives the same weight, which ties its uses.
     #[track_caller]
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
-        let value = self.open().weight(&[name.to_owned()], shape, init, false)?.value;
-        Ok(self.tensor(value))
+        Ok(self.weight(&[name.to_owned()], shape, init, false)?.tensor)
     }
 
     /// A variable that starts as `initial`. Asking for a name again gives the same variable.
     #[track_caller]
     pub fn variable(&self, name: &str, initial: Array) -> Result<Variable> {
-        let mut state = self.open();
-        let id = state.main.variable(name, initial.dtype(), initial.shape())?;
-        state.given.entry(name.to_owned()).or_insert(initial);
+        let (dtype, shape) = (initial.dtype(), initial.shape().to_vec());
+        self.declare(name, dtype, &shape, false, || Ok(Some(initial)))
+    }
+
+    /// The weights of an eager graph, as they are now. A program's are in its scope.
+    pub fn weights(&self) -> Result<Weights> {
+        self.declared().into_iter().map(|weight| Ok((weight.names[0].clone(), weight.tensor.to_array()?))).collect()
+    }
+
+    /// Finds or declares a variable. A new one starts as what `first` gives; if nothing, the start-up program sets it.
+    #[track_caller]
+    pub(crate) fn declare(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        learns: bool,
+        first: impl FnOnce() -> Result<Option<Array>>,
+    ) -> Result<Variable> {
+        ensure!(
+            self.mode() != Mode::Bare,
+            Invalid,
+            "{name:?} needs a graph to live in{}; pass the input through the constant method of a Graph::eager()",
+            self.origin()
+        );
+        let mut state = self.state();
+        let id = state.main.variable(name, dtype, shape)?;
+        if !state.contents.contains_key(&id) && !state.given.contains_key(name) {
+            drop(state);
+            match (first()?, self.mode()) {
+                (Some(array), Mode::Eager) => _ = self.state().contents.insert(id, Eager::new(array, learns)),
+                (array, _) => self.state().given.extend(array.map(|array| (name.to_owned(), array))),
+            }
+        }
         Ok(Variable { graph: self.clone(), id })
     }
 
-    /// The shape of a preset weight, for a model that sizes itself.
-    pub(crate) fn preset_shape(&self, name: &str) -> Option<Vec<usize>> {
-        Some(self.state().settings.preset.as_ref()?.get(name)?.shape().to_vec())
-    }
-}
-
-impl State {
     /// Declares a weight, or finds the one whose name is the first of `names`.
-    pub fn weight(&mut self, names: &[String], shape: &[usize], init: Init, statistic: bool) -> Result<Weight> {
-        let name = &names[0];
-        let dtype = if let Init::Array(array) = &init { array.dtype() } else { DType::F32 };
-        let id = self.main.variable(name, dtype, shape)?;
-        if let Some(&number) = self.weight_numbers.get(name) {
-            return Ok(self.weights[number].clone());
+    #[track_caller]
+    pub(crate) fn weight(&self, names: &[String], shape: &[usize], init: Init, statistic: bool) -> Result<Weight> {
+        let (name, dtype) = (&names[0], if let Init::Array(array) = &init { array.dtype() } else { DType::F32 });
+        let mut state = self.state();
+        if let Some(declared) = state.weight_numbers.get(name).map(|&number| state.weights[number].clone()) {
+            state.main.variable(name, dtype, shape)?;
+            drop(state);
+            return Ok(self.resolve(declared));
         }
-        let ty = Type::fixed(dtype, shape);
-        match (&self.settings.preset, init) {
-            (Some(preset), _) => _ = self.given.insert(name.clone(), preset.take(name, &ty)?),
-            (None, Init::Array(array)) => {
+        let (ty, learns) = (Type::fixed(dtype, shape), state.settings.selection.learns(names));
+        let role = if statistic {
+            Role::Statistic
+        } else if learns {
+            Role::Learns
+        } else {
+            Role::Frozen
+        };
+        let preset = state.settings.preset.as_ref().map(|preset| preset.take(name, &ty)).transpose()?;
+        drop(state);
+        let first = || match (preset, init) {
+            (Some(array), _) | (None, Init::Array(array)) => {
                 ensure!(
                     array.shape() == shape,
                     Invalid,
                     "the weight {name:?} is {ty}, but its first value has shape {:?}",
                     array.shape()
                 );
-                self.given.insert(name.clone(), array);
+                Ok(Some(array))
             }
-            (None, init) => self.compute_first_value(name, shape, &init)?,
-        }
-        let role = match (statistic, self.settings.selection.learns(names)) {
-            (true, _) => Role::Statistic,
-            (false, true) => Role::Learns,
-            (false, false) => Role::Frozen,
+            (None, init) => self.first_value(name, shape, &init),
         };
-        let weight = Weight { names: names.to_vec(), id, value: self.main.load(id)?, role };
-        self.weight_numbers.insert(name.clone(), self.weights.len());
-        self.weights.push(weight.clone());
-        Ok(weight)
+        let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
+        let mut state = self.open();
+        let value = (self.mode() == Mode::Recording).then(|| state.main.outermost(|b| b.load(id))).transpose()?;
+        let (declared, number) = (Declared { names: names.to_vec(), id, value, role }, state.weights.len());
+        state.weight_numbers.insert(name.clone(), number);
+        state.weights.push(declared.clone());
+        drop(state);
+        Ok(self.resolve(declared))
     }
 
-    /// Declares a variable of zeros that is no part of the model.
-    pub fn zeros(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<VariableId> {
-        self.given.insert(name.to_owned(), Array::zeros(dtype, shape)?);
-        self.main.variable(name, dtype, shape)
+    /// The model's variables, in the order of their first use.
+    pub(crate) fn declared(&self) -> Vec<Weight> {
+        let declared = self.state().weights.clone();
+        declared.into_iter().map(|declared| self.resolve(declared)).collect()
     }
 
-    fn compute_first_value(&mut self, name: &str, shape: &[usize], init: &Init) -> Result<()> {
-        let b = &mut self.startup;
+    fn resolve(&self, Declared { names, id, value, role }: Declared) -> Weight {
+        let content = value.map_or_else(|| Content::Eager(self.state().contents[&id].clone()), Content::Traced);
+        Weight {
+            names,
+            variable: Variable { graph: self.clone(), id },
+            tensor: Tensor::new(self.clone(), content),
+            role,
+        }
+    }
+
+    /// The shape of a preset weight, for a model that sizes itself.
+    pub(crate) fn preset_shape(&self, name: &str) -> Option<Vec<usize>> {
+        Some(self.state().settings.preset.as_ref()?.get(name)?.shape().to_vec())
+    }
+
+    /// Computes a weight's first value now, or has the start-up program do so.
+    fn first_value(&self, name: &str, shape: &[usize], init: &Init) -> Result<Option<Array>> {
         let stream = name.bytes().fold(Key::new(0), |key, byte| key.child(byte.into())).bits(0);
-        let key = Array::new(&[2], &[self.settings.seed as i64, 0])?;
-        let draw = |b: &mut polyreme_core::ir::Builder, distribution, scale| {
+        let key = Array::new(&[2], &[self.state().settings.seed as i64, 0])?;
+        let draw = |b: &mut Builder, distribution, scale| {
             let key = b.constant(key);
             let draws = b.apply(Random { distribution, stream, shape: Shape::fixed(shape) }, &[key])?;
             b.with_number(draws, Binary::Mul, scale)
         };
-        let value = match *init {
-            Init::Constant(number) if number.is_finite() => b.fill(DType::F32, shape, number)?,
-            Init::Normal(deviation) if deviation.is_finite() => draw(b, Distribution::Normal, deviation)?,
+        let build = |b: &mut Builder| match *init {
+            Init::Constant(number) if number.is_finite() => b.fill(DType::F32, shape, number),
+            Init::Normal(deviation) if deviation.is_finite() => draw(b, Distribution::Normal, deviation),
             Init::Uniform(bound) if bound.is_finite() => {
-                let draws = draw(b, Distribution::Uniform, 2.0 * bound)?;
-                b.with_number(draws, Binary::Sub, bound)?
+                draw(b, Distribution::Uniform, 2.0 * bound).and_then(|draws| b.with_number(draws, Binary::Sub, bound))
             }
             _ => bail!(Invalid, "the weight {name:?} cannot start as {init:?}; give a finite number"),
         };
-        let id = b.variable(name, DType::F32, shape)?;
-        b.store(id, value)
+        if self.mode() == Mode::Eager {
+            return self.record(build)?.to_array().map(Some);
+        }
+        let b = &mut self.state().startup;
+        let (value, id) = (build(b)?, b.variable(name, DType::F32, shape)?);
+        b.store(id, value).map(|()| None)
     }
 }

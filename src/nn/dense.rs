@@ -64,6 +64,6 @@ pub fn dropout(x: &Tensor, rate: f64) -> Result<Tensor> {
     if rate == 0.0 || !x.graph().is_training() {
         return Ok(x.clone());
     }
-    let (key, stream) = x.graph().open().random(1)?;
-    x.record(&[], |b, x| b.apply(Dropout { rate, stream }, &[x[0], key]))
+    let (key, stream) = x.graph().random(1)?;
+    x.apply(Dropout { rate, stream }, &[&key])
 }

@@ -70,21 +70,26 @@ impl BatchNorm {
         let (channels, training) = (x.size(1)?, x.graph().is_training());
         let weight = |part: &str, first| {
             let names = [format!("{}.{part}", self.name)];
-            x.graph().open().weight(&names, &[channels], Init::Constant(first), part.starts_with("running"))
+            x.graph().weight(&names, &[channels], Init::Constant(first), part.starts_with("running"))
         };
         let [scale, shift] = [weight("weight", 1.0)?, weight("bias", 0.0)?];
-        let running = [weight("running_mean", 0.0)?.id, weight("running_var", 1.0)?.id];
-        x.record(&[], |b, x| {
-            b.on_last_axis(x[0], 1, |b, x| {
-                let parts = [scale.value, shift.value, b.load(running[0])?, b.load(running[1])?];
-                if !training || (scale.role != Role::Learns && shift.role != Role::Learns) {
-                    return b.apply(Normalize { epsilon: self.epsilon }, &[&[x], &parts[..]].concat());
+        let running = [weight("running_mean", 0.0)?.variable, weight("running_var", 1.0)?.variable];
+        let parts = [&scale.tensor, &shift.tensor, &running[0].load()?, &running[1].load()?];
+        let (epsilon, momentum, mut updated) = (self.epsilon, self.momentum, Vec::new());
+        let training = training && (scale.role == Role::Learns || shift.role == Role::Learns);
+        let mut outputs = x.record_all(&parts, |b, inputs| {
+            let y = b.on_last_axis(inputs[0], 1, |b, x| {
+                if !training {
+                    return b.apply(Normalize { epsilon }, &[&[x], &inputs[1..]].concat());
                 }
-                let [y, mean, variance] = b.train_batch_norm(x, parts, self.epsilon, self.momentum, true)?;
-                b.store(running[0], mean)?;
-                b.store(running[1], variance)?;
+                let [y, mean, variance] =
+                    b.train_batch_norm(x, [inputs[1], inputs[2], inputs[3], inputs[4]], epsilon, momentum, true)?;
+                updated = vec![mean, variance];
                 Ok(y)
-            })
-        })
+            })?;
+            Ok([vec![y], updated].concat())
+        })?;
+        running.iter().zip(&outputs[1..]).try_for_each(|(variable, updated)| variable.store(updated))?;
+        Ok(outputs.remove(0))
     }
 }

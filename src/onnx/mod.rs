@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use polyreme_core::ensure;
-use polyreme_core::ir::{Type, Value};
+use polyreme_core::ir::Type;
 use polyreme_formats::Note;
 use polyreme_formats::onnx::{Axis, Decision, Float, Imported, Network, Trainable, Wanted};
 
@@ -153,53 +153,46 @@ impl Model for Onnx {
         let (graph, output) = (batch.graph(), self.output(batch)?);
         let (sources, _section) = (self.trainable.sources(&output), graph.section(&self.network().file));
         let ports: Vec<_> = self.network().inputs().into_iter().filter(|port| sources.contains(&*port.name)).collect();
-        let mut inputs: Vec<(String, Value)> = ports
-            .iter()
-            .zip(inputs::bind(&ports, batch)?)
-            .map(|(port, tensor)| (port.name.clone(), tensor.value()))
-            .collect();
+        let mut inputs: Vec<(String, Tensor)> =
+            ports.iter().map(|port| port.name.clone()).zip(inputs::bind(&ports, batch)?).collect();
         let floats = self
             .trainable
             .floats
             .iter()
             .filter(|float| float.decision != Decision::Constant && sources.contains(&*float.names[0]));
         let declare = |float: &Float| {
-            let mut state = graph.open();
             // Given weights replace the file's, which then need not be read.
-            let first = if state.settings.preset.is_some() {
+            let first = if graph.state().settings.preset.is_some() {
                 Array::zeros(float.stored.dtype(), float.stored.shape())
             } else {
                 float.stored.to_array()
             };
-            state.weight(&float.names, float.stored.shape(), Init::Array(first?), float.decision == Decision::Statistic)
+            graph.weight(&float.names, float.stored.shape(), Init::Array(first?), float.decision == Decision::Statistic)
         };
         let weights: Vec<Weight> = floats.map(declare).collect::<Result<_>>()?;
-        inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.value)));
+        inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.tensor.clone())));
         let training = graph.is_training();
         let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
         let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
         self.warn_of_ties(batch, &learning);
 
-        let mut state = graph.open();
-        let (key, stream) = if training {
-            state.random(Imported::STREAMS)?
-        } else {
-            (state.main.constant(Array::new(&[2], &[0i64; 2])?), 0)
-        };
+        let (key, stream) =
+            if training { graph.random(Imported::STREAMS)? } else { (Array::new(&[2], &[0i64; 2])?.into(), 0) };
         let wanted = Wanted {
             output: output.clone(),
-            inputs: inputs.iter().map(|(name, value)| (name.clone(), state.main.ty(*value).clone())).collect(),
+            inputs: inputs.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect(),
             learning: training.then_some(learning),
             statistics: having(Role::Statistic).map(|weight| weight.names[0].clone()).collect(),
             stream,
             batch_sizes: batch.sizes.clone(),
         };
-        let values: Vec<Value> = inputs.into_iter().map(|(_, value)| value).chain([key]).collect();
-        let outputs = state.main.apply_all(Imported::new(self.network().clone(), cpu()?, wanted)?, &values)?;
-        having(Role::Statistic)
-            .zip(&outputs[1..])
-            .try_for_each(|(weight, &updated)| state.main.store(weight.id, updated))?;
-        Ok(graph.tensor(outputs[0]))
+        let op = Imported::new(self.network().clone(), cpu()?, wanted)?;
+        let mut outputs = graph
+            .apply(&inputs.iter().map(|(_, tensor)| tensor).chain([&key]).collect::<Vec<_>>(), |b, inputs| {
+                b.apply_all(op, inputs)
+            })?;
+        having(Role::Statistic).zip(&outputs[1..]).try_for_each(|(weight, updated)| weight.variable.store(updated))?;
+        Ok(outputs.remove(0))
     }
 
     fn as_onnx(&self) -> Option<&Onnx> {

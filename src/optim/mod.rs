@@ -2,13 +2,12 @@
 
 mod schedule;
 
-use polyreme_core::ir::{Value, VariableId};
 use polyreme_core::ops::{Adam, Reduction, Sgd};
 use polyreme_core::{ensure, error};
 pub use schedule::Schedule;
 
 use crate::graph::{Role, Weight};
-use crate::{Array, DType, Result, Tensor};
+use crate::{Array, DType, Result, Tensor, Variable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Rule {
@@ -107,28 +106,24 @@ impl Optimizer {
     }
 
     /// Records one update of each weight that the scalar `loss` depends on. Each run of the program is then a step.
+    /// In an eager graph, the step is taken at once.
     pub fn minimize(&self, loss: &Tensor) -> Result<()> {
         self.check()?;
         let graph = loss.graph();
         let _section = graph.section("optimizer");
-        let weights: Vec<Weight> = {
-            let state = graph.state();
-            let used = state.main.ancestors(loss.value());
-            state
-                .weights
-                .iter()
-                .filter(|weight| weight.role == Role::Learns && used.contains(&weight.value))
-                .cloned()
-                .collect()
-        };
+        ensure!(
+            !graph.state().main.is_nested(),
+            Invalid,
+            "an optimizer steps once in a run, so it cannot be inside cond, while or go"
+        );
+        let mut weights = graph.declared();
+        weights.retain(|weight| weight.role == Role::Learns);
+        let gradients = loss.gradients_where_used(&weights.iter().map(|weight| &weight.tensor).collect::<Vec<_>>())?;
+        let (weights, gradients): (Vec<Weight>, Vec<Tensor>) =
+            weights.into_iter().zip(gradients).filter_map(|(weight, gradient)| Some((weight, gradient?))).unzip();
         ensure!(!weights.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
-        let sources: Vec<Tensor> = weights.iter().map(|weight| graph.tensor(weight.value)).collect();
-        let gradients = loss.gradients(&sources.iter().collect::<Vec<_>>())?;
         let settings = self.settings(&gradients)?;
-        weights
-            .iter()
-            .zip(&gradients)
-            .try_for_each(|(weight, gradient)| self.update(weight, gradient, settings.value()))
+        weights.iter().zip(&gradients).try_for_each(|(weight, gradient)| self.update(weight, gradient, &settings))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -180,25 +175,35 @@ impl Optimizer {
         Tensor::concat(&[&rate, &scale, &step], 0)
     }
 
-    fn update(&self, weight: &Weight, gradient: &Tensor, settings: Value) -> Result<()> {
+    fn update(&self, weight: &Weight, gradient: &Tensor, settings: &Tensor) -> Result<()> {
         let (graph, ty, name) = (gradient.graph(), gradient.ty(), &weight.names[0]);
         let _section = graph.section(name);
-        let mut state = graph.open();
+
         let parts: &[&str] = match self.rule {
             Rule::Sgd if self.momentum == 0.0 => &[],
             Rule::Sgd => &["velocity"],
             Rule::Adam | Rule::AdamW => &["mean", "square"],
         };
-        let declare = |part| state.zeros(&format!("polyreme.{part}.{name}"), ty.dtype, &ty.shape.sizes());
-        let kept: Vec<VariableId> = parts.iter().map(declare).collect::<Result<_>>()?;
-        let b = &mut state.main;
-        let loaded: Vec<Value> = kept.iter().map(|&id| b.load(id)).collect::<Result<_>>()?;
-        let inputs = [&[weight.value], &loaded[..], &[gradient.value(), settings]].concat();
-        let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
-        let updated = match self.rule {
-            Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, &inputs)?,
-            rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, &inputs)?,
+        let sizes = ty.shape.sizes();
+        let declare = |part| {
+            graph.declare(&format!("polyreme.{part}.{name}"), ty.dtype, &sizes, false, || {
+                Array::zeros(ty.dtype, &sizes).map(Some)
+            })
         };
-        [weight.id].into_iter().chain(kept).zip(updated).try_for_each(|(id, value)| b.store(id, value))
+        let kept: Vec<Variable> = parts.iter().map(declare).collect::<Result<_>>()?;
+        let loaded: Vec<Tensor> = kept.iter().map(Variable::load).collect::<Result<_>>()?;
+        let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
+        let updated =
+            weight.tensor.record_all(&loaded.iter().chain([gradient, settings]).collect::<Vec<_>>(), |b, inputs| {
+                match self.rule {
+                    Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, inputs),
+                    rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, inputs),
+                }
+            })?;
+        [&weight.variable]
+            .into_iter()
+            .chain(&kept)
+            .zip(&updated)
+            .try_for_each(|(variable, value)| variable.store(value))
     }
 }

@@ -3,8 +3,9 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use polyreme_core::ensure;
-use polyreme_core::ops::{Binary, Compare, MatMul, Op, Select, Unary};
+use polyreme_core::ops::{Binary, CastLike, Compare, MatMul, Op, Select, Unary};
 
+use super::Content;
 use crate::{Array, DType, Result, Tensor};
 
 /// What can stand beside a tensor in an op: a tensor, or a number, which takes that tensor's element type.
@@ -33,7 +34,10 @@ impl sealed::Beside for &Tensor {
 impl sealed::Beside for f64 {
     #[track_caller]
     fn beside(self, other: &Tensor) -> Result<Tensor> {
-        let (dtype, origin) = (other.dtype(), other.graph.open().main.origin.clone());
+        let (dtype, origin) = (other.dtype(), other.graph.origin());
+        if matches!(other.content, Content::Traced(value) if other.graph.state().main.is_undecided(value)) {
+            return Tensor::scalar(self).apply(CastLike, &[other]);
+        }
         let array = Array::from_f64s(dtype, &[], &[self])?;
         ensure!(
             dtype.is_float() || array.item()? == self,
@@ -44,12 +48,19 @@ impl sealed::Beside for f64 {
     }
 }
 
-impl sealed::Beside for i32 {
-    #[track_caller]
-    fn beside(self, other: &Tensor) -> Result<Tensor> {
-        f64::from(self).beside(other)
-    }
+macro_rules! numbers {
+    ($($number:ty),+) => {$(
+        impl sealed::Beside for $number {
+            #[track_caller]
+            fn beside(self, other: &Tensor) -> Result<Tensor> {
+                ensure!(self as f64 as $number == self || other.dtype().is_float(), Invalid, "{self} is too large for a plain number; make a tensor of it");
+                (self as f64).beside(other)
+            }
+        }
+    )+};
 }
+
+numbers!(i32, i64, usize);
 
 macro_rules! unary {
     ($($(#[$doc:meta])* $name:ident = $op:ident;)+) => {$(

@@ -60,8 +60,7 @@ impl Tensor {
     #[track_caller]
     pub fn split(&self, axis: isize, sizes: &[usize]) -> Result<Vec<Self>> {
         let op = Split { axis: self.axis(axis)?, sizes: sizes.to_vec() };
-        let parts = self.graph.open().main.apply_all(op, &[self.value])?;
-        Ok(self.wrap(parts))
+        self.record_all(&[], |b, x| b.apply_all(op, x))
     }
 
     /// Joins tensors along `axis`.

@@ -6,7 +6,7 @@ use polyreme_profiler::Recorder;
 use super::objective::{Objective, as_trained};
 use super::{Evaluation, Event};
 use crate::graph::Settings;
-use crate::model::READER;
+
 use crate::{DataLoader, Executor, Layout, Loss, Model, Outcome, Program, Result, Scope, Weights};
 
 /// Measures a model in inference mode.
@@ -66,6 +66,7 @@ impl<'a> Evaluator<'a> {
 pub(super) struct Pass {
     objective: Objective,
     program: Program,
+    loader: DataLoader,
     /// Holds the reader. It holds the weights only during a run, or the next update would have to copy them.
     scope: Scope,
 }
@@ -80,8 +81,8 @@ impl Pass {
     ) -> Result<Self> {
         let objective = Objective::record(model, loss, loader, Settings { inference: true, ..settings })?;
         let mut scope = Scope::new();
-        scope.attach(READER, loader.start("evaluation reader", 0, recorder)?);
-        Ok(Self { program: objective.graph.finish()?, objective, scope })
+        loader.start_as("evaluation reader", &mut scope, recorder)?;
+        Ok(Self { program: objective.graph.finish()?, objective, loader: loader.clone(), scope })
     }
 
     pub fn run(&mut self, executor: &mut Executor, variables: &Scope) -> Result<Evaluation> {
@@ -101,9 +102,9 @@ impl Pass {
             samples += values[2].item()? as usize;
             correct += values[3].item()?;
         }
-        self.scope.reader(READER).expect("attached").reset()?;
+        self.loader.reset(&mut self.scope)?;
         self.scope.clear_variables();
-        ensure!(count > 0.0, Data, "every label of the evaluation data is ignored");
+        ensure!(count > 0.0, Data, "the evaluation data has no label that counts");
         Ok(Evaluation { loss: loss / count, accuracy: terms.correct.as_ref().map(|_| correct / count), samples })
     }
 }

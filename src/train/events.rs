@@ -10,8 +10,8 @@ use crate::Weights;
 pub struct Step {
     /// Its number, from 1.
     pub step: u64,
-    /// The number of the run's last step.
-    pub steps: u64,
+    /// The number of the run's last step, unless a generator decides that.
+    pub steps: Option<u64>,
     /// Its epoch, from 1.
     pub epoch: u64,
     /// Whether it is the last of its epoch or of the run.

@@ -22,8 +22,7 @@ impl Objective {
         let (graph, data) = (Graph::with_settings(settings), &loader.data);
         let batch = Batch::new(graph.clone(), loader, loss)?;
         let labels = (!matches!(loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
-        let output = model.forward(&batch)?;
-        output.value_in(&graph)?;
+        let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
         let section = graph.section("loss");
         let samples = rows(&batch.get(&data.fields()[0].name)?)?;
         let terms = match labels {
@@ -40,38 +39,35 @@ impl Objective {
 
     /// The model's weights as they are in `scope`.
     pub fn weights(&self, scope: &Scope) -> Weights {
-        let state = self.graph.state();
-        state
-            .weights
-            .iter()
-            .filter_map(|weight| Some((&weight.names[0], scope.get(&weight.names[0])?.clone())))
+        self.graph
+            .declared()
+            .into_iter()
+            .filter_map(|weight| Some((weight.names[0].clone(), scope.get(&weight.names[0])?.clone())))
             .collect()
     }
 
     pub fn summary(&self, data: &Data) -> Summary {
         let output = self.output.ty().to_string();
-        let state = self.graph.state();
         let row = |weight: &Weight| {
             let verdict = match weight.role {
                 Role::Learns => "learns",
                 Role::Frozen => "frozen",
                 Role::Statistic => "statistic",
             };
-            Row { names: weight.names.clone(), ty: state.main.ty(weight.value).clone(), verdict, reason: String::new() }
+            Row { names: weight.names.clone(), ty: weight.tensor.ty(), verdict, reason: String::new() }
         };
         let inputs =
             data.fields().iter().map(|field| (field.name.clone(), Batch::type_of(field).to_string())).collect();
-        let (outputs, rows) = (vec![("output".to_owned(), output)], state.weights.iter().map(row).collect());
+        let (outputs, rows) = (vec![("output".to_owned(), output)], self.graph.declared().iter().map(row).collect());
         Summary { title: format!("the model, sized to {data}"), inputs, outputs, rows, ..Summary::default() }
     }
 
     /// What the model has warned of, and the given weights that it has no use for.
     pub fn warnings(&self) -> Vec<String> {
-        let state = self.graph.state();
+        let (weights, state) = (self.graph.declared(), self.graph.state());
         let given = state.settings.preset.iter().flat_map(Weights::iter).map(|(name, _)| name);
-        let used = |name: &str| {
-            name.ends_with("num_batches_tracked") || state.weights.iter().any(|weight| weight.names[0] == name)
-        };
+        let used =
+            |name: &str| name.ends_with("num_batches_tracked") || weights.iter().any(|weight| weight.names[0] == name);
         let spare: Vec<&str> = given.filter(|name| !used(name)).collect();
         let unused = spare
             .first()

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use polyreme_core::ensure;
+use polyreme_core::{bail, ensure};
 use polyreme_formats::file;
 use polyreme_profiler::{Category, Label, Recorder};
 
@@ -12,14 +12,16 @@ use super::objective::{Objective, as_trained};
 use super::save::save;
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
 use crate::graph::Settings;
-use crate::model::READER;
-use crate::{DataLoader, Executor, Program, Result, Scope};
+
+use crate::optim::Optimizer;
+use crate::{DataLoader, Executor, Outcome, Program, Result, Scope};
 
 /// The most slices in a trace, which then has about 100 MB.
 const TRACE_SLICES: usize = 500_000;
 
 pub(super) fn fit(mut trainer: Trainer, mut loader: DataLoader, length: Length) -> Result<Report> {
     trainer.trace.iter().try_for_each(|path| file::check_writable(path))?;
+    loader = loader.seed(trainer.seed);
     loader.data = as_trained(&loader.data, &*trainer.model, trainer.weights.as_ref())?;
     let recorder = trainer.trace.as_ref().map(|_| Recorder::new(TRACE_SLICES));
     let mut run = Run::new(&trainer, &loader, length, recorder.as_ref())?;
@@ -45,26 +47,34 @@ struct Run {
     program: Program,
     scope: Scope,
     evaluation: Option<Pass>,
-    /// The steps of an epoch, and of the run.
-    batches: u64,
-    steps: u64,
+    loader: DataLoader,
+    length: Length,
+    /// The steps of an epoch and of the run, unless a generator decides them.
+    batches: Option<u64>,
+    steps: Option<u64>,
 }
 
 impl Run {
     fn new(trainer: &Trainer, loader: &DataLoader, length: Length, recorder: Option<&Recorder>) -> Result<Self> {
-        let batches = loader.batches()? as u64;
+        let batches = loader.batches()?.map(|batches| batches as u64);
         let steps = match length {
-            Length::Epochs(epochs) => epochs.saturating_mul(batches),
-            Length::Steps(steps) => steps,
+            Length::Epochs(0) | Length::Steps(0) => bail!(Setting, "train for at least one step or epoch"),
+            Length::Epochs(epochs) => batches.map(|batches| epochs.saturating_mul(batches)),
+            Length::Steps(steps) => Some(steps),
         };
-        ensure!(steps > 0, Setting, "train for at least one step or epoch");
         trainer.optimizer.check()?;
         let mut executor = Executor::wrap(trainer.layout.executor(recorder.cloned())?);
         let objective = trainer.record(loader)?;
-        trainer.optimizer.clone().steps(trainer.optimizer.steps.unwrap_or(steps)).minimize(&objective.terms.mean)?;
+        trainer
+            .optimizer
+            .steps
+            .or(steps)
+            .into_iter()
+            .fold(trainer.optimizer.clone(), Optimizer::steps)
+            .minimize(&objective.terms.mean)?;
         let program = objective.graph.finish()?;
         let mut scope = executor.start(&program)?;
-        scope.attach(READER, loader.start("reader", trainer.seed, recorder)?);
+        loader.start_as("reader", &mut scope, recorder)?;
         let evaluation = trainer.eval_data.as_ref().or(loader.data.test()).map(|data| {
             // The weights tell a model that sizes itself to the data to stay as it is.
             let settings = Settings { preset: Some(objective.weights(&scope)), ..Settings::default() };
@@ -77,7 +87,17 @@ impl Run {
             );
             pass.map_err(|error| error.context(format!("cannot evaluate on {data}")))
         });
-        Ok(Self { evaluation: evaluation.transpose()?, executor, objective, program, scope, batches, steps })
+        Ok(Self {
+            evaluation: evaluation.transpose()?,
+            executor,
+            objective,
+            program,
+            scope,
+            loader: loader.clone(),
+            length,
+            batches,
+            steps,
+        })
     }
 
     fn train(&mut self, trainer: &mut Trainer, recorder: Option<&Recorder>) -> Result<(Step, Option<Evaluation>)> {
@@ -90,11 +110,11 @@ impl Run {
         let track = polyreme_core::executor::Executor::track_name(0);
         let tracing =
             recorder.map(|recorder| (recorder.track(&track), recorder.label(Label::new(Category::Step, "step"))));
-        let mut number = 0;
+        let (mut number, mut epoch) = (0, 1);
         loop {
             number += 1;
             let start = Instant::now();
-            let step = self.step(number, trainer.clock);
+            let step = self.step(number, epoch, trainer.clock);
             tracing.iter().for_each(|(track, label)| track.record(*label, start));
             let step = step?;
             announce(Event::Step(step))?;
@@ -105,31 +125,32 @@ impl Run {
             let evaluation =
                 evaluation.map_err(|error| error.context(format!("the evaluation after step {number} failed")))?;
             evaluation.into_iter().try_for_each(|evaluation| announce(Event::Evaluation(evaluation)))?;
-            if number == self.steps {
+            if [Length::Steps(number), Length::Epochs(epoch)].contains(&self.length) {
                 return Ok((step, evaluation));
             }
-            self.scope.reader(READER).expect("attached").reset()?;
+            self.loader.reset(&mut self.scope)?;
+            epoch += 1;
         }
     }
 
-    fn step(&mut self, step: u64, clock: Instant) -> Result<Step> {
+    fn step(&mut self, step: u64, epoch: u64, clock: Instant) -> Result<Step> {
         let fetch = [&self.objective.terms.mean, &self.objective.samples];
         let outcome = self.executor.run(&self.program, &mut self.scope, &[], &fetch);
-        let values = outcome.map_err(|error| error.context(format!("step {step} failed")))?.values()?;
-        let loss = values[0].item()?;
+        let Outcome::Fetched(values) = outcome.map_err(|error| error.context(format!("step {step} failed")))? else {
+            bail!(Data, "the generator gives no batch in epoch {epoch}")
+        };
+        let (loss, samples, elapsed) = (values[0].item()?, values[1].item()? as usize, clock.elapsed());
         ensure!(
             loss.is_finite(),
             Diverged,
             "the loss is {loss} at step {step}, so training stops and nothing is saved\n  lower the learning rate, clip the gradients, or look for NaN and infinity in the data"
         );
-        Ok(Step {
-            step,
-            steps: self.steps,
-            epoch: step.div_ceil(self.batches),
-            ends_epoch: step.is_multiple_of(self.batches) || step == self.steps,
-            samples: values[1].item()? as usize,
-            loss,
-            elapsed: clock.elapsed(),
-        })
+        // Only the next batch shows whether a generator has ended. If that fails, the next step says so.
+        let ends_epoch = Some(step) == self.steps
+            || match self.batches {
+                Some(batches) => step.is_multiple_of(batches),
+                None => matches!(self.loader.reader(&mut self.scope)?.batch(None), Ok(None)),
+            };
+        Ok(Step { step, steps: self.steps, epoch, ends_epoch, samples, loss, elapsed })
     }
 }

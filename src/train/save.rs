@@ -25,7 +25,8 @@ pub(super) fn save(
         ("onnx", None) => {
             let settings = Settings { inference: true, preset: Some(weights.clone()), ..Settings::default() };
             let output = Objective::record(&*trainer.model, &trainer.loss, loader, settings)?.output;
-            let program = output.graph().state().main.clone().finish(&[output.value()])?;
+            let result = output.value_in(output.graph())?;
+            let program = output.graph().state().main.clone().finish(&[result])?;
             onnx::export(&program, &|name| weights.get(name).cloned(), &weights.note, (!rehearse).then_some(path))?;
         }
         _ => bail!(Setting, "cannot save {}: its name must end in .safetensors or .onnx", path.display()),

@@ -142,8 +142,7 @@ impl<'a> Trainer<'a> {
         let settings =
             Settings { inference: false, seed: self.seed, selection: selection.clone(), preset: self.weights.clone() };
         let objective = Objective::record(&*self.model, &self.loss, loader, settings)?;
-        selection
-            .check(&objective.graph.state().weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        selection.check(&objective.graph.declared().iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
         Ok(objective)
     }
 }

@@ -1,7 +1,9 @@
 //! Checks a run's feeds and scope against what its program declares.
 
+use std::collections::BTreeMap;
+
 use crate::ir::{Effect, Operation, Program, Variable, VariableId};
-use crate::{Array, Result, Scope, bail, ensure};
+use crate::{Array, Result, bail, ensure};
 
 /// How a program uses one of its variables.
 pub(super) struct Use {
@@ -15,7 +17,7 @@ pub(super) fn uses(program: &Program) -> Vec<Use> {
     let mut uses: Vec<Option<Use>> = program.variables.iter().map(|_| None).collect();
     for node in &program.main.nodes {
         for effect in node.effects() {
-            let (Effect::Read(id) | Effect::Write(id)) = effect;
+            let id = effect.variable();
             let needs_value = !matches!(node.operation, Operation::Store(_));
             uses[id.0].get_or_insert(Use { id, needs_value, written: false }).written |= effect == Effect::Write(id);
         }
@@ -29,11 +31,11 @@ fn holds(array: &Array, variable: &Variable) -> bool {
 }
 
 /// Makes sure that the scope has an array of the variable's type.
-pub(super) fn provide(scope: &mut Scope, variable: &Variable, needs_value: bool) -> Result<()> {
+pub(super) fn provide(variables: &mut BTreeMap<String, Array>, variable: &Variable, needs_value: bool) -> Result<()> {
     let Variable { name, ty } = variable;
-    match scope.get(name) {
+    match variables.get(name) {
         Some(array) if holds(array, variable) => {}
-        _ if !needs_value => scope.set(name, Array::zeros(ty.dtype, &ty.shape.sizes())?),
+        _ if !needs_value => _ = variables.insert(name.clone(), Array::zeros(ty.dtype, &ty.shape.sizes())?),
         Some(array) => bail!(Invalid, "the variable {name:?} must be {ty}, but the scope holds {}", array.ty()),
         None => bail!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it"),
     }

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
@@ -128,10 +128,36 @@ impl Crew {
     /// Runs `work` on this thread and on each helper that turns up, perhaps more than once, before it has ended here.
     pub fn gather(&self, work: &(dyn Fn(Workers) + Sync)) {
         let work = |index| {
-            work(Workers { stations: &self.stations.workers, index });
+            work(self.workers(index));
             true
         };
         self.stations.run.share(&work, 0, || (1..self.stations.workers.len()).for_each(|helper| self.wake(helper)));
+    }
+
+    pub fn workers(&self, index: usize) -> Workers<'_> {
+        Workers { stations: &self.stations.workers, index }
+    }
+
+    /// Runs `lead` on this thread, while the helpers help with its kernels.
+    pub fn lead<R: Send + Sync>(&self, lead: impl Fn(Workers) -> R + Sync) -> R {
+        let outcome = OnceLock::new();
+        self.gather(&|workers| {
+            if workers.index == 0 {
+                outcome.get_or_init(|| Mutex::new(catch_unwind(AssertUnwindSafe(|| lead(workers)))));
+            }
+            let mut patience = Patience::new();
+            while outcome.get().is_none() {
+                if !workers.help() {
+                    patience.wait();
+                }
+            }
+        });
+        outcome
+            .into_inner()
+            .expect("worker 0 has run")
+            .into_inner()
+            .expect("never locked")
+            .unwrap_or_else(|payload| resume_unwind(payload))
     }
 
     fn wake(&self, helper: usize) {
@@ -220,18 +246,7 @@ mod tests {
 
     /// Runs `lead` on worker 0 while three helpers help it.
     fn with_help(lead: impl Fn(Workers) + Sync) {
-        let done = AtomicBool::new(false);
-        Crew::new(4).unwrap().gather(&|workers| {
-            if workers.index() == 0 {
-                let result = catch_unwind(AssertUnwindSafe(|| lead(workers)));
-                done.store(true, SeqCst);
-                return result.unwrap_or_else(|payload| resume_unwind(payload));
-            }
-            while !done.load(SeqCst) {
-                workers.help();
-                std::thread::yield_now();
-            }
-        });
+        Crew::new(4).unwrap().lead(lead);
     }
 
     #[test]

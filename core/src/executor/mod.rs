@@ -1,7 +1,13 @@
 //! Runs programs. A program is compiled and planned once for each set of input shapes, and the result is cached.
 
+mod at_once;
 mod binding;
+mod cancel;
+mod channels;
+mod concurrent;
 mod crew;
+mod fibers;
+mod frame;
 mod parallel;
 mod prepared;
 mod sequential;
@@ -9,15 +15,17 @@ mod sequential;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use at_once::evaluate;
+pub(crate) use at_once::evaluate_on_all_cores;
+pub use cancel::Canceller;
 pub use crew::Workers;
 use polyreme_profiler::{Category, Label, LabelId, Recorder, Track};
 pub(crate) use prepared::{Prepared, Preparer};
-pub use sequential::evaluate;
 
 use crate::device::Device;
 use crate::ir::{Program, Value};
-use crate::passes::{Passes, compile};
-use crate::{Array, DType, Result, Scope, bail, ensure, error};
+use crate::passes::{Compiled, Passes, compile};
+use crate::{Array, DType, ErrorKind, Result, Scope, bail, ensure, error};
 use binding::{Use, check_feeds, provide, uses};
 use parallel::{Parallel, Planned};
 use sequential::Interpreter;
@@ -77,6 +85,9 @@ pub struct Executor {
     cache: Vec<Entry>,
     /// The inputs of the run under way.
     inputs: Vec<Option<Array>>,
+    /// The branches that it is known to take, where their types differ.
+    decisions: Vec<bool>,
+    canceller: Canceller,
 }
 
 struct Tracing {
@@ -90,6 +101,9 @@ struct Entry {
     source: u64,
     fetch: Vec<Value>,
     shapes: Vec<Option<(DType, Vec<usize>)>>,
+    decisions: Vec<bool>,
+    /// Whether it only gives the next decision.
+    is_question: bool,
     program: Program,
     variables: Vec<Use>,
     runner: Runner,
@@ -116,7 +130,21 @@ impl Executor {
             waiting: recorder.label(Label::new(Category::Reader, "wait for batch")),
             recorder,
         });
-        Ok(Self { device, passes, parallel, tracing, cache: Vec::new(), inputs: Vec::new() })
+        Ok(Self {
+            device,
+            passes,
+            parallel,
+            tracing,
+            cache: Vec::new(),
+            inputs: Vec::new(),
+            decisions: Vec::new(),
+            canceller: Canceller::default(),
+        })
+    }
+
+    /// What stops its runs.
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
     }
 
     /// The name of a worker's track. Worker 0 is the thread that calls [`Self::run`].
@@ -140,6 +168,9 @@ impl Executor {
             .and_then(|complete| complete.then(|| self.run_gathered(program, scope, feeds, fetch)).transpose());
         // A batch goes back to its reader only after this, or refilling it would copy it.
         self.inputs.clear();
+        if ran.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+            self.canceller.clear();
+        }
         if ran?.is_none() {
             return Ok(Outcome::EndOfData);
         }
@@ -151,16 +182,19 @@ impl Executor {
 
     /// Collects the inputs. False at the end of the data.
     fn gather(&mut self, program: &Program, scope: &mut Scope, feeds: &[(&str, &Array)]) -> Result<bool> {
+        self.canceller.check()?;
         check_feeds(program, feeds)?;
         for input in &program.inputs {
             let Some(name) = &input.reader else {
                 self.inputs.push(feeds.iter().find(|(name, _)| *name == input.name).map(|&(_, array)| array.clone()));
                 continue;
             };
-            let reader = scope.reader(name).ok_or_else(|| error!(Invalid, "the reader {name:?} was not started"))?;
+            let reader = scope
+                .reader(name)
+                .ok_or_else(|| error!(Invalid, "the program reads from {name}, which was not started in this scope"))?;
             let started =
                 self.tracing.as_ref().filter(|_| !reader.is_holding()).map(|tracing| (tracing, Instant::now()));
-            let array = reader.field(&input.name)?;
+            let array = reader.field(&input.name, &self.canceller)?;
             if let Some((tracing, start)) = started {
                 tracing.tracks[0].record(tracing.waiting, start);
             }
@@ -177,31 +211,58 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<()> {
-        match self.cache.iter().rposition(|entry| entry.serves(program, &self.inputs, fetch)) {
-            Some(index) => self.cache[index..].rotate_left(1),
-            None => {
-                let entry = self.prepare(program, fetch)?;
-                self.cache.drain(..self.cache.len().saturating_sub(CACHED - 1));
-                self.cache.push(entry);
+        self.decisions.clear();
+        loop {
+            match self
+                .cache
+                .iter()
+                .rposition(|entry| entry.serves(program, &self.inputs, fetch) && entry.decisions == self.decisions)
+            {
+                Some(index) => self.cache[index..].rotate_left(1),
+                None => {
+                    let entry = self.prepare(program, fetch)?;
+                    self.cache.drain(..self.cache.len().saturating_sub(CACHED - 1));
+                    self.cache.push(entry);
+                }
             }
-        }
-        for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name)) {
-            scope.set(name, array.clone());
-        }
-        let Entry { program, variables, runner, fetched, .. } = self.cache.last_mut().expect("just put there");
-        variables.iter().try_for_each(|used| provide(scope, program.variable(used.id), used.needs_value))?;
-        let tracks = self.tracing.as_ref().map_or(&[][..], |tracing| &tracing.tracks);
-        let run = Run { device: &*self.device, program, inputs: &self.inputs, variables, tracks };
-        match (runner, &mut self.parallel) {
-            (Runner::Sequential(interpreter), _) => interpreter.run(&run, scope).map(|values| *fetched = values),
-            (Runner::Parallel(planned), parallel) => {
-                parallel.as_mut().expect("planned for it").run(planned, &run, scope, fetched)
+            for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name))
+            {
+                scope.set(name, array.clone());
             }
+            let Entry { program, variables: uses, runner, fetched, is_question, .. } =
+                self.cache.last_mut().expect("just put there");
+            // What a question writes is written again by the whole program.
+            let mut copy = (*is_question && uses.iter().any(|used| used.written)).then(|| scope.variables.clone());
+            let variables = copy.as_mut().unwrap_or(&mut scope.variables);
+            uses.iter().try_for_each(|used| provide(variables, program.variable(used.id), used.needs_value))?;
+            let tracks = self.tracing.as_ref().map_or(&[][..], |tracing| &tracing.tracks);
+            let run = Run {
+                device: &*self.device,
+                program,
+                inputs: &self.inputs,
+                variables: uses,
+                tracks,
+                canceller: &self.canceller,
+            };
+            match (runner, &mut self.parallel) {
+                (Runner::Sequential(interpreter), _) => *fetched = interpreter.run(&run, variables)?,
+                (Runner::Parallel(planned), parallel) => {
+                    parallel.as_mut().expect("planned for it").run(planned, &run, variables, fetched)?
+                }
+            }
+            if !*is_question {
+                return Ok(());
+            }
+            self.decisions.push(fetched[0].item()? != 0.0);
         }
     }
 
     fn prepare(&self, source: &Program, fetch: &[Value]) -> Result<Entry> {
-        let program = compile(source, &self.inputs, fetch, &*self.device, self.passes)?;
+        let (program, is_question) =
+            match compile(source, &self.inputs, fetch, &self.decisions, &*self.device, self.passes)? {
+                Compiled::Whole(program) => (program, false),
+                Compiled::Question(program) => (program, true),
+            };
         let preparer =
             Preparer { device: &*self.device, recorder: self.tracing.as_ref().map(|tracing| &tracing.recorder) };
         let (runner, fetched) = match &self.parallel {
@@ -219,6 +280,8 @@ impl Executor {
             source: source.id,
             fetch: fetch.to_vec(),
             shapes,
+            decisions: self.decisions.clone(),
+            is_question,
             variables: uses(&program),
             program,
             runner,
@@ -234,6 +297,7 @@ struct Run<'a> {
     inputs: &'a [Option<Array>],
     variables: &'a [Use],
     tracks: &'a [Track],
+    canceller: &'a Canceller,
 }
 
 impl Entry {

@@ -1,20 +1,19 @@
 //! The parallel engine: runs the tasks of a plan as their dependencies allow, in one arena.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::collections::BinaryHeap;
-use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
-use polyreme_profiler::Track;
-
 use super::crew::{Crew, Patience};
-use super::{Preparer, Run, Workers};
-use crate::device::{Launch, Operand, Stream};
+use super::frame::Frame;
+use super::{Preparer, Run, Workers, concurrent};
+use crate::device::Stream;
 use crate::ir::Program;
-use crate::plan::{Action, Instruction, Plan, Routine};
-use crate::{Array, Error, Memory, Result, Scope};
+use crate::plan::Plan;
+use crate::{Array, Error, Memory, Result};
 
 pub(super) struct Parallel {
     crew: Crew,
@@ -46,7 +45,13 @@ impl Parallel {
         Ok(Planned { plan, waiting, ready: Mutex::new(BinaryHeap::with_capacity(tasks)), ready_count: 0.into() })
     }
 
-    pub fn run(&mut self, planned: &Planned, run: &Run, scope: &mut Scope, fetched: &mut [Array]) -> Result<()> {
+    pub fn run(
+        &mut self,
+        planned: &Planned,
+        run: &Run,
+        variables: &mut BTreeMap<String, Array>,
+        fetched: &mut [Array],
+    ) -> Result<()> {
         let Plan { main, bases, .. } = &planned.plan;
         if self.arena.len() < main.arena_bytes {
             self.arena = run.device.allocate(main.arena_bytes)?;
@@ -56,16 +61,16 @@ impl Parallel {
             base.store(input.as_ref().map_or(std::ptr::null_mut(), |array| array.bytes().as_ptr().cast_mut()), Relaxed);
         }
         for used in run.variables {
-            let array = scope.variables.get_mut(&run.program.variable(used.id).name).expect("provided before the run");
+            let array = variables.get_mut(&run.program.variable(used.id).name).expect("provided before the run");
             let address =
                 if used.written { array.bytes_mut()?.as_mut_ptr() } else { array.bytes().as_ptr().cast_mut() };
             bases[Plan::variable_base(run.program, used.id)].store(address, Relaxed);
         }
-        if self.crew.is_alone() || main.cost < self.grain {
-            Frame { bases, workers: Workers::ALONE, track: run.tracks.first() }
-                .run(main, 0..main.instructions.len())?;
-        } else {
-            planned.schedule(&self.crew, run.tracks)?;
+        let crew = Some(&self.crew).filter(|crew| !crew.is_alone() && main.cost >= self.grain);
+        match crew {
+            _ if planned.plan.concurrent => concurrent::run(&planned.plan, run, crew)?,
+            Some(crew) => planned.schedule(crew, run)?,
+            None => planned.frame(run, Workers::ALONE).run(main, 0..main.instructions.len())?,
         }
         run.device.wait(None, run.device.record(Stream::COMPUTE)?)?;
         for (array, result) in fetched.iter_mut().zip(&main.results) {
@@ -77,8 +82,12 @@ impl Parallel {
 }
 
 impl Planned {
-    fn schedule(&self, crew: &Crew, tracks: &[Track]) -> Result<()> {
-        let Plan { main, bases, .. } = &self.plan;
+    fn frame<'a>(&'a self, run: &'a Run, workers: Workers<'a>) -> Frame<'a> {
+        Frame { bases: &self.plan.bases, workers, track: run.tracks.get(workers.index()), canceller: run.canceller }
+    }
+
+    fn schedule(&self, crew: &Crew, run: &Run) -> Result<()> {
+        let main = &self.plan.main;
         self.ready.lock().expect("nothing panics under it").clear();
         self.ready_count.store(0, Relaxed);
         for (index, task) in main.tasks.iter().enumerate() {
@@ -89,7 +98,7 @@ impl Planned {
         }
         let (unfinished, failure) = (AtomicUsize::new(main.tasks.len()), OnceLock::<Error>::new());
         crew.gather(&|workers| {
-            let (frame, mut patience) = (Frame { bases, workers, track: tracks.get(workers.index()) }, Patience::new());
+            let (frame, mut patience) = (self.frame(run, workers), Patience::new());
             while unfinished.load(Acquire) > 0 && failure.get().is_none() {
                 if workers.help() {
                     patience = Patience::new();
@@ -124,86 +133,5 @@ impl Planned {
         let Reverse(task) = ready.pop()?;
         self.ready_count.store(ready.len(), Relaxed);
         Some(task)
-    }
-}
-
-/// What one worker needs to run instructions.
-struct Frame<'a> {
-    bases: &'a [AtomicPtr<u8>],
-    workers: Workers<'a>,
-    track: Option<&'a Track>,
-}
-
-impl Frame<'_> {
-    fn run(&self, routine: &Routine, instructions: Range<usize>) -> Result<()> {
-        for Instruction { action, inputs, outputs, scratch } in &routine.instructions[instructions] {
-            match action {
-                Action::Kernel(kernel) => {
-                    // SAFETY: the bases are bound for this run, and the plan's edges keep all other tasks that touch
-                    // these operands from running now.
-                    let launch = unsafe { Launch::new(inputs, outputs, *scratch, self.bases, self.workers) };
-                    kernel.run(&launch, self.track)?;
-                }
-                Action::Copy => self.copy(&inputs[0], &outputs[0]),
-                Action::Cond(branches) => {
-                    let branch = &branches[usize::from(!self.is_true(&inputs[0]))];
-                    self.call(branch, scratch, &inputs[1..])?;
-                    branch.results.iter().zip(outputs).for_each(|(result, output)| self.copy(result, output));
-                }
-                Action::While(blocks) => self.repeat(blocks, inputs, outputs, scratch)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// The state lives in the outputs. A trip's results pass through scratch, because they may be that very state.
-    fn repeat(
-        &self,
-        [condition, body]: &[Routine; 2],
-        inputs: &[Operand],
-        state: &[Operand],
-        scratch: &Operand,
-    ) -> Result<()> {
-        inputs.iter().zip(state).for_each(|(initial, state)| self.copy(initial, state));
-        let arguments = || state.iter().chain(&inputs[state.len()..]);
-        let staged = || {
-            state.iter().scan(scratch.offset + scratch.bytes, |offset, state| {
-                *offset -= state.bytes;
-                Some(Operand { base: scratch.base, offset: *offset, bytes: state.bytes })
-            })
-        };
-        loop {
-            self.call(condition, scratch, arguments())?;
-            if !self.is_true(&condition.results[0]) {
-                return Ok(());
-            }
-            self.call(body, scratch, arguments())?;
-            body.results.iter().zip(staged()).for_each(|(result, staged)| self.copy(result, &staged));
-            staged().zip(state).for_each(|(staged, state)| self.copy(&staged, state));
-        }
-    }
-
-    fn call<'o>(
-        &self,
-        routine: &Routine,
-        arena: &Operand,
-        arguments: impl IntoIterator<Item = &'o Operand>,
-    ) -> Result<()> {
-        self.bases[routine.arena].store(arena.address(self.bases), Relaxed);
-        for (&base, argument) in routine.arguments.iter().zip(arguments) {
-            self.bases[base].store(argument.address(self.bases), Relaxed);
-        }
-        self.run(routine, 0..routine.instructions.len())
-    }
-
-    fn is_true(&self, operand: &Operand) -> bool {
-        // SAFETY: a predicate is one byte, which the running instruction may read.
-        unsafe { *operand.address(self.bases) != 0 }
-    }
-
-    fn copy(&self, from: &Operand, to: &Operand) {
-        assert_eq!(from.bytes, to.bytes);
-        // SAFETY: the running instruction may read the one and write the other.
-        unsafe { to.address(self.bases).copy_from(from.address(self.bases), to.bytes) };
     }
 }

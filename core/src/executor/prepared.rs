@@ -18,28 +18,33 @@ pub(crate) struct Preparer<'a> {
 pub(crate) struct Prepared {
     /// `None` if there is no element to compute.
     kernel: Option<Box<dyn Kernel>>,
-    description: Box<str>,
+    /// `None` if the caller names the op in errors.
+    description: Option<Box<str>>,
     label: Option<LabelId>,
 }
 
 impl Preparer<'_> {
     pub fn node(&self, program: &Program, node: &Node, op: &dyn Op) -> Result<Prepared> {
-        self.op(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs), &node.origin)
+        self.op(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs), Some(&node.origin))
     }
 
-    pub fn op(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type], origin: &Origin) -> Result<Prepared> {
-        let description = describe(op.name(), inputs, origin);
+    pub fn op(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type], origin: Option<&Origin>) -> Result<Prepared> {
+        let description = origin.map(|origin| describe(op.name(), inputs, origin).into());
         let needed = outputs.iter().any(|output| output.elements() > 0);
         let kernel = needed.then(|| self.device.prepare(op, inputs, outputs)).transpose();
-        let kernel = kernel.map_err(|error| error.context(format!("cannot run {description}")))?;
+        let kernel = kernel.map_err(|error| {
+            error.context(format!("cannot run {}", describe(op.name(), inputs, origin.unwrap_or(&Origin::default()))))
+        })?;
         let label = self.recorder.map(|recorder| {
             let label = Label::new(Category::Kernel, op.name())
                 .with("flops", op.flops(inputs, outputs))
                 .with("bytes", inputs.iter().chain(outputs).map(|ty| ty.bytes()).sum::<usize>())
                 .with("inputs", inputs.iter().map(|ty| ty.to_string()).collect::<Vec<_>>());
-            recorder.label(origin.name.iter().fold(label, |label, name| label.with("origin", &**name)))
+            recorder.label(
+                origin.iter().flat_map(|origin| &origin.name).fold(label, |label, name| label.with("origin", &**name)),
+            )
         });
-        Ok(Prepared { kernel, description: description.into(), label })
+        Ok(Prepared { kernel, description, label })
     }
 }
 
@@ -57,6 +62,8 @@ impl Prepared {
             track.record(label, start);
         }
         let result = result.unwrap_or_else(|payload| Err(Error::from_panic(payload)));
-        result.map_err(|error| error.context(format!("{} failed", self.description)))
+        result.map_err(|error| {
+            self.description.iter().fold(error, |error, description| error.context(format!("{description} failed")))
+        })
     }
 }

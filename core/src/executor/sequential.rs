@@ -1,56 +1,15 @@
 //! The reference engine: each node in turn, on the calling thread, into fresh memory. It shares no code with the
 //! planner, so that comparing the two tests the planner.
 
-use std::collections::HashMap;
-use std::sync::atomic::AtomicPtr;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, MutexGuard};
 
-use polyreme_profiler::Track;
-
+use super::at_once::launch;
+use super::channels::{Call, Payload};
+use super::fibers::{Fiber, Port, Task, drive};
 use super::{Prepared, Preparer, Run, Workers};
-use crate::device::{Device, Launch, Operand, Stream};
-use crate::ir::{Block, Node, Operation, Origin, Program, Type, Value};
-use crate::ops::Op;
-use crate::{Array, Result, Scope};
-
-/// Runs one op that is a view or has a kernel, at once.
-pub fn evaluate(device: &dyn Device, op: &dyn Op, inputs: &[Array]) -> Result<Vec<Array>> {
-    let types: Vec<Type> = inputs.iter().map(Array::ty).collect();
-    let types: Vec<&Type> = types.iter().collect();
-    let outputs = op.infer(&types)?;
-    let outputs: Vec<&Type> = outputs.iter().collect();
-    if op.is_view() {
-        return Ok(vec![inputs[0].reshape(&outputs[0].shape.sizes())?]);
-    }
-    let prepared = Preparer { device, recorder: None }.op(op, &types, &outputs, &Origin::default())?;
-    launch(device, &prepared, inputs, &outputs, None)
-}
-
-fn launch(
-    device: &dyn Device,
-    kernel: &Prepared,
-    inputs: &[Array],
-    types: &[&Type],
-    track: Option<&Track>,
-) -> Result<Vec<Array>> {
-    let mut outputs: Vec<Array> =
-        types.iter().map(|ty| Array::zeros(ty.dtype, &ty.shape.sizes())).collect::<Result<_>>()?;
-    let mut scratch = device.allocate(kernel.scratch())?;
-    let mut ranges: Vec<(*mut u8, usize)> =
-        inputs.iter().map(|input| (input.bytes().as_ptr().cast_mut(), input.bytes().len())).collect();
-    for bytes in outputs.iter_mut().map(Array::bytes_mut).chain([Ok(&mut scratch[..])]) {
-        let bytes = bytes?;
-        ranges.push((bytes.as_mut_ptr(), bytes.len()));
-    }
-    let bases: Vec<AtomicPtr<u8>> = ranges.iter().map(|&(address, _)| AtomicPtr::new(address)).collect();
-    let mut operands: Vec<Operand> =
-        ranges.iter().enumerate().map(|(base, &(_, bytes))| Operand { base, offset: 0, bytes }).collect();
-    let scratch = operands.pop().expect("pushed last");
-    let (read, written) = operands.split_at(inputs.len());
-    // SAFETY: the inputs are borrowed, and the outputs and scratch are fresh memory that only this function holds.
-    kernel.run(&unsafe { Launch::new(read, written, scratch, &bases, Workers::ALONE) }, track)?;
-    device.wait(None, device.record(Stream::COMPUTE)?)?;
-    Ok(outputs)
-}
+use crate::ir::{Block, Node, Operation, Program, Type, Value};
+use crate::{Array, Result};
 
 /// The kernels of a program, each under the first output of its node.
 pub(super) struct Interpreter(HashMap<Value, Prepared>);
@@ -69,53 +28,121 @@ impl Interpreter {
         Ok(Self(kernels))
     }
 
-    pub fn run(&self, run: &Run, scope: &mut Scope) -> Result<Vec<Array>> {
-        self.block(run, scope, &run.program.main, &[])
+    pub fn run(&self, run: &Run, variables: &mut BTreeMap<String, Array>) -> Result<Vec<Array>> {
+        let (shared, mut results) = (Shared { kernels: self, run, variables: Mutex::new(variables) }, Vec::new());
+        let (shared, slot) = (&shared, &mut results);
+        let main = Fiber::new(|port| {
+            Box::pin(async move {
+                Walker { shared, port }.block(&run.program.main, Vec::new()).await.map(|values| *slot = values)
+            })
+        });
+        drive(main, None, run.canceller)?;
+        Ok(results)
+    }
+}
+
+struct Shared<'s> {
+    kernels: &'s Interpreter,
+    run: &'s Run<'s>,
+    variables: Mutex<&'s mut BTreeMap<String, Array>>,
+}
+
+/// Walks the main block or a `go` block.
+struct Walker<'a, 's> {
+    shared: &'a Shared<'s>,
+    port: Port<'a>,
+}
+
+impl<'a, 's> Walker<'a, 's> {
+    fn variables(&self) -> MutexGuard<'a, &'s mut BTreeMap<String, Array>> {
+        self.shared.variables.lock().expect("nothing panics under it")
     }
 
-    fn block(&self, run: &Run, scope: &mut Scope, block: &Block, arguments: &[Array]) -> Result<Vec<Array>> {
-        let mut last_uses: HashMap<Value, usize> = HashMap::new();
-        for (position, node) in block.nodes.iter().enumerate() {
-            last_uses.extend(node.inputs.iter().map(|&input| (input, position)));
-        }
-        last_uses.extend(block.results.iter().map(|&result| (result, usize::MAX)));
-        let mut values: HashMap<Value, Array> = block.arguments.iter().copied().zip(arguments.to_vec()).collect();
-        for (position, node) in block.nodes.iter().enumerate() {
-            let inputs: Vec<Array> = node.inputs.iter().map(|input| values[input].clone()).collect();
-            for input in node.inputs.iter().filter(|input| last_uses[input] == position) {
-                values.remove(input);
+    fn block(&self, block: &'a Block, arguments: Vec<Array>) -> Task<'_, Vec<Array>> {
+        Box::pin(async move {
+            let mut last_uses: HashMap<Value, usize> = HashMap::new();
+            for (position, node) in block.nodes.iter().enumerate() {
+                last_uses.extend(node.inputs.iter().map(|&input| (input, position)));
             }
-            values.extend(node.outputs.iter().copied().zip(self.node(run, scope, node, inputs)?));
-        }
-        Ok(block.results.iter().map(|result| values[result].clone()).collect())
+            last_uses.extend(block.results.iter().map(|&result| (result, usize::MAX)));
+            let mut values: HashMap<Value, Array> = block.arguments.iter().copied().zip(arguments).collect();
+            for (position, node) in block.nodes.iter().enumerate() {
+                let inputs: Vec<Array> = node.inputs.iter().map(|input| values[input].clone()).collect();
+                for input in node.inputs.iter().filter(|input| last_uses[input] == position) {
+                    values.remove(input);
+                }
+                let outputs = self.node(node, inputs).await?;
+                values.extend(node.outputs.iter().copied().zip(outputs));
+            }
+            Ok(block.results.iter().map(|result| values[result].clone()).collect())
+        })
     }
 
-    fn node(&self, run: &Run, scope: &mut Scope, node: &Node, mut inputs: Vec<Array>) -> Result<Vec<Array>> {
+    async fn node(&self, node: &'a Node, mut inputs: Vec<Array>) -> Result<Vec<Array>> {
+        let (shared, run) = (self.shared, self.shared.run);
         let types = run.program.types_of(&node.outputs);
         Ok(match &node.operation {
             Operation::Compute(op) if op.is_view() => vec![inputs[0].reshape(&types[0].shape.sizes())?],
-            Operation::Compute(_) => {
-                launch(run.device, &self.0[&node.outputs[0]], &inputs, &types, run.tracks.first())?
-            }
+            Operation::Compute(_) => launch(
+                run.device,
+                &shared.kernels.0[&node.outputs[0]],
+                &inputs,
+                &types,
+                Workers::ALONE,
+                run.tracks.first(),
+            )?,
             Operation::Constant(array) => vec![array.clone()],
             Operation::Input(index) => run.inputs[*index].iter().cloned().collect(),
-            Operation::Load(id) => scope.get(&run.program.variable(*id).name).into_iter().cloned().collect(),
+            Operation::Load(id) => self.variables().get(&run.program.variable(*id).name).into_iter().cloned().collect(),
             Operation::Store(id) => {
-                scope.set(&run.program.variable(*id).name, inputs.remove(0));
+                self.variables().insert(run.program.variable(*id).name.clone(), inputs.remove(0));
                 Vec::new()
             }
-            Operation::Cond => {
-                self.block(run, scope, &node.blocks[usize::from(inputs[0].item()? == 0.0)], &inputs[1..])?
+            Operation::Cond => self.block(&node.blocks[usize::from(inputs.remove(0).item()? == 0.0)], inputs).await?,
+            Operation::While | Operation::Rewind => self.repeat(node, inputs).await?,
+            Operation::Go => {
+                self.port
+                    .start(Fiber::new(|port| {
+                        Box::pin(async move { Walker { shared, port }.block(&node.blocks[0], inputs).await.map(drop) })
+                    }))
+                    .await;
+                Vec::new()
             }
-            Operation::While => {
-                while self.block(run, scope, &node.blocks[0], &inputs)?[0].item()? != 0.0 {
-                    let state = self.block(run, scope, &node.blocks[1], &inputs)?;
-                    inputs.splice(..state.len(), state);
-                }
-                inputs.truncate(node.outputs.len());
-                inputs
+            Operation::Communicate(what) => {
+                let inputs = inputs.iter().map(|input| Payload::from_slice(input.bytes())).collect();
+                let array = |(ty, bytes): (&Type, Payload)| {
+                    if bytes.is_empty() {
+                        Array::zeros(ty.dtype, &ty.shape.sizes())
+                    } else {
+                        Array::from_bytes(ty.dtype, &ty.shape.sizes(), &bytes)
+                    }
+                };
+                types
+                    .into_iter()
+                    .zip(self.port.call(Call { what, origin: &node.origin, inputs }).await?)
+                    .map(array)
+                    .collect::<Result<_>>()?
             }
             Operation::Gradients => unreachable!("the autodiff pass has replaced it"),
         })
+    }
+
+    async fn repeat(&self, node: &'a Node, mut all: Vec<Array>) -> Result<Vec<Array>> {
+        let (state, mut tape, mut trips) = (node.blocks[1].results.len(), Vec::new(), 0);
+        while self.block(&node.blocks[0], all.clone()).await?[0].item()? != 0.0 {
+            tape.extend(node.blocks.get(2).map(|_| all[..state].to_vec()));
+            let next = self.block(&node.blocks[1], all.clone()).await?;
+            all.splice(..state, next);
+            self.port.trip(&mut trips).await;
+        }
+        let carried = all.len() - (node.outputs.len() - state);
+        while let Some(earlier) = tape.pop() {
+            all.splice(..state, earlier);
+            let next = self.block(&node.blocks[2], all.clone()).await?;
+            all.splice(carried.., next);
+            self.port.trip(&mut trips).await;
+        }
+        all.drain(state..carried);
+        Ok(all)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
+use super::undecided::Undecided;
 use super::verify::{describe, infer};
 use super::{Block, Dim, Input, Node, Operation, Origin, Program, Shape, Type, Value, Variable, VariableId};
 use crate::ops::Op;
@@ -22,6 +23,14 @@ pub struct Builder {
     variable_ids: HashMap<String, VariableId>,
     pub(super) block: Block,
     pub(super) enclosing: Vec<Block>,
+    /// Blocks are numbered from 1 as they are opened. These are the last number, those of the open ones, and that of each
+    /// value's block, which is 0 for the outermost.
+    pub(super) blocks: u32,
+    pub(super) path: Vec<u32>,
+    homes: Vec<u32>,
+    pub(super) undecided: HashMap<Value, Undecided>,
+    /// Whether the last `cond` was refused because its branches give different types.
+    pub(crate) disagreed: bool,
     /// In a pass: the sizes of the named axes. All axes are then fixed, and composite ops are lowered at once.
     sizes: Option<HashMap<&'static str, usize>>,
     /// The origin that new nodes get.
@@ -89,15 +98,13 @@ impl Builder {
         if let Operation::Constant(array) = &self.producer(value)?.operation { Some(array) } else { None }
     }
 
-    /// The values of the open block that `value` is computed from, itself included.
-    pub fn ancestors(&self, value: Value) -> HashSet<Value> {
-        let mut found = HashSet::from([value]);
-        for node in self.block.nodes.iter().rev() {
-            if node.outputs.iter().any(|output| found.contains(output)) {
-                found.extend(&node.inputs);
-            }
-        }
-        found
+    /// The values of the open block that `values` are computed from, themselves included.
+    pub fn ancestors(&self, values: &[Value]) -> HashSet<Value> {
+        self.block.ancestors(values.iter().copied())
+    }
+
+    pub(super) fn is_fixed(&self) -> bool {
+        self.sizes.is_some()
     }
 
     /// The nodes of the open block.
@@ -190,23 +197,42 @@ impl Builder {
 
     /// Adds a node of any kind.
     pub fn add(&mut self, operation: Operation, inputs: &[Value], blocks: Vec<Block>) -> Result<SmallVec<[Value; 4]>> {
-        let types =
-            infer(&operation, inputs, &blocks, &self.types, &self.inputs, &self.variables).map_err(|error| {
-                let operands: Vec<&Type> = inputs.iter().map(|&input| self.ty(input)).collect();
-                error.context(format!("cannot apply {}", describe(operation.name(), &operands, &self.origin)))
-            })?;
+        let (types, undecided) = self.check(&operation, inputs, &blocks).map_err(|error| {
+            let operands: Vec<&Type> = inputs.iter().map(|&input| self.ty(input)).collect();
+            error.context(format!("cannot apply {}", describe(operation.name(), &operands, &self.origin)))
+        })?;
         if let (Operation::Compute(op), Some(_)) = (&operation, &self.sizes)
             && let Some(outputs) = op.lower(self, inputs)?
         {
             return Ok(outputs.into());
         }
         let outputs: SmallVec<[Value; 4]> = types.into_iter().map(|ty| self.define(ty)).collect();
+        self.undecided.extend(outputs.iter().zip(undecided).filter_map(|(&output, what)| Some((output, what?))));
         let origin = self.origin.clone();
         self.block.nodes.push(Node { operation, inputs: inputs.into(), outputs: outputs.clone(), blocks, origin });
         Ok(outputs)
     }
 
+    fn check(
+        &mut self,
+        operation: &Operation,
+        inputs: &[Value],
+        blocks: &[Block],
+    ) -> Result<(Vec<Type>, Vec<Option<Undecided>>)> {
+        let visible =
+            inputs.iter().map(|input| self.homes[input.index()]).all(|home| home == 0 || self.path.contains(&home));
+        ensure!(
+            visible,
+            Invalid,
+            "an input was made in a cond, while or go block that has ended; make it a result of that block"
+        );
+        let types = infer(operation, inputs, blocks, &self.types, &self.inputs, &self.variables)?;
+        let undecided = self.undecided_outputs(operation, inputs, blocks, types.len())?;
+        Ok((types, undecided))
+    }
+
     pub(super) fn define(&mut self, ty: Type) -> Value {
+        self.homes.push(self.path.last().copied().unwrap_or(0));
         self.types.push(ty);
         self.positions.push(self.block.nodes.len());
         Value(self.types.len() as u32 - 1)
@@ -214,6 +240,7 @@ impl Builder {
 
     /// Ends the program. Runs choose what to fetch; `results` are for passes and printing.
     pub fn finish(self, results: &[Value]) -> Result<Program> {
+        ensure!(!self.is_nested(), Invalid, "a program cannot be finished inside cond, while or go");
         static PROGRAMS: AtomicU64 = AtomicU64::new(0);
         let program = Program {
             id: PROGRAMS.fetch_add(1, Ordering::Relaxed),

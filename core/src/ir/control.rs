@@ -10,7 +10,7 @@ use crate::{Result, ensure};
 const MAX_DEPTH: usize = 64;
 
 impl Builder {
-    /// Runs one of two blocks, chosen by the single `bool` `predicate`. Their results must have the same types.
+    /// Runs one of two blocks, chosen by the single `bool` `predicate`.
     pub fn cond(
         &mut self,
         predicate: Value,
@@ -32,21 +32,56 @@ impl Builder {
         self.add_capturing(Operation::While, initial, blocks)
     }
 
+    /// Starts a block whose arguments have the types of `operands`. New nodes go into it until it is closed.
+    pub fn open(&mut self, operands: &[Value]) -> Result<Vec<Value>> {
+        ensure!(self.enclosing.len() < MAX_DEPTH, Invalid, "blocks may nest at most {MAX_DEPTH} deep{}", self.origin);
+        self.enclosing.push(mem::take(&mut self.block));
+        self.blocks += 1;
+        self.path.push(self.blocks);
+        self.block.arguments = operands.iter().map(|&operand| self.define(self.ty(operand).clone())).collect();
+        Ok(self.block.arguments.clone())
+    }
+
+    /// Ends the open block. Its results are still to be set.
+    pub fn close(&mut self) -> Block {
+        self.path.pop();
+        mem::replace(&mut self.block, self.enclosing.pop().expect("a block is open"))
+    }
+
+    /// Whether a nested block is open.
+    pub fn is_nested(&self) -> bool {
+        !self.enclosing.is_empty()
+    }
+
+    /// Adds nodes to the outermost block, before the node whose blocks are open, so that all that follows sees them.
+    pub fn outermost<R>(&mut self, build: impl FnOnce(&mut Self) -> R) -> R {
+        let (mut enclosing, path) = (mem::take(&mut self.enclosing), mem::take(&mut self.path));
+        enclosing.iter_mut().take(1).for_each(|main| mem::swap(main, &mut self.block));
+        let result = build(self);
+        enclosing.iter_mut().take(1).for_each(|main| mem::swap(main, &mut self.block));
+        (self.enclosing, self.path) = (enclosing, path);
+        result
+    }
+
     /// Builds a block whose arguments have the types of `operands`.
-    pub(crate) fn nest(
+    pub fn nest(
         &mut self,
         operands: &[Value],
         build: impl FnOnce(&mut Self, &[Value]) -> Result<Vec<Value>>,
     ) -> Result<Block> {
-        ensure!(self.enclosing.len() < MAX_DEPTH, Invalid, "blocks may nest at most {MAX_DEPTH} deep{}", self.origin);
-        self.enclosing.push(mem::take(&mut self.block));
-        let arguments: Vec<Value> = operands.iter().map(|&operand| self.define(self.ty(operand).clone())).collect();
+        let arguments = self.open(operands)?;
         let results = build(self, &arguments);
-        let block = mem::replace(&mut self.block, self.enclosing.pop().expect("pushed above"));
-        Ok(Block { arguments, results: results?, ..block })
+        let block = self.close();
+        Ok(Block { results: results?, ..block })
     }
 
-    fn add_capturing(&mut self, operation: Operation, inputs: &[Value], mut blocks: Vec<Block>) -> Result<Vec<Value>> {
+    /// Adds a node whose blocks may use values from outside. Those follow its inputs, and each block's arguments.
+    pub fn add_capturing(
+        &mut self,
+        operation: Operation,
+        inputs: &[Value],
+        mut blocks: Vec<Block>,
+    ) -> Result<Vec<Value>> {
         let captured: BTreeSet<Value> = blocks.iter().flat_map(free_values).collect();
         for block in &mut blocks {
             let inner: HashMap<Value, Value> =

@@ -4,13 +4,16 @@
 //! needs as arguments. State lives in variables, which are read and written by nodes that declare that effect.
 
 mod builder;
+mod channel;
 mod control;
 mod print;
 mod program;
 mod types;
+mod undecided;
 mod verify;
 
 pub use builder::Builder;
+pub use channel::{Case, Communication};
 pub use program::{Block, Effect, Input, Node, Operation, Origin, Program, Value, Variable, VariableId};
 pub use types::{Dim, Shape, Type};
 pub(crate) use verify::describe;

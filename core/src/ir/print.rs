@@ -40,7 +40,7 @@ impl Program {
                     input.reader.iter().try_for_each(|reader| write!(f, " from {reader:?}"))?;
                 }
                 Operation::Load(id) | Operation::Store(id) => write!(f, " {:?}", self.variable(*id).name)?,
-                Operation::Cond | Operation::While | Operation::Gradients => {}
+                _ => {}
             }
             node.origin.name.iter().try_for_each(|name| write!(f, "  // {}", name.escape_debug()))?;
             writeln!(f)?;

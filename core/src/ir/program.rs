@@ -1,12 +1,13 @@
 //! The data structures of a finished program.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Type;
+use super::{Communication, Type};
 use crate::Array;
 use crate::ops::Op;
 
@@ -21,7 +22,7 @@ impl Value {
 }
 
 /// A variable of a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct VariableId(pub(crate) usize);
 
 /// A tensor that persists in a scope from run to run. Its axes are fixed.
@@ -80,6 +81,13 @@ pub enum Operation {
     Cond,
     /// Runs its second block while its first gives true. Both take all inputs; the second replaces the leading ones.
     While,
+    /// Loops as `While` does, and then runs its third block on the state before each trip, from the last to the first.
+    /// That block replaces the trailing inputs. It gives the first state, and then those.
+    Rewind,
+    /// Starts its block on copies of its inputs, and goes on at once.
+    Go,
+    /// Makes, closes or uses channels.
+    Communicate(Arc<Communication>),
     /// The gradients of its first input with respect to each of the others. The autodiff pass replaces it.
     Gradients,
 }
@@ -95,6 +103,9 @@ impl Operation {
             Self::Store(_) => "store",
             Self::Cond => "cond",
             Self::While => "while",
+            Self::Rewind => "rewind",
+            Self::Go => "go",
+            Self::Communicate(what) => what.name(),
             Self::Gradients => "gradients",
         }
     }
@@ -107,6 +118,14 @@ pub enum Effect {
     Read(VariableId),
     /// Writes a variable.
     Write(VariableId),
+}
+
+impl Effect {
+    /// The variable that it touches.
+    pub fn variable(self) -> VariableId {
+        let (Self::Read(id) | Self::Write(id)) = self;
+        id
+    }
 }
 
 /// One use of an operation.
@@ -130,6 +149,12 @@ impl Node {
         if let Operation::Compute(op) = &self.operation { op.downcast() } else { None }
     }
 
+    /// Whether it or one of its blocks starts a block or uses a channel. Such nodes keep their order, and are never pruned.
+    pub fn communicates(&self) -> bool {
+        matches!(self.operation, Operation::Go | Operation::Communicate(_))
+            || self.blocks.iter().any(Block::communicates)
+    }
+
     /// Its effects and those of its blocks.
     pub fn effects(&self) -> Vec<Effect> {
         match self.operation {
@@ -149,6 +174,24 @@ pub struct Block {
     pub nodes: Vec<Node>,
     /// The values that it gives back.
     pub results: Vec<Value>,
+}
+
+impl Block {
+    /// Whether one of its nodes does.
+    pub fn communicates(&self) -> bool {
+        self.nodes.iter().any(Node::communicates)
+    }
+
+    /// The values that `values` are computed from, themselves included.
+    pub(crate) fn ancestors(&self, values: impl IntoIterator<Item = Value>) -> HashSet<Value> {
+        let mut found = HashSet::from_iter(values);
+        for node in self.nodes.iter().rev() {
+            if node.outputs.iter().any(|output| found.contains(output)) {
+                found.extend(&node.inputs);
+            }
+        }
+        found
+    }
 }
 
 /// A finished, immutable program.

@@ -1,6 +1,7 @@
 //! The typing rules of nodes, and the verifier that holds a whole program to them.
 
-use super::{Block, Dim, Input, Operation, Origin, Program, Type, Value, Variable};
+use super::undecided::either;
+use super::{Block, Dim, Input, Node, Operation, Origin, Program, Type, Value, Variable};
 use crate::{DType, Result, bail, ensure};
 
 /// Names an op with its operands and origin, for errors.
@@ -44,17 +45,43 @@ pub(super) fn infer(
             for block in blocks {
                 expect_same(&types_of(&block.arguments), passed, "a block's arguments and what is passed")?;
             }
-            expect_same(&types_of(&on_true.results), &types_of(&on_false.results), "the results of the branches")?;
-            owned(&types_of(&on_true.results))
+            let (first, second) = (types_of(&on_true.results), types_of(&on_false.results));
+            ensure!(
+                first.len() == second.len(),
+                Invalid,
+                "its branches give ({}) and ({})",
+                list(&first),
+                list(&second)
+            );
+            first.into_iter().zip(second).map(|(first, second)| either(first, second)).collect()
         }
-        (Operation::While, passed, [condition, body]) => {
+        (Operation::Go, passed, [block]) => {
+            expect_same(&types_of(&block.arguments), passed, "a block's arguments and what is passed")?;
+            let touched =
+                block.nodes.iter().flat_map(Node::effects).next().map(|effect| &variables[effect.variable().0].name);
+            ensure!(
+                touched.is_none(),
+                Invalid,
+                "a go block would race for the variable {:?}; load it before the block, or use a channel",
+                touched.expect("checked")
+            );
+            Vec::new()
+        }
+        (Operation::Communicate(what), operands, []) => what.infer(operands)?,
+        (Operation::While, passed, [condition, body]) | (Operation::Rewind, passed, [condition, body, _]) => {
             expect_predicate(&types_of(&condition.results))?;
             for block in blocks {
                 expect_same(&types_of(&block.arguments), passed, "a block's arguments and what is passed")?;
             }
             let state = &passed[..body.results.len().min(passed.len())];
             expect_same(state, &types_of(&body.results), "the state before and after a trip")?;
-            owned(state)
+            let back = blocks.get(2).map_or(Vec::new(), |back| types_of(&back.results));
+            expect_same(
+                &passed[passed.len().saturating_sub(back.len())..],
+                &back,
+                "what is carried before and after a trip",
+            )?;
+            owned(&[state, &back].concat())
         }
         _ => bail!(Invalid, "it cannot have {} inputs and {} blocks", operands.len(), blocks.len()),
     };
@@ -146,6 +173,7 @@ mod tests {
             |b| Ok(vec![b.scalar(DType::F32, 2.0)]),
         )
         .unwrap();
+        assert!(b.apply(Unary::Neg, &[inner.unwrap()]).unwrap_err().to_string().contains("has ended"));
         assert!(b.finish(&[inner.unwrap()]).unwrap_err().to_string().contains("outside its block"));
     }
 }

@@ -276,6 +276,25 @@ impl Op for Cast {
     }
 }
 
+/// The first input with the element type of the second, for when that is decided by a branch.
+#[derive(Clone, Copy, Debug)]
+pub struct CastLike;
+
+impl Op for CastLike {
+    fn name(&self) -> &str {
+        "cast_like"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x, like] = operands(inputs)?;
+        Ok(vec![Type::new(like.dtype, x.shape.clone())])
+    }
+
+    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        Ok(Some(vec![b.cast(inputs[0], b.dtype(inputs[1]))?]))
+    }
+}
+
 impl Builder {
     /// The product of two values.
     pub fn mul(&mut self, left: Value, right: Value) -> Result<Value> {
@@ -296,6 +315,6 @@ impl Builder {
 
     /// `x` with elements of type `to`.
     pub fn cast(&mut self, x: Value, to: DType) -> Result<Value> {
-        if self.dtype(x) == to { Ok(x) } else { self.apply(Cast { to }, &[x]) }
+        if self.dtype(x) == to && !self.is_undecided(x) { Ok(x) } else { self.apply(Cast { to }, &[x]) }
     }
 }

@@ -20,7 +20,7 @@ use std::any::Any;
 use std::fmt::Debug;
 
 pub use convolution::{Conv, ConvInputGrad, ConvWeightGrad};
-pub use elementwise::{Binary, Cast, Compare, Select, Unary};
+pub use elementwise::{Binary, Cast, CastLike, Compare, Select, Unary};
 pub use index::{Gather, ScatterAdd};
 pub use matmul::MatMul;
 pub use movement::{Broadcast, Identity, Reshape, Transpose};

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use super::Compiled;
 use crate::Result;
-use crate::ir::{Block, Builder, Node, Program, Value};
+use crate::ir::{Block, Builder, Node, Operation, Program, Value};
 use crate::ops::Identity;
 
 /// Rebuilds a specialised program. `rule` gets each node with its inputs in the new program, and gives the values that
@@ -12,7 +13,9 @@ pub(crate) fn rewrite(
     program: &Program,
     rule: impl FnMut(&mut Builder, &Node, &[Value]) -> Result<Option<Vec<Value>>>,
 ) -> Result<Program> {
-    Rewriter::new(program, rule).run(Builder::lowering(program, program.inputs.clone(), HashMap::new()))
+    let (Compiled::Whole(program) | Compiled::Question(program)) =
+        Rewriter::new(program, rule).run(Builder::lowering(program, program.inputs.clone(), HashMap::new()))?;
+    Ok(program)
 }
 
 pub(super) struct Rewriter<'a, R> {
@@ -22,17 +25,60 @@ pub(super) struct Rewriter<'a, R> {
     images: Vec<Value>,
     /// Old values whose image is wrapped in an identity.
     pub shielded: Vec<bool>,
+    /// The branch to take at each `cond` whose branches give different types, in the order in which they come.
+    pub decisions: &'a [bool],
+    /// The predicate of the first such `cond` for which there was no decision.
+    question: Option<Value>,
 }
 
 impl<'a, R: FnMut(&mut Builder, &Node, &[Value]) -> Result<Option<Vec<Value>>>> Rewriter<'a, R> {
     pub fn new(program: &'a Program, rule: R) -> Self {
         let values = program.types.len();
-        Self { program, rule, images: vec![Value(u32::MAX); values], shielded: vec![false; values] }
+        Self {
+            program,
+            rule,
+            images: vec![Value(u32::MAX); values],
+            shielded: vec![false; values],
+            decisions: &[],
+            question: None,
+        }
     }
 
-    pub fn run(mut self, mut b: Builder) -> Result<Program> {
-        let results = self.block(&mut b, &self.program.main, &[])?;
-        b.finish(&results)
+    pub fn run(mut self, mut b: Builder) -> Result<Compiled> {
+        match (self.block(&mut b, &self.program.main, &[]), self.question) {
+            (_, Some(predicate)) => b.finish(&[predicate]).map(Compiled::Question),
+            (results, None) => b.finish(&results?).map(Compiled::Whole),
+        }
+    }
+
+    fn keep(&mut self, b: &mut Builder, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
+        b.disagreed = false;
+        let nest = |inner: &Block| {
+            b.nest(&inputs[inputs.len() - inner.arguments.len()..], |b, arguments| self.block(b, inner, arguments))
+        };
+        let kept = node.blocks.iter().map(nest).collect::<Result<_>>().and_then(|blocks| {
+            b.origin = node.origin.clone();
+            b.add(node.operation.clone(), inputs, blocks)
+        });
+        match kept {
+            Err(error) if b.disagreed && !matches!(node.operation, Operation::Cond) => {
+                b.disagreed = false;
+                Err(error.context(format!(
+                    "inside {}{}, both branches of a cond must give the same types",
+                    node.operation.name(),
+                    node.origin
+                )))
+            }
+            Err(error) if b.disagreed && !b.is_nested() => {
+                let Some((&taken, later)) = self.decisions.split_first() else {
+                    self.question = Some(inputs[0]);
+                    return Err(error);
+                };
+                self.decisions = later;
+                self.block(b, &node.blocks[usize::from(!taken)], &inputs[1..])
+            }
+            kept => Ok(kept?.into_vec()),
+        }
     }
 
     fn block(&mut self, b: &mut Builder, block: &Block, arguments: &[Value]) -> Result<Vec<Value>> {
@@ -42,15 +88,7 @@ impl<'a, R: FnMut(&mut Builder, &Node, &[Value]) -> Result<Option<Vec<Value>>>> 
             b.origin = node.origin.clone();
             let outputs = match (self.rule)(b, node, &inputs)? {
                 Some(outputs) => outputs,
-                None => {
-                    let nest = |inner: &Block| {
-                        let passed = &inputs[inputs.len() - inner.arguments.len()..];
-                        b.nest(passed, |b, arguments| self.block(b, inner, arguments))
-                    };
-                    let blocks = node.blocks.iter().map(nest).collect::<Result<_>>()?;
-                    b.origin = node.origin.clone();
-                    b.add(node.operation.clone(), &inputs, blocks)?.into_vec()
-                }
+                None => self.keep(b, node, &inputs)?,
             };
             self.bind(b, &node.outputs, &outputs)?;
         }

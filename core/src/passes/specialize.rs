@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use super::Compiled;
 use super::rewrite::Rewriter;
 use crate::ir::{Block, Builder, Dim, Input, Operation, Program};
 use crate::{Array, Result, bail, ensure};
 
-pub(super) fn specialize(program: &Program, arrays: &[Option<Array>]) -> Result<Program> {
+pub(super) fn specialize(program: &Program, arrays: &[Option<Array>], decisions: &[bool]) -> Result<Compiled> {
     let mut inputs = program.inputs.clone();
     let mut sizes: HashMap<&'static str, (usize, &str)> = HashMap::new();
     for ((Input { name, ty, .. }, array), input) in program.inputs.iter().zip(arrays).zip(&mut inputs) {
@@ -27,6 +28,7 @@ pub(super) fn specialize(program: &Program, arrays: &[Option<Array>]) -> Result<
         }
         _ => Ok(None),
     });
+    rewriter.decisions = decisions;
     shield_sources(&program.main, &mut rewriter.shielded);
     let sizes = sizes.into_iter().map(|(axis, (size, _))| (axis, size)).collect();
     rewriter.run(Builder::lowering(program, inputs, sizes))

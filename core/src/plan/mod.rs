@@ -7,6 +7,7 @@ mod arena;
 mod order;
 mod storage;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 
 pub(crate) use order::Task;
@@ -14,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::device::Operand;
 use crate::executor::{Prepared, Preparer};
-use crate::ir::{Block, Effect, Node, Operation, Program, Value, VariableId};
+use crate::ir::{Block, Communication, Effect, Node, Operation, Origin, Program, Value, VariableId};
 use crate::memory::ALIGNMENT;
 use crate::{Array, Result};
 use arena::Arena;
@@ -23,6 +24,8 @@ use storage::{Home, Storage};
 
 pub(crate) struct Plan {
     pub main: Routine,
+    /// Whether it has `go` blocks or channels.
+    pub concurrent: bool,
     /// The addresses of the inputs, then of the variables, then of constants, arenas and block arguments.
     pub bases: Vec<AtomicPtr<u8>>,
     /// Keeps alive what the bases of constants point to.
@@ -43,6 +46,8 @@ pub(crate) struct Routine {
     pub cost: u64,
     /// Where the results lie once all instructions have run.
     pub results: Vec<Operand>,
+    /// Whether a result lies in an argument.
+    pub gives_arguments: bool,
 }
 
 pub(crate) struct Instruction {
@@ -58,6 +63,15 @@ pub(crate) enum Action {
     Cond(Box<[Routine; 2]>),
     /// Its scratch memory holds the blocks' arena and then a second copy of the state.
     While(Box<[Routine; 2]>),
+    Rewind(Box<[Routine; 3]>),
+    Go(Box<Detached>),
+    Communicate(Arc<Communication>, Origin),
+}
+
+/// The plan of a `go` block. Each block that is started from it gets a copy of its bases.
+pub(crate) struct Detached {
+    pub routine: Routine,
+    pub bases: Vec<AtomicPtr<u8>>,
 }
 
 impl Plan {
@@ -73,7 +87,12 @@ impl Plan {
             constants: Vec::new(),
         };
         let main = planner.routine(&program.main)?;
-        Ok(Self { main, bases: planner.bases.into_iter().map(AtomicPtr::new).collect(), _constants: planner.constants })
+        Ok(Self {
+            main,
+            concurrent: program.main.communicates(),
+            bases: planner.bases.into_iter().map(AtomicPtr::new).collect(),
+            _constants: planner.constants,
+        })
     }
 
     pub fn variable_base(program: &Program, variable: VariableId) -> usize {
@@ -145,6 +164,9 @@ impl Planner<'_> {
             arena_bytes: walk.arena.bytes(),
             arguments: block.arguments.iter().map(|argument| self.external[argument.index()]).collect(),
             results: block.results.iter().map(|&result| self.operand(&walk, result)).collect(),
+            gives_arguments: block.results.iter().any(
+                |&result| matches!(self.storage.home(result), Home::External(root) if block.arguments.contains(&root)),
+            ),
             instructions,
             cost: walk.order.total_cost,
             tasks: walk.order.finish(),
@@ -176,14 +198,34 @@ impl Planner<'_> {
             Operation::Cond | Operation::While => {
                 let routines = Box::new([self.routine(&node.blocks[0])?, self.routine(&node.blocks[1])?]);
                 let arena = routines[0].arena_bytes.max(routines[1].arena_bytes);
-                let state: usize = node.outputs.iter().map(|&output| self.program.ty(output).bytes()).sum();
+
                 Some(match node.operation {
                     Operation::Cond => (Action::Cond(routines), arena),
-                    _ => (Action::While(routines), arena + state),
+                    _ => (Action::While(routines), arena + self.output_bytes(node)),
                 })
             }
+            Operation::Rewind => {
+                let routines = Box::new([
+                    self.routine(&node.blocks[0])?,
+                    self.routine(&node.blocks[1])?,
+                    self.routine(&node.blocks[2])?,
+                ]);
+                let arena = routines.iter().map(|routine| routine.arena_bytes).max().unwrap_or(0);
+                Some((Action::Rewind(routines), arena + self.output_bytes(node)))
+            }
+            Operation::Go => {
+                let outer = std::mem::take(&mut self.bases);
+                let routine = self.routine(&node.blocks[0])?;
+                let bases = std::mem::replace(&mut self.bases, outer).into_iter().map(AtomicPtr::new).collect();
+                Some((Action::Go(Box::new(Detached { routine, bases })), 0))
+            }
+            Operation::Communicate(what) => Some((Action::Communicate(what.clone(), node.origin.clone()), 0)),
             Operation::Gradients => unreachable!("the autodiff pass has replaced it"),
         })
+    }
+
+    fn output_bytes(&self, node: &Node) -> usize {
+        node.outputs.iter().map(|&output| self.program.ty(output).bytes()).sum()
     }
 
     fn instruction(&self, walk: &mut Walk, node: &Node, action: Action, scratch: usize) -> Instruction {
@@ -230,8 +272,11 @@ impl Planner<'_> {
 
     /// Nanoseconds on one core, within a small factor: enough to tell what is worth handing to another thread.
     fn cost(&self, node: &Node, action: &Action) -> u64 {
-        if let Action::Cond(routines) | Action::While(routines) = action {
-            return routines[0].cost.max(routines[1].cost);
+        match action {
+            Action::Cond(routines) | Action::While(routines) => return routines[0].cost.max(routines[1].cost),
+            Action::Rewind(routines) => return routines[2].cost,
+            Action::Go(block) => return block.routine.cost,
+            _ => {}
         }
         let (inputs, outputs) = (self.program.types_of(&node.inputs), self.program.types_of(&node.outputs));
         let bytes: usize = inputs.iter().chain(&outputs).map(|ty| ty.bytes()).sum();

@@ -102,7 +102,7 @@ impl Storage {
                 self.stores[self.roots[node.inputs[0].index()].index()].get_or_insert((id, position));
             }
             for effect in node.effects() {
-                let (Effect::Read(id) | Effect::Write(id)) = effect;
+                let id = effect.variable();
                 histories[id.0].accesses.push(position);
                 histories[id.0].writes.extend(matches!(effect, Effect::Write(_)).then_some(position));
             }

@@ -45,8 +45,10 @@ pub trait Dataset: Send + Sync {
 pub struct Batching {
     /// The samples in a batch.
     pub size: usize,
-    /// The seed of each epoch's order, or `None` for the dataset's own.
-    pub shuffle: Option<u64>,
+    /// The seed of each epoch's order, and of augmentation.
+    pub seed: u64,
+    /// Whether each epoch has an order of its own.
+    pub shuffle: bool,
     /// Whether a short last batch is left out.
     pub drop_last: bool,
 }
@@ -70,20 +72,15 @@ impl Batching {
         if self.drop_last { samples / self.size } else { samples.div_ceil(self.size) }
     }
 
-    /// The rows of each batch of an epoch. The order follows from the seed and the epoch alone.
-    pub(super) fn epoch<'a>(
-        &self,
-        samples: usize,
-        epoch: u64,
-        order: &'a mut Vec<usize>,
-    ) -> impl Iterator<Item = &'a [usize]> {
+    /// The rows of an epoch's batches, one after another. The order follows from the seed and the epoch alone.
+    pub fn order(&self, samples: usize, epoch: u64, order: &mut Vec<usize>) {
         /// Keeps the order apart from the other draws of the same seed.
         const SHUFFLING: u64 = u64::MAX;
         order.clear();
         order.extend(0..samples);
-        if let Some(seed) = self.shuffle {
-            Key::new(seed).child(SHUFFLING).child(epoch).shuffle(order);
+        if self.shuffle {
+            Key::new(self.seed).child(SHUFFLING).child(epoch).shuffle(order);
         }
-        order.chunks(self.size).take(self.batches(samples))
+        order.truncate(self.batches(samples).saturating_mul(self.size));
     }
 }

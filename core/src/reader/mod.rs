@@ -1,97 +1,124 @@
-//! The double-buffered reader: a thread that assembles the next batch while this one computes.
+//! The reader: threads that assemble the next batches while this one computes.
 //!
-//! Two batches go round between the thread and the executor, so a steady step allocates nothing. The thread runs on
-//! into the next epoch by itself; what it has read ahead stays unseen until [`Reader::reset`].
+//! A fixed set of batches goes round between the workers and the consumer, so a steady step allocates nothing. Batch `n`
+//! is ordered from worker `n % workers` and taken from it, so the order does not depend on who is faster. Where the
+//! length of an epoch is known, the orders run on into the next; what is read ahead stays unseen until
+//! [`Reader::reset`].
 
 mod dataset;
+mod source;
+mod worker;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::Instant;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crossbeam_channel::{Receiver, Sender, bounded};
 pub use dataset::{Batching, Dataset, Field};
-use polyreme_profiler::{Category, Label, Recorder};
+use polyreme_profiler::Recorder;
+pub use source::{Augment, Generator, Piece, Samples, Source, resize};
+use worker::{Order, Worker};
 
-use crate::{Array, Error, Result, ensure, error};
+use crate::executor::Canceller;
+use crate::{Array, Error, Result, error};
 
-/// One array for each field.
-type Batch = Vec<Array>;
+/// What a reader reads, and how far ahead.
+pub struct Reading {
+    /// The parts of each sample.
+    pub fields: Vec<Field>,
+    /// The batches in an epoch, if that is known.
+    pub batches: Option<usize>,
+    /// How many batches are read ahead of the one in use; at least one for each worker.
+    pub capacity: usize,
+    /// The number of the first epoch.
+    pub epoch: u64,
+    /// Whether each source gets a thread. If not, there is one, and it reads when it is asked.
+    pub threaded: bool,
+}
 
-const BUFFERS: usize = 2;
-
-enum Message {
-    Batch(Batch),
+enum Current {
+    Batch(Vec<Array>),
     EndOfEpoch,
     Failed(Error),
 }
 
-/// Gives a place the batches of a dataset, an epoch at a time.
+/// Gives a place the batches of some data, an epoch at a time.
 pub struct Reader {
-    dataset: Arc<dyn Dataset>,
-    filled: Receiver<Message>,
-    empty: Sender<Batch>,
-    current: Option<Message>,
-    /// Dropped after the channels, whose closing is what ends the thread.
-    _thread: Joined,
+    fields: Vec<Field>,
+    batches: Option<usize>,
+    workers: Vec<Worker>,
+    /// The present epoch. Workers skip the orders of earlier ones.
+    epoch: Arc<AtomicU64>,
+    /// The batches of this epoch that have been taken.
+    taken: usize,
+    current: Option<Current>,
+    spare: Vec<Vec<Array>>,
+    /// The epoch and number of the next batch to order.
+    next: (u64, usize),
+    /// The worker of each order that is still out, oldest first.
+    out: VecDeque<usize>,
 }
 
-struct Joined(Option<JoinHandle<()>>);
-
-impl Drop for Joined {
+impl Drop for Reader {
     fn drop(&mut self) {
-        // The thread catches its panics and sends them as errors, so there is nothing to learn here.
-        let _ = self.0.take().map(JoinHandle::join);
+        self.epoch.store(u64::MAX, Ordering::Relaxed);
+        self.workers.iter_mut().for_each(Worker::stop);
     }
 }
 
 impl Reader {
-    /// Starts reading the first epoch. `name` is that of the thread, and of its track in the trace.
+    /// Starts reading. `name` is that of the threads, and of their tracks in the trace.
     pub fn start(
         name: &str,
-        dataset: Arc<dyn Dataset>,
-        batching: Batching,
+        reading: Reading,
+        sources: Vec<Box<dyn Source>>,
         recorder: Option<&Recorder>,
     ) -> Result<Self> {
-        batching.check(dataset.len())?;
-        let ((empty, refill), (deliver, filled)) = (bounded(BUFFERS), bounded(BUFFERS + 1));
-        for _ in 0..BUFFERS {
-            let batch = dataset.fields().iter().map(|field| field.zeros(batching.size.min(dataset.len())));
-            empty.send(batch.collect::<Result<Batch>>()?).expect("there is room for all buffers");
-        }
-        let tracing =
-            recorder.map(|recorder| (recorder.track(name), recorder.label(Label::new(Category::Reader, "read batch"))));
-        let source = dataset.clone();
-        let produce = move || -> Option<()> {
-            let mut order = Vec::new();
-            for epoch in 0.. {
-                for rows in batching.epoch(source.len(), epoch, &mut order) {
-                    let (mut batch, start) = (refill.recv().ok()?, Instant::now());
-                    let result = catch_unwind(AssertUnwindSafe(|| fill(&*source, rows, &mut batch)));
-                    tracing.iter().for_each(|(track, label)| track.record(*label, start));
-                    if let Err(error) = result.unwrap_or_else(|payload| Err(Error::from_panic(payload))) {
-                        return deliver.send(Message::Failed(error.context("cannot read a batch"))).ok();
-                    }
-                    deliver.send(Message::Batch(batch)).ok()?;
-                }
-                deliver.send(Message::EndOfEpoch).ok()?;
-            }
-            None
+        let Reading { fields, batches, capacity, epoch, threaded } = reading;
+        let (buffers, several) = (if threaded { capacity.max(sources.len()) + 1 } else { 1 }, sources.len() > 1);
+        let mut reader = Self {
+            fields,
+            batches,
+            workers: Vec::new(),
+            epoch: Arc::new(epoch.into()),
+            taken: 0,
+            current: None,
+            spare: vec![Vec::new(); buffers],
+            next: (epoch, 0),
+            out: VecDeque::with_capacity(buffers),
         };
-        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || _ = produce());
-        let thread = thread.map_err(|cause| error!(System, "cannot start the reader's thread: {cause}"))?;
-        Ok(Self { dataset, filled, empty, current: None, _thread: Joined(Some(thread)) })
+        for (number, source) in sources.into_iter().enumerate() {
+            let name = if several { format!("{name} {number}") } else { name.to_owned() };
+            reader.workers.push(Worker::start(
+                name,
+                source,
+                threaded.then_some(buffers),
+                reader.epoch.clone(),
+                recorder,
+            )?);
+        }
+        reader.order();
+        Ok(reader)
     }
 
-    /// A field of the present batch, which is waited for if need be; `None` at the end of the epoch.
-    pub fn field(&mut self, name: &str) -> Result<Option<&Array>> {
-        let fields = self.dataset.fields();
-        let Some(index) = fields.iter().position(|field| field.name == name) else {
-            let names: Vec<&String> = fields.iter().map(|field| &field.name).collect();
+    /// The present batch, which is waited for if need be; `None` at the end of the epoch.
+    pub fn batch(&mut self, canceller: Option<&Canceller>) -> Result<Option<&[Array]>> {
+        while self.current.is_none() {
+            self.current = self.take(canceller)?;
+        }
+        match self.current.as_ref().expect("just set") {
+            Current::Batch(batch) => Ok(Some(batch)),
+            Current::EndOfEpoch => Ok(None),
+            Current::Failed(error) => Err(error.clone()),
+        }
+    }
+
+    /// A field of the present batch.
+    pub(crate) fn field(&mut self, name: &str, canceller: &Canceller) -> Result<Option<&Array>> {
+        let Some(index) = self.fields.iter().position(|field| field.name == name) else {
+            let names: Vec<&String> = self.fields.iter().map(|field| &field.name).collect();
             return Err(error!(Invalid, "the data has no field {name:?}; it has {names:?}"));
         };
-        Ok(self.batch()?.map(|batch| &batch[index]))
+        Ok(self.batch(Some(canceller))?.map(|batch| &batch[index]))
     }
 
     /// Whether the present batch has arrived.
@@ -101,36 +128,48 @@ impl Reader {
 
     /// Hands the present batch back to be refilled, if it has been looked at.
     pub fn release(&mut self) {
-        if let Some(Message::Batch(batch)) = self.current.take_if(|message| matches!(message, Message::Batch(_))) {
-            // If the thread has ended, its error is the next message.
-            let _ = self.empty.send(batch);
+        if let Some(Current::Batch(batch)) = self.current.take_if(|current| matches!(current, Current::Batch(_))) {
+            self.spare.push(batch);
+            self.order();
         }
     }
 
     /// Skips what is left of this epoch, and goes on to the next.
-    pub fn reset(&mut self) -> Result<()> {
-        while self.batch()?.is_some() {
-            self.release();
+    pub fn reset(&mut self) {
+        let epoch = self.epoch.fetch_add(1, Ordering::Relaxed) + 1;
+        if let Some(Current::Batch(batch)) = self.current.take() {
+            self.spare.push(batch);
         }
-        self.current = None;
-        Ok(())
+        (self.taken, self.next) = (0, self.next.max((epoch, 0)));
+        self.order();
     }
 
-    fn batch(&mut self) -> Result<Option<&Batch>> {
-        match self.current.get_or_insert_with(|| self.filled.recv().expect("the thread's last message stays current")) {
-            Message::Batch(batch) => Ok(Some(batch)),
-            Message::EndOfEpoch => Ok(None),
-            Message::Failed(error) => Err(error.clone()),
+    fn order(&mut self) {
+        while let Some(batch) = self.spare.pop() {
+            let (epoch, index) = self.next;
+            self.next = if Some(index + 1) == self.batches { (epoch + 1, 0) } else { (epoch, index + 1) };
+            let worker = index % self.workers.len();
+            self.workers[worker].order(Order { epoch, index, batch });
+            self.out.push_back(worker);
         }
     }
-}
 
-fn fill(dataset: &dyn Dataset, rows: &[usize], batch: &mut Batch) -> Result<()> {
-    for (index, (field, array)) in dataset.fields().iter().zip(batch).enumerate() {
-        array.set_rows(rows.len());
-        dataset.gather(index, rows, array)?;
-        let kept = array.dtype() == field.dtype && array.shape().split_first() == Some((&rows.len(), &field.shape));
-        ensure!(kept, Invalid, "the dataset must fill the array of {:?}, not replace it by {}", field.name, array.ty());
+    /// Waits for the oldest order. `None` if that was of an earlier epoch.
+    fn take(&mut self, canceller: Option<&Canceller>) -> Result<Option<Current>> {
+        if Some(self.taken) == self.batches {
+            return Ok(Some(Current::EndOfEpoch));
+        }
+        let (Order { epoch, batch, .. }, filled) = self.workers[self.out[0]].collect(canceller)?;
+        self.out.pop_front();
+        let is_stale = epoch < self.epoch.load(Ordering::Relaxed);
+        if !is_stale && filled == Ok(true) {
+            self.taken += 1;
+            return Ok(Some(Current::Batch(batch)));
+        }
+        self.spare.push(batch);
+        if is_stale {
+            self.order();
+        }
+        Ok((!is_stale).then(|| filled.map_or_else(Current::Failed, |_| Current::EndOfEpoch)))
     }
-    Ok(())
 }

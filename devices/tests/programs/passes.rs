@@ -6,7 +6,7 @@ use insta::assert_snapshot;
 use polyreme_core::executor::{Engine, Executor};
 use polyreme_core::ir::{Builder, Dim, Program, Type, Value};
 use polyreme_core::ops::*;
-use polyreme_core::passes::{Passes, compile};
+use polyreme_core::passes::{Compiled, Passes, compile};
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Result};
 use polyreme_devices::cpu::{Cpu, Isa};
@@ -24,7 +24,9 @@ fn compiled(inputs: &[Array], build: impl FnOnce(&mut Builder, &[Value]) -> Resu
     let values: Vec<Value> = inputs.iter().enumerate().map(feed).collect();
     let y = build(&mut b, &values).unwrap();
     let inputs: Vec<Option<Array>> = inputs.iter().cloned().map(Some).collect();
-    compile(&b.finish(&[]).unwrap(), &inputs, &[y], &Cpu { isa: Isa::best() }, Passes::default()).unwrap()
+    let compiled = compile(&b.finish(&[]).unwrap(), &inputs, &[y], &[], &Cpu { isa: Isa::best() }, Passes::default());
+    let Ok(Compiled::Whole(program)) = compiled else { panic!("it does not compile") };
+    program
 }
 
 /// Two channels-first convolutions with what usually lies between, a global pool and a head.

@@ -71,7 +71,7 @@ fn sort(nodes: &mut Vec<Node>) -> Result<()> {
     Ok(())
 }
 
-fn defined(graph: &Graph) -> impl Iterator<Item = &str> {
+pub(super) fn defined(graph: &Graph) -> impl Iterator<Item = &str> {
     let given =
         graph.inputs.iter().map(|input| &input.name).chain(graph.initializers.iter().map(|tensor| &tensor.name));
     given.chain(graph.nodes.iter().flat_map(|node| &node.outputs)).map(String::as_str)

@@ -55,7 +55,7 @@ pub(super) struct Importer<'a> {
     pub network: &'a Network,
     device: &'a dyn Device,
     pub mode: Mode<'a>,
-    random_key: Value,
+    pub random_key: Cell<Value>,
     next_stream: Cell<u64>,
     known: RefCell<HashMap<Value, Array>>,
     /// Whether the values of the inputs are among the known ones.
@@ -74,7 +74,7 @@ impl<'a> Importer<'a> {
             network,
             device,
             mode,
-            random_key: random.0,
+            random_key: random.0.into(),
             next_stream: random.1.into(),
             known: RefCell::default(),
             knows_inputs: false,
@@ -121,7 +121,7 @@ impl<'a> Importer<'a> {
     }
 
     pub fn random(&self) -> (Value, u64) {
-        (self.random_key, self.next_stream.replace(self.next_stream.get() + 1))
+        (self.random_key.get(), self.next_stream.replace(self.next_stream.get() + 1))
     }
 
     /// The elements of a value that follows from constants and shapes alone, or with `inputs` from known inputs too.

@@ -41,7 +41,7 @@ pub struct Port {
 }
 
 impl Port {
-    fn new(info: &ValueInfo) -> Self {
+    pub(super) fn new(info: &ValueInfo) -> Self {
         let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
         let axis = |axis: &super::proto::Dimension| match axis.size.map(usize::try_from) {
             Some(Ok(size)) => Axis::Fixed(size),

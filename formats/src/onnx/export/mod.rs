@@ -3,6 +3,7 @@
 //! A transpose is written only when something needs its result, so those around convolutions and pools cancel against
 //! the ones that bring them to ONNX's channels-first layout.
 
+mod control;
 mod ops;
 
 use std::collections::{HashMap, HashSet};
@@ -40,9 +41,8 @@ pub fn export(
     };
     exporter.block(program.main())?;
     for &result in &program.main().results {
-        let (source, name) = (exporter.name(result), exporter.fresh("output"));
-        exporter.graph.nodes.push(Node::new("Identity", vec![source], vec![name.clone()], Vec::new()));
-        exporter.graph.outputs.push(info(&name, program.ty(result)));
+        let output = exporter.result(result, "output");
+        exporter.graph.outputs.push(output);
     }
     let model = Model {
         ir_version: 9,
@@ -85,6 +85,9 @@ impl Exporter<'_> {
                 Operation::Input(index) => Ok(self.input(block, *index, node.outputs[0])),
                 Operation::Constant(array) => Ok(self.constant(array)),
                 Operation::Load(id) => self.variable(&self.program.variable(*id).name),
+                Operation::Cond | Operation::While if !node.outputs.is_empty() => {
+                    self.control(node).and(Ok(String::new()))
+                }
                 Operation::Compute(_) => self.op(node).and(Ok(String::new())),
                 _ => Err(error!(Invalid, "ONNX has nothing like it; save the weights as .safetensors")),
             };
@@ -107,6 +110,20 @@ impl Exporter<'_> {
             users.next().flatten().filter(|to| users.next().is_none() && !(ty.dtype == DType::U8 && to.is_float()));
         self.graph.inputs.push(info(name, &Type::new(converted.unwrap_or(ty.dtype), ty.shape.clone())));
         name.clone()
+    }
+
+    /// Gives a value a name of its own, as an output of a graph needs.
+    fn result(&mut self, value: Value, stem: &str) -> ValueInfo {
+        let (source, name) = (self.name(value), self.fresh(stem));
+        self.graph.nodes.push(Node::new("Identity", vec![source], vec![name.clone()], Vec::new()));
+        info(&name, self.program.ty(value))
+    }
+
+    /// Names all outputs of a node.
+    fn outputs(&mut self, node: &ir::Node) -> Vec<String> {
+        let names: Vec<String> = node.outputs.iter().map(|_| self.fresh("val")).collect();
+        self.values.extend(node.outputs.iter().zip(&names).map(|(&value, name)| (value, (name.clone(), None))));
+        names
     }
 
     fn variable(&mut self, name: &str) -> Result<String> {

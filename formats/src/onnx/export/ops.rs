@@ -112,8 +112,7 @@ impl Exporter<'_> {
             );
         } else if let Some(op) = node.op::<Split>() {
             inputs.push(self.list(op.sizes.iter().map(|&size| size as i64)));
-            let outputs: Vec<String> = node.outputs.iter().map(|_| self.fresh("val")).collect();
-            self.values.extend(node.outputs.iter().zip(&outputs).map(|(&value, name)| (value, (name.clone(), None))));
+            let outputs = self.outputs(node);
             self.graph.nodes.push(Node::new("Split", inputs, outputs.clone(), vec![axis(op.axis)]));
             return Ok(outputs[0].clone());
         } else if let Some(own) = node.op::<Concat>().map(|op| op.axis).or(node.op::<Gather>().map(|op| op.axis)) {

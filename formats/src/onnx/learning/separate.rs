@@ -4,14 +4,40 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::super::check::defined;
 use super::super::proto::{Graph, Node, Tensor, ValueInfo};
 use super::names::{by_use, folded_from, is_authored, is_parameter, sounds_like_parameter};
 use super::{Wiring, is_statistic, is_weight_slot};
 
 pub(super) fn separate(graph: &mut Graph) {
+    hoist_from_subgraphs(graph);
     hoist_constants(graph);
     replace_aliases(graph, &Tensor::is_uniform);
     copy_for_each_user(graph, &Tensor::is_uniform);
+}
+
+/// Moves the floats of subgraphs to the outermost graph, where their names are free there.
+fn hoist_from_subgraphs(graph: &mut Graph) {
+    fn each(graph: &mut Graph, visit: &mut impl FnMut(&mut Graph)) {
+        for inner in graph
+            .nodes
+            .iter_mut()
+            .flat_map(|node| &mut node.attributes)
+            .filter_map(|attribute| attribute.graph.as_mut())
+        {
+            visit(inner);
+            each(inner, visit);
+        }
+    }
+    let (mut counts, mut hoisted) = (HashMap::<String, usize>::new(), Vec::new());
+    let mut count =
+        |graph: &mut Graph| defined(graph).for_each(|name| *counts.entry(name.to_owned()).or_default() += 1);
+    count(graph);
+    each(graph, &mut count);
+    each(graph, &mut |inner| {
+        hoisted.extend(inner.initializers.extract_if(.., |tensor| tensor.is_float() && counts[&tensor.name] == 1))
+    });
+    graph.initializers.extend(hoisted);
 }
 
 /// Some exporters write every weight as a `Constant` node. Where others use one, it is for what must not learn: only

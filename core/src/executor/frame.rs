@@ -1,0 +1,183 @@
+//! Runs planned instructions on one worker, from start to end.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use polyreme_profiler::Track;
+
+use super::{Canceller, Workers};
+use crate::device::{Launch, Operand};
+use crate::plan::{Action, Instruction, Routine};
+use crate::{Result, error};
+
+thread_local! {
+    /// The states of the loops that are being rewound, innermost last. It keeps its room from run to run.
+    static TAPE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What one worker needs to run instructions.
+pub(super) struct Frame<'a> {
+    pub bases: &'a [AtomicPtr<u8>],
+    pub workers: Workers<'a>,
+    pub track: Option<&'a Track>,
+    pub canceller: &'a Canceller,
+}
+
+impl Frame<'_> {
+    pub fn run(&self, routine: &Routine, instructions: Range<usize>) -> Result<()> {
+        routine.instructions[instructions].iter().try_for_each(|instruction| self.step(instruction))
+    }
+
+    #[inline(always)]
+    pub fn step(&self, instruction: &Instruction) -> Result<()> {
+        let Instruction { action, inputs, outputs, scratch } = instruction;
+        match action {
+            Action::Kernel(kernel) => {
+                // SAFETY: the bases are bound for this run, and the plan's edges keep all other tasks that touch these
+                // operands from running now.
+                let launch = unsafe { Launch::new(inputs, outputs, *scratch, self.bases, self.workers) };
+                return kernel.run(&launch, self.track);
+            }
+            Action::Copy => self.copy(inputs, outputs),
+            Action::Cond(branches) => {
+                let branch = self.choose(branches, instruction);
+                self.call(branch)?;
+                self.copy(&branch.results, outputs);
+            }
+            Action::While(blocks) => {
+                self.begin_loop(&blocks[..], instruction);
+                self.repeat(&blocks[..], outputs, scratch, || Ok(()))?;
+            }
+            Action::Rewind(blocks) => return self.rewind(blocks, instruction),
+            Action::Go(_) | Action::Communicate(..) => unreachable!("a plan that has these runs as fibers"),
+        }
+        Ok(())
+    }
+
+    fn call(&self, routine: &Routine) -> Result<()> {
+        self.run(routine, 0..routine.instructions.len())
+    }
+
+    /// The branch to take, made ready to run.
+    pub fn choose<'r>(
+        &self,
+        branches: &'r [Routine; 2],
+        Instruction { inputs, scratch, .. }: &Instruction,
+    ) -> &'r Routine {
+        let branch = &branches[usize::from(!self.is_true(&inputs[0]))];
+        self.bind(branch, scratch, &inputs[1..]);
+        branch
+    }
+
+    /// A loop's state lives in its outputs, and so does what a rewind carries, which comes last.
+    pub fn begin_loop(&self, blocks: &[Routine], Instruction { inputs, outputs, scratch, .. }: &Instruction) {
+        let (state, carried) = outputs.split_at(blocks[1].results.len());
+        let (captured, first) = inputs[state.len()..].split_at(inputs.len() - outputs.len());
+        self.copy(inputs, state);
+        self.copy(first, carried);
+        blocks.iter().for_each(|block| self.bind(block, scratch, state.iter().chain(captured).chain(carried)));
+    }
+
+    fn repeat(
+        &self,
+        blocks: &[Routine],
+        state: &[Operand],
+        scratch: &Operand,
+        mut before_trip: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            self.call(&blocks[0])?;
+            if !self.is_true(&blocks[0].results[0]) {
+                return Ok(());
+            }
+            before_trip()?;
+            self.call(&blocks[1])?;
+            self.end_trip(&blocks[1], state, scratch)?;
+        }
+    }
+
+    /// Makes a block's results the new `state`. They pass through scratch if they may be parts of that very state.
+    pub fn end_trip(&self, block: &Routine, state: &[Operand], scratch: &Operand) -> Result<()> {
+        if block.gives_arguments {
+            let staged = || {
+                state.iter().scan(scratch.offset + scratch.bytes, |offset, state| {
+                    *offset -= state.bytes;
+                    Some(Operand { base: scratch.base, offset: *offset, bytes: state.bytes })
+                })
+            };
+            block.results.iter().zip(staged()).for_each(|(result, staged)| self.copy_one(result, &staged));
+            staged().zip(state).for_each(|(staged, state)| self.copy_one(&staged, state));
+        } else {
+            self.copy(&block.results, state);
+        }
+        self.canceller.check()
+    }
+
+    fn rewind(&self, blocks: &[Routine; 3], instruction: &Instruction) -> Result<()> {
+        let Instruction { outputs, scratch, .. } = instruction;
+        let ((state, carried), bottom, mut trips) =
+            (outputs.split_at(blocks[1].results.len()), TAPE.with_borrow(Vec::len), 0u64);
+        self.begin_loop(blocks, instruction);
+        let push = |tape: &mut Vec<u8>, part: &Operand| {
+            tape.try_reserve(part.bytes)
+                .map_err(|_| error!(System, "a loop's gradient keeps the state of each trip, and memory is full"))?;
+            tape.extend_from_slice(self.read(part));
+            Ok(())
+        };
+        let forward = self.repeat(blocks, state, scratch, || {
+            trips += 1;
+            TAPE.with_borrow_mut(|tape| state.iter().try_for_each(|part| push(tape, part)))
+        });
+        let result = forward.and_then(|()| {
+            (0..trips).try_for_each(|_| {
+                TAPE.with_borrow_mut(|tape| {
+                    for part in state.iter().rev() {
+                        let start = tape.len() - part.bytes;
+                        self.write(part, &tape[start..]);
+                        tape.truncate(start);
+                    }
+                });
+                self.call(&blocks[2])?;
+                self.end_trip(&blocks[2], carried, scratch)
+            })
+        });
+        TAPE.with_borrow_mut(|tape| tape.truncate(bottom));
+        result
+    }
+
+    fn bind<'o>(&self, routine: &Routine, arena: &Operand, arguments: impl IntoIterator<Item = &'o Operand>) {
+        self.bases[routine.arena].store(arena.address(self.bases), Relaxed);
+        for (&base, argument) in routine.arguments.iter().zip(arguments) {
+            self.bases[base].store(argument.address(self.bases), Relaxed);
+        }
+    }
+
+    pub fn is_true(&self, predicate: &Operand) -> bool {
+        self.read(predicate)[0] != 0
+    }
+
+    /// An operand of the running instruction, or a result of its block.
+    pub fn read(&self, operand: &Operand) -> &[u8] {
+        // SAFETY: the running instruction may read it, and is done with the slice before it writes.
+        unsafe { std::slice::from_raw_parts(operand.address(self.bases), operand.bytes) }
+    }
+
+    /// Writes an output of the running instruction. No bytes stand for zeros.
+    pub fn write(&self, operand: &Operand, bytes: &[u8]) {
+        // SAFETY: the running instruction alone uses its outputs.
+        let output = unsafe { std::slice::from_raw_parts_mut(operand.address(self.bases), operand.bytes) };
+        if bytes.is_empty() { output.fill(0) } else { output.copy_from_slice(bytes) }
+    }
+
+    pub fn copy(&self, from: &[Operand], to: &[Operand]) {
+        from.iter().zip(to).for_each(|(from, to)| self.copy_one(from, to));
+    }
+
+    fn copy_one(&self, from: &Operand, to: &Operand) {
+        assert_eq!(from.bytes, to.bytes);
+        // SAFETY: the running instruction may read the one and write the other.
+        unsafe { to.address(self.bases).copy_from(from.address(self.bases), to.bytes) };
+    }
+}

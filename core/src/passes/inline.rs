@@ -1,0 +1,90 @@
+//! Copies a block's nodes into the open block, and turns the loads and stores of control flow into plain values.
+//!
+//! The backward pass runs a block again, so the block must neither write nor see a variable that has changed since.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::rewrite;
+use crate::Result;
+use crate::ir::{Block, Builder, Effect, Node, Operation, Program, Value, VariableId};
+use crate::ops::Identity;
+
+/// What each variable holds at this point.
+type Contents = BTreeMap<VariableId, Value>;
+
+/// Adds the nodes of a block that has no effects, and gives its results.
+pub(crate) fn inline(b: &mut Builder, block: &Block, arguments: &[Value]) -> Result<Vec<Value>> {
+    copy(b, block, arguments, &mut Contents::new())
+}
+
+/// Makes each `cond` and `while` load its variables before it, pass them through, and store them after it.
+pub(super) fn purify(program: &Program) -> Result<Program> {
+    rewrite(program, |b, node, inputs| {
+        if node.blocks.is_empty() || node.effects().is_empty() || node.communicates() || writes_in_condition(node) {
+            return Ok(None);
+        }
+        let used: BTreeSet<VariableId> = node.effects().into_iter().map(Effect::variable).collect();
+        let mut contents = used.into_iter().map(|id| Ok((id, b.load(id)?))).collect::<Result<Contents>>()?;
+        let outputs = copy_node(b, node, inputs, &mut contents)?;
+        written(node).into_iter().try_for_each(|id| b.store(id, contents[&id]))?;
+        Ok(Some(outputs))
+    })
+}
+
+fn written(node: &Node) -> BTreeSet<VariableId> {
+    node.effects().into_iter().filter(|effect| matches!(effect, Effect::Write(_))).map(Effect::variable).collect()
+}
+
+/// A loop's condition has no results through which a write could pass.
+fn writes_in_condition(node: &Node) -> bool {
+    let own = matches!(node.operation, Operation::While)
+        && node.blocks[0].nodes.iter().any(|inner| !written(inner).is_empty());
+    own || node.blocks.iter().flat_map(|block| &block.nodes).any(writes_in_condition)
+}
+
+fn copy(b: &mut Builder, block: &Block, arguments: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
+    let mut images: HashMap<Value, Value> = block.arguments.iter().copied().zip(arguments.iter().copied()).collect();
+    for node in &block.nodes {
+        let inputs: Vec<Value> = node.inputs.iter().map(|input| images[input]).collect();
+        images.extend(node.outputs.iter().copied().zip(copy_node(b, node, &inputs, contents)?));
+    }
+    Ok(block.results.iter().map(|result| images[result]).collect())
+}
+
+fn copy_node(b: &mut Builder, node: &Node, inputs: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
+    b.origin = node.origin.clone();
+    let (written, count) = (written(node), node.outputs.len());
+    // A block's results, and then what it leaves in the written variables, given what they held before.
+    let through = |b: &mut Builder, block: &Block, arguments: &[Value], before: &[Value]| {
+        let mut inner = contents.clone();
+        inner.extend(written.iter().copied().zip(before.iter().copied()));
+        let results = copy(b, block, arguments, &mut inner)?;
+        b.origin = node.origin.clone();
+        Ok(results.into_iter().chain(written.iter().map(|id| inner[id])).collect::<Vec<_>>())
+    };
+    let mut outputs = match (&node.operation, &node.blocks[..]) {
+        // As outside control flow, no gradient passes through a variable.
+        (Operation::Load(id), _) => return b.apply_all(Identity { differentiable: false }, &[contents[id]]),
+        (Operation::Store(_), _) => inputs.to_vec(),
+        (Operation::Cond, [on_true, on_false]) => {
+            b.cond(inputs[0], |b| through(b, on_true, &inputs[1..], &[]), |b| through(b, on_false, &inputs[1..], &[]))?
+        }
+        (Operation::While, [condition, body]) => {
+            let initial: Vec<Value> =
+                inputs[..count].iter().copied().chain(written.iter().map(|id| contents[id])).collect();
+            let trip = |b: &mut Builder, block, state: &[Value]| {
+                through(b, block, &[&state[..count], &inputs[count..]].concat(), &state[count..])
+            };
+            b.while_loop(&initial, |b, state| Ok(trip(b, condition, state)?[0]), |b, state| trip(b, body, state))?
+        }
+        (operation, blocks) => {
+            let blocks = blocks
+                .iter()
+                .map(|block| b.nest(inputs, |b, arguments| inline(b, block, arguments)))
+                .collect::<Result<_>>()?;
+            b.add(operation.clone(), inputs, blocks)?.into_vec()
+        }
+    };
+    contents.extend(written.iter().copied().zip(outputs.split_off(count)));
+    Ok(outputs)
+}

@@ -1,0 +1,229 @@
+//! Turns datasets and generators into batches. A batch follows from the seed, its epoch and its number alone.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::{Batching, Dataset, Field};
+use crate::ir::Type;
+use crate::random::{Draws, Key};
+use crate::{Array, Error, Result, ensure};
+
+/// Fills batches on demand.
+pub trait Source: Send {
+    /// Makes `batch` the batch `index` of `epoch`, or says that there is none. It holds what an earlier call left.
+    fn fill(&mut self, epoch: u64, index: usize, batch: &mut Vec<Array>) -> Result<bool>;
+
+    /// What makes a call of [`Self::fill`] on another thread give up.
+    fn interrupter(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        None
+    }
+}
+
+/// What a generator yields. A sample, and a batch, has an array for each field.
+pub enum Piece {
+    /// One sample, to be batched with the next.
+    Sample(Vec<Array>),
+    /// The samples of one batch.
+    List(Vec<Vec<Array>>),
+    /// One batch.
+    Batch(Vec<Array>),
+}
+
+type Pieces = Box<dyn Iterator<Item = Result<Piece>> + Send>;
+
+/// Starts an epoch of the given number.
+pub type Generator = dyn Fn(u64) -> Pieces + Send + Sync;
+
+/// Changes one sample in place.
+pub type Augment = dyn Fn(&mut [Array], &mut Draws) -> Result<()> + Send + Sync;
+
+/// Where samples come from.
+#[derive(Clone)]
+pub enum Samples {
+    /// Any can be fetched by its number.
+    Indexed(Arc<dyn Dataset>),
+    /// They come in order.
+    Generated(Vec<Field>, Arc<Generator>),
+}
+
+impl Samples {
+    /// The parts of each.
+    pub fn fields(&self) -> &[Field] {
+        match self {
+            Self::Indexed(dataset) => dataset.fields(),
+            Self::Generated(fields, _) => fields,
+        }
+    }
+
+    /// A source of their batches.
+    pub fn source(&self, batching: Batching, augment: &[Arc<Augment>]) -> Box<dyn Source> {
+        Box::new(Assembler {
+            samples: self.clone(),
+            batching,
+            augment: augment.to_vec(),
+            epoch: None,
+            order: Vec::new(),
+            pieces: None,
+            yielded: 0,
+            sample: Vec::new(),
+        })
+    }
+}
+
+/// Gives `batch` an array of `rows` rows for each field, in the memory that it has if that is enough.
+pub fn resize(batch: &mut Vec<Array>, fields: &[Field], rows: usize) -> Result<()> {
+    if batch.len() != fields.len() || !batch.iter_mut().all(|array| array.set_rows(rows)) {
+        *batch = fields.iter().map(|field| field.zeros(rows)).collect::<Result<_>>()?;
+    }
+    Ok(())
+}
+
+/// Runs a user's code, whose panic is an error like any other.
+fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| Err(Error::from_panic(payload)))
+}
+
+fn at_sample(sample: usize) -> impl Fn(Error) -> Error {
+    move |error| error.context(format!("cannot read sample {sample} (counted from 0)"))
+}
+
+/// Refuses arrays that are not one for each field, with `rows` before its shape.
+fn check(arrays: &[Array], fields: &[Field], rows: Option<usize>) -> Result<()> {
+    ensure!(
+        arrays.len() == fields.len(),
+        Data,
+        "it has {} arrays, but the data has {} fields",
+        arrays.len(),
+        fields.len()
+    );
+    for (array, Field { name, dtype, shape }) in arrays.iter().zip(fields) {
+        let sizes = || rows.iter().chain(shape);
+        ensure!(
+            array.dtype() == *dtype && sizes().eq(array.shape()),
+            Data,
+            "its {name:?} must be {}, not {}",
+            Type::fixed(*dtype, &sizes().copied().collect::<Vec<_>>()),
+            array.ty()
+        );
+    }
+    Ok(())
+}
+
+fn set_row(batch: &mut [Array], row: usize, sample: &[Array]) -> Result<()> {
+    batch.iter_mut().zip(sample).try_for_each(|(array, part)| {
+        array.write_bytes(|bytes| bytes[row * part.bytes().len()..][..part.bytes().len()].copy_from_slice(part.bytes()))
+    })
+}
+
+struct Assembler {
+    samples: Samples,
+    batching: Batching,
+    augment: Vec<Arc<Augment>>,
+    /// The epoch that `order` or `pieces` is of.
+    epoch: Option<u64>,
+    order: Vec<usize>,
+    pieces: Option<Pieces>,
+    /// The samples that `pieces` has yielded.
+    yielded: usize,
+    sample: Vec<Array>,
+}
+
+impl Source for Assembler {
+    fn fill(&mut self, epoch: u64, index: usize, batch: &mut Vec<Array>) -> Result<bool> {
+        let (is_new, size) = (self.epoch.replace(epoch) != Some(epoch), self.batching.size);
+        let first = match &self.samples {
+            Samples::Indexed(dataset) => {
+                if is_new {
+                    self.batching.order(dataset.len(), epoch, &mut self.order);
+                }
+                let Some(rows) = self.order.chunks(size).nth(index) else { return Ok(false) };
+                gather(&**dataset, rows, batch).map_err(|error| {
+                    batch.clear();
+                    blame(&**dataset, rows, error)
+                })?;
+                index * size
+            }
+            Samples::Generated(_, start) => {
+                if is_new {
+                    (self.pieces, self.yielded) = (None, 0);
+                    self.pieces = Some(guarded(|| Ok(Box::new(start(epoch).fuse()) as Pieces)).map_err(at_sample(0))?);
+                }
+                let (first, filled) = (self.yielded, self.generate(batch));
+                if filled != Ok(true) {
+                    self.pieces = None;
+                    return filled;
+                }
+                first
+            }
+        };
+        let rows = if self.augment.is_empty() { 0 } else { batch[0].shape()[0] };
+        for row in 0..rows {
+            let number = self.order.get(first + row).copied().unwrap_or(first + row);
+            self.change(epoch, number, row, batch).map_err(at_sample(number))?;
+        }
+        Ok(true)
+    }
+}
+
+fn gather(dataset: &dyn Dataset, rows: &[usize], batch: &mut Vec<Array>) -> Result<()> {
+    resize(batch, dataset.fields(), rows.len())?;
+    guarded(|| batch.iter_mut().enumerate().try_for_each(|(field, array)| dataset.gather(field, rows, array)))?;
+    check(batch, dataset.fields(), Some(rows.len()))
+}
+
+/// Finds the sample that a batch has failed on, by reading each alone.
+fn blame(dataset: &dyn Dataset, rows: &[usize], error: Error) -> Error {
+    let alone = rows.iter().find_map(|&row| gather(dataset, &[row], &mut Vec::new()).map_err(at_sample(row)).err());
+    alone.unwrap_or_else(|| error.context(format!("cannot read the batch that starts with sample {}", rows[0])))
+}
+
+impl Assembler {
+    fn generate(&mut self, batch: &mut Vec<Array>) -> Result<bool> {
+        let (fields, Some(pieces)) = (self.samples.fields(), self.pieces.as_mut()) else { return Ok(false) };
+        let mut samples = Vec::new();
+        while samples.len() < self.batching.size {
+            let at = at_sample(self.yielded + samples.len());
+            match guarded(|| pieces.next().transpose()).map_err(&at)? {
+                Some(Piece::Sample(sample)) => samples.push(sample),
+                Some(Piece::List(list)) if list.is_empty() => {}
+                Some(Piece::List(list)) => {
+                    samples = list;
+                    break;
+                }
+                Some(Piece::Batch(whole)) => {
+                    let rows = whole.first().and_then(|array| array.shape().first().copied()).unwrap_or(0);
+                    check(&whole, fields, Some(rows)).map_err(at)?;
+                    (*batch, self.yielded) = (whole, self.yielded + rows);
+                    return Ok(true);
+                }
+                None if samples.is_empty() || self.batching.drop_last => return Ok(false),
+                None => break,
+            }
+        }
+        resize(batch, fields, samples.len())?;
+        for (row, sample) in samples.iter().enumerate() {
+            check(sample, fields, None).map_err(at_sample(self.yielded))?;
+            set_row(batch, row, sample)?;
+            self.yielded += 1;
+        }
+        Ok(true)
+    }
+
+    /// Augments one row of a batch, which is the sample `number`.
+    fn change(&mut self, epoch: u64, number: usize, row: usize, batch: &mut [Array]) -> Result<()> {
+        /// Keeps these draws apart from the others of the same seed.
+        const AUGMENTING: u64 = u64::MAX - 1;
+        let (fields, mut sample) = (self.samples.fields(), std::mem::take(&mut self.sample));
+        if sample.is_empty() {
+            sample = fields.iter().map(|field| Array::zeros(field.dtype, &field.shape)).collect::<Result<_>>()?;
+        }
+        for (part, array) in sample.iter_mut().zip(&*batch) {
+            part.write_bytes(|bytes| bytes.copy_from_slice(&array.bytes()[row * bytes.len()..][..bytes.len()]))?;
+        }
+        let mut draws = Draws::new(Key::new(self.batching.seed).child(AUGMENTING).child(epoch).child(number as u64));
+        guarded(|| self.augment.iter().try_for_each(|augment| augment(&mut sample, &mut draws)))?;
+        check(&sample, fields, None)?;
+        self.sample = sample;
+        set_row(batch, row, &self.sample)
+    }
+}

@@ -1,0 +1,104 @@
+//! One source, on a thread of its own or on the consumer's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use polyreme_profiler::{Category, Label, Recorder};
+
+use super::Source;
+use crate::executor::Canceller;
+use crate::{Array, Result, error};
+
+pub(super) struct Order {
+    pub epoch: u64,
+    pub index: usize,
+    pub batch: Vec<Array>,
+}
+
+/// An order, and whether there was such a batch.
+type Delivery = (Order, Result<bool>);
+
+pub(super) enum Worker {
+    Inline {
+        fill: Box<dyn FnMut(Order) -> Delivery + Send>,
+        order: Option<Order>,
+    },
+    Thread {
+        orders: Option<Sender<Order>>,
+        deliveries: Receiver<Delivery>,
+        interrupt: Option<Box<dyn FnOnce() + Send>>,
+        thread: Option<JoinHandle<()>>,
+    },
+}
+
+impl Worker {
+    /// It gets a thread if it is told how many `buffers` may be with it.
+    pub fn start(
+        name: String,
+        mut source: Box<dyn Source>,
+        buffers: Option<usize>,
+        epoch: Arc<AtomicU64>,
+        recorder: Option<&Recorder>,
+    ) -> Result<Self> {
+        let tracing = recorder
+            .map(|recorder| (recorder.track(&name), recorder.label(Label::new(Category::Reader, "read batch"))));
+        let interrupt = source.interrupter();
+        let mut fill = move |mut order: Order| {
+            if order.epoch < epoch.load(Ordering::Relaxed) {
+                return (order, Ok(false));
+            }
+            let start = Instant::now();
+            let filled = source.fill(order.epoch, order.index, &mut order.batch);
+            tracing.iter().for_each(|(track, label)| track.record(*label, start));
+            (order, filled)
+        };
+        let Some(buffers) = buffers else { return Ok(Self::Inline { fill: Box::new(fill), order: None }) };
+        let ((orders, inbox), (outbox, deliveries)) = (bounded(buffers), bounded(buffers));
+        let thread = std::thread::Builder::new()
+            .name(name)
+            .spawn(move || _ = inbox.iter().try_for_each(|order| outbox.send(fill(order))));
+        let thread = thread.map_err(|cause| error!(System, "cannot start a reader's thread: {cause}"))?;
+        Ok(Self::Thread { orders: Some(orders), deliveries, interrupt, thread: Some(thread) })
+    }
+
+    pub fn order(&mut self, new: Order) {
+        match self {
+            Self::Inline { order, .. } => *order = Some(new),
+            Self::Thread { orders, .. } => _ = orders.as_ref().map(|orders| orders.send(new)),
+        }
+    }
+
+    pub fn collect(&mut self, canceller: Option<&Canceller>) -> Result<Delivery> {
+        match self {
+            Self::Inline { fill, order } => Ok(fill(order.take().expect("an order is out"))),
+            Self::Thread { deliveries, .. } => loop {
+                match deliveries.recv_timeout(Duration::from_millis(20)) {
+                    Ok(delivery) => return Ok(delivery),
+                    Err(waiting) if waiting.is_timeout() => canceller.map_or(Ok(()), Canceller::check)?,
+                    Err(_) => return Err(error!(Panic, "a reader's thread has ended")),
+                }
+            },
+        }
+    }
+
+    /// Lets its thread end, without waiting for that.
+    pub fn stop(&mut self) {
+        if let Self::Thread { orders, interrupt, .. } = self {
+            *orders = None;
+            interrupt.take().into_iter().for_each(|interrupt| interrupt());
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop();
+        if let Self::Thread { thread, .. } = self {
+            // Sources catch their panics and deliver them as errors, so there is nothing to learn here.
+            let _ = thread.take().map(JoinHandle::join);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! One function, run eagerly and as a program.
+
+use polyreme::{Array, DType, Executor, Graph, Layout, Result, Tensor, to_static};
+
+#[to_static]
+fn triangle(mut x: Tensor) -> Result<Tensor> {
+    let mut i = x.clone();
+    while x < 10 {
+        i = (i + &x)?;
+        x = (x + 1)?;
+    }
+    Ok(i)
+}
+
+fn main() -> Result<()> {
+    let eager = triangle(Tensor::scalar(0i32))?.to_array()?;
+
+    let graph = Graph::new();
+    let traced = triangle(graph.input("x", DType::I32, &[])?)?;
+    let program = graph.finish()?;
+    for layout in [Layout::new(), Layout::new().sequential(true)] {
+        let mut executor = Executor::new(&layout)?;
+        assert_eq!(
+            executor.run(&program, &mut Default::default(), &[("x", &Array::scalar(0i32))], &[&traced])?.values()?[0],
+            eager
+        );
+    }
+    assert_eq!(eager, Array::scalar(45i32));
+    println!("{}", eager.item()?);
+    Ok(())
+}

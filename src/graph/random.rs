@@ -1,0 +1,56 @@
+//! The keys of a graph's random draws.
+
+use polyreme_core::ir::{Builder, Origin, Value};
+use polyreme_core::ops::Binary;
+
+use super::{Graph, Mode};
+use crate::tensor::Content;
+use crate::{Array, DType, Result, Tensor};
+
+/// The variable that holds the seed and the number of runs so far.
+const RUNS: &str = "polyreme.random";
+
+/// The variable that is added to that key in a loop, and counts the draws there.
+const TRIPS: &str = "polyreme.random.trips";
+
+impl Graph {
+    /// The key of the next random draws, and the first of `count` streams that nothing else draws from.
+    pub(crate) fn random(&self, count: u64) -> Result<(Tensor, u64)> {
+        let mut state = self.open();
+        state.streams += count;
+        let (first, stream, in_loop) =
+            (Array::new(&[2], &[state.settings.seed as i64, 1])?, state.streams - count, state.loops > 0);
+        let key = match (self.mode(), state.random_key) {
+            (Mode::Recording, Some(key)) => key,
+            (Mode::Recording, None) => {
+                state.given.insert(RUNS.to_owned(), first);
+                let variable = state.main.variable(RUNS, DType::I64, &[2])?;
+                let key = state.main.outermost(|b| b.load(variable))?;
+                *state.random_key.insert(key)
+            }
+            (Mode::Eager, _) => return Ok((first.into(), stream)),
+            (Mode::Bare, _) => polyreme_core::bail!(
+                Invalid,
+                "random draws need a graph's seed{}; pass the input through the constant method of a Graph::eager()",
+                state.main.origin
+            ),
+        };
+        drop(state);
+        let key = Tensor::new(self.clone(), Content::Traced(key));
+        if !in_loop {
+            return Ok((key, stream));
+        }
+        let trips = self.variable(TRIPS, Array::zeros(DType::I64, &[2])?)?;
+        let offset = (trips.load()? + Tensor::from(Array::new(&[2], &[0, 1i64 << 32])?))?;
+        trips.store(&offset)?;
+        Ok(((key + offset)?, stream))
+    }
+}
+
+/// Ends a main program with the step to the next run's key.
+pub(super) fn advance(main: &mut Builder, key: Value) -> Result<()> {
+    main.origin = Origin::default();
+    let (variable, step) = (main.variable(RUNS, DType::I64, &[2])?, main.constant(Array::new(&[2], &[0i64, 1])?));
+    let next = main.apply(Binary::Add, &[key, step])?;
+    main.store(variable, next)
+}
