@@ -5,7 +5,8 @@ use polyreme_core::ir::Value;
 
 use crate::{Array, Canceller, Layout, Outcome, Program, Result, Scope, Tensor};
 
-/// Runs programs. Each is planned when it first meets a set of input shapes; after that, a run allocates nothing.
+/// Runs programs. Each is planned when it first meets a set of input shapes; after that, a run allocates nothing,
+/// unless it has `go` blocks or channels.
 ///
 /// ```
 /// use polyreme::{Array, DType, Executor, Graph, Init, Layout};

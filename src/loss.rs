@@ -3,7 +3,7 @@
 use polyreme_core::ops::{CrossEntropy, Extent, IGNORED_LABEL};
 use polyreme_core::{bail, ensure};
 
-use crate::{DType, Dim, Result, Tensor};
+use crate::{DType, Dim, Error, Result, Tensor};
 
 /// What training makes small: a mean over the batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,7 +49,16 @@ impl Loss {
                     "cross-entropy needs a logit for each class, but the output is {}; for one logit use the bce loss",
                     output.ty()
                 );
-                let labels = fit(labels, &output.shape()[..output.rank() - 1], output)?.cast(DType::I64)?;
+                let hint = |error: Error| {
+                    Error::new(
+                        error.kind(),
+                        format!(
+                            "{error}\n  cross-entropy takes the classes on the last axis of the output, and their numbers, not one-hot rows, as labels"
+                        ),
+                    )
+                };
+                let labels =
+                    fit(labels, &output.shape()[..output.rank() - 1], output).map_err(hint)?.cast(DType::I64)?;
                 let valid = count(&labels.not_equal(IGNORED_LABEL as f64)?)?;
                 let total = output.apply(CrossEntropy, &[&labels])?.sum_all()?;
                 let mean = (total / valid.maximum(1)?.cast(output.dtype())?)?;

@@ -13,6 +13,7 @@ pub struct Summary {
     pub(crate) outputs: Vec<(String, String)>,
     pub(crate) rows: Vec<Row>,
     pub(crate) copies: Vec<String>,
+    pub(crate) lost: Vec<String>,
     pub(crate) unsupported: Vec<String>,
 }
 
@@ -38,11 +39,12 @@ impl fmt::Display for Summary {
         let ports = |ports: &[(String, String)]| {
             ports.iter().map(|(name, ty)| format!("{}  {ty}", name.escape_debug())).collect()
         };
-        let sections: [(&str, Vec<String>); 5] = [
+        let sections: [(&str, Vec<String>); 6] = [
             ("inputs", ports(&self.inputs)),
             ("outputs", ports(&self.outputs)),
             ("float tensors", self.rows.iter().map(row).collect()),
             ("copies, which learn apart unless they are tied", self.copies.clone()),
+            ("parameters that the exporter has folded, merged or removed", self.lost.clone()),
             ("unsupported", self.unsupported.clone()),
         ];
         writeln!(f, "{}", self.title)?;

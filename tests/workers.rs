@@ -176,7 +176,7 @@ fn leaving_early_leaves_nothing_behind_over_many_epochs(registry: &Registry) -> 
 fn workers_end_when_their_parent_is_killed(_: &Registry) -> Result<()> {
     let mut parent =
         Command::new(std::env::current_exe().unwrap()).arg("--be-a-parent").stdout(Stdio::piped()).spawn().unwrap();
-    BufReader::new(parent.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    BufReader::new(parent.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let workers = resources(parent.id()).3;
     assert_eq!(workers.len(), 4);
     parent.kill().and_then(|()| parent.wait()).unwrap();

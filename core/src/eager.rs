@@ -25,6 +25,9 @@ struct Cell {
     gradient: Option<Mutex<Option<Array>>>,
 }
 
+/// A tensor's place in the backward pass: the number of the call that made it, and its identity.
+type Turn = (Option<u64>, *const Cell);
+
 struct Call {
     /// Later calls have larger numbers.
     number: u64,
@@ -117,7 +120,7 @@ impl Eager {
             "only a float scalar has gradients, not {ty}; take its mean or sum"
         );
         // By the call that made the tensor, so that all uses of a tensor come before its own turn. Leaves come last.
-        let mut pending: BTreeMap<(Option<u64>, *const Cell), (Self, Option<Array>)> = BTreeMap::new();
+        let mut pending: BTreeMap<Turn, (Self, Option<Array>)> = BTreeMap::new();
         let key = |tensor: &Self| (tensor.0.history.as_ref().map(|(call, _)| call.number), Arc::as_ptr(&tensor.0));
         pending.insert(key(self), (self.clone(), Some(Array::from_f64s(ty.dtype, &[], &[1.0])?)));
         let mut found = Vec::new();

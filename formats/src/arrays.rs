@@ -22,7 +22,7 @@ impl Arrays {
         ensure!(
             equal,
             Data,
-            "each array needs one row for each sample, but {}",
+            "each array needs one row for each sample, but {}; keep other arrays, and a test set, in another file",
             lengths().collect::<Vec<_>>().join(", ")
         );
         let fields =

@@ -137,7 +137,7 @@ impl DataLoader {
             "each of {count} workers would repeat the generator's samples; use one, or a Dataset"
         );
         let source = |_| match self.workers {
-            Workers::Processes(1..) => process::spawn(&self.data, self.batching),
+            Workers::Processes(1..) => process::spawn(&self.data, self.batching, count),
             _ => Ok(self.data.source(self.batching)),
         };
         let reading = Reading {

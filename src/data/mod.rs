@@ -103,7 +103,7 @@ impl Data {
         let missing = || {
             error!(
                 Data,
-                "{self} has no {:?}; it has {:?}, so name the label among these (--label)",
+                "{self} has no {:?}; it has {:?}, so name the label among these (--label); arrays of text or objects are not read",
                 self.label,
                 self.names()
             )

@@ -64,7 +64,10 @@ impl DataOptions {
                 let data = self.name(path, table.arrays()?);
                 Data { table: Some(table), ..data }
             }
-            _ => self.name(path, text::read(path, self.window, &self.label)?),
+            _ => Data {
+                source: format!("{} (read as text)", path.display()),
+                ..self.name(path, text::read(path, self.window, &self.label)?)
+            },
         })
     }
 

@@ -2,7 +2,11 @@
 //!
 //! Orders and replies are lines of JSON on a socket, which is the worker's standard input. Batches pass through shared
 //! memory that has no name, so it goes when both have ended, however they end. A worker ends as soon as the socket does.
+//!
+//! Batches take turns in two memories, and the parent orders the next before it is asked for, so the worker need not sleep
+//! between them.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
@@ -33,14 +37,23 @@ type Greeting = (Recipe, usize, u64, bool, bool);
 /// The rows of the batch, if there is one; or whether it was a panic, and the error.
 type Reply = std::result::Result<Option<usize>, (bool, String)>;
 
-/// One end. Only the end whose turn it is touches the memory.
+/// One end. The worker touches a memory between an order and its reply, and the parent between that and the next order.
 struct Link {
     socket: BufReader<UnixStream>,
-    memory: File,
+    /// That of the next reply comes first.
+    memories: [Shared; 2],
+}
+
+struct Shared {
+    file: File,
     mapped: Option<MmapRaw>,
 }
 
 impl Link {
+    fn new(socket: UnixStream, files: [File; 2]) -> Self {
+        Self { socket: BufReader::new(socket), memories: files.map(|file| Shared { file, mapped: None }) }
+    }
+
     fn send<T: Serialize>(&mut self, message: &T) -> io::Result<()> {
         self.socket.get_mut().write_all((serde_json::to_string(message)? + "\n").as_bytes())
     }
@@ -50,7 +63,9 @@ impl Link {
         self.socket.read_line(&mut line)?;
         Ok(serde_json::from_str(&line)?)
     }
+}
 
+impl Shared {
     /// Shows `copy` each array of a batch with its place in the memory, which grows as needed.
     fn transfer(
         &mut self,
@@ -59,11 +74,10 @@ impl Link {
     ) -> Result<()> {
         let bytes = batch.iter().map(|array| array.bytes().len()).sum::<usize>().max(1);
         if self.mapped.as_ref().is_none_or(|mapped| mapped.len() < bytes) {
-            let grown =
-                self.memory.metadata().and_then(|metadata| self.memory.set_len(metadata.len().max(bytes as u64)));
+            let grown = self.file.metadata().and_then(|metadata| self.file.set_len(metadata.len().max(bytes as u64)));
             self.mapped = Some(
                 grown
-                    .and_then(|()| MmapOptions::new().map_raw(&self.memory))
+                    .and_then(|()| MmapOptions::new().map_raw(&self.file))
                     .map_err(|cause| error!(System, "cannot share {bytes} bytes with a worker: {cause}"))?,
             );
         }
@@ -86,9 +100,13 @@ struct Remote {
     batching: Batching,
     /// The samples of this epoch that have arrived.
     arrived: usize,
+    /// The number of workers, which is the distance to the batch that this one reads next.
+    stride: usize,
+    /// The epoch and number of the batches that have been ordered.
+    ordered: VecDeque<(u64, usize)>,
 }
 
-pub(super) fn spawn(data: &Data, batching: Batching) -> Result<Box<dyn Source>> {
+pub(super) fn spawn(data: &Data, batching: Batching, stride: usize) -> Result<Box<dyn Source>> {
     let Some(recipe) = data.recipe.clone() else {
         return Err(error!(
             Setting,
@@ -98,12 +116,13 @@ pub(super) fn spawn(data: &Data, batching: Batching) -> Result<Box<dyn Source>> 
     ensure!(std::env::var_os(WORKER).is_none(), Setting, "a worker process cannot start workers of its own");
     let start = || -> io::Result<Remote> {
         #[cfg(target_os = "linux")]
-        let memory = File::from(rustix::fs::memfd_create("polyreme batch", rustix::fs::MemfdFlags::CLOEXEC)?);
+        let memory = || rustix::fs::memfd_create("polyreme batch", rustix::fs::MemfdFlags::CLOEXEC).map(File::from);
         #[cfg(not(target_os = "linux"))]
-        let memory = tempfile::tempfile()?;
+        let memory = tempfile::tempfile;
+        let memories = [memory()?, memory()?];
         let ((ours, theirs), mut space) =
-            (UnixStream::pair()?, [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let (files, mut attached) = ([memory.as_fd()], SendAncillaryBuffer::new(&mut space));
+            (UnixStream::pair()?, [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+        let (files, mut attached) = (memories.each_ref().map(File::as_fd), SendAncillaryBuffer::new(&mut space));
         attached.push(SendAncillaryMessage::ScmRights(&files));
         sendmsg(&ours, &[IoSlice::new(b" ")], &mut attached, SendFlags::empty())?;
         let child = Command::new(std::env::current_exe()?)
@@ -111,9 +130,17 @@ pub(super) fn spawn(data: &Data, batching: Batching) -> Result<Box<dyn Source>> 
             .env(WORKER, "1")
             .stdin(OwnedFd::from(theirs))
             .spawn()?;
-        let link = Link { socket: BufReader::new(ours), memory: memory.try_clone()?, mapped: None };
-        let mut remote =
-            Remote { link, child, fields: data.fields().to_vec(), samples: data.samples(), batching, arrived: 0 };
+        let link = Link::new(ours, memories);
+        let mut remote = Remote {
+            link,
+            child,
+            fields: data.fields().to_vec(),
+            samples: data.samples(),
+            batching,
+            arrived: 0,
+            stride,
+            ordered: VecDeque::new(),
+        };
         let greeting: Greeting = (recipe, batching.size, batching.seed, batching.shuffle, batching.drop_last);
         remote.link.send(&greeting).map(|()| remote)
     };
@@ -121,6 +148,19 @@ pub(super) fn spawn(data: &Data, batching: Batching) -> Result<Box<dyn Source>> 
 }
 
 impl Remote {
+    /// If the worker has gone, its next reply shows that.
+    fn order(&mut self, order: (u64, usize)) {
+        self.ordered.push_back(order);
+        let _ = self.link.send(&order);
+    }
+
+    /// Takes the reply to the oldest order. Its batch is then in the second memory.
+    fn reply(&mut self) -> Result<Reply> {
+        let (epoch, index) = self.ordered.pop_front().expect("an order is out");
+        self.link.memories.reverse();
+        self.link.receive().map_err(|_| self.loss(epoch, index))
+    }
+
     fn loss(&mut self, epoch: u64, index: usize) -> Error {
         let _ = self.child.kill();
         let end = self.child.wait().map_or_else(|cause| cause.to_string(), |status| status.to_string());
@@ -141,13 +181,20 @@ impl Remote {
 impl Source for Remote {
     fn fill(&mut self, epoch: u64, index: usize, batch: &mut Vec<Array>) -> Result<bool> {
         self.arrived = if index == 0 { 0 } else { self.arrived };
-        let reply: io::Result<Reply> = self.link.send(&(epoch, index)).and_then(|()| self.link.receive());
+        while self.ordered.front().is_some_and(|&oldest| oldest != (epoch, index)) {
+            self.reply().map(drop)?;
+        }
+        while self.ordered.len() < 2 {
+            self.order((epoch, index + self.ordered.len() * self.stride));
+        }
         let failure =
             |(panicked, message)| Error::new(if panicked { ErrorKind::Panic } else { ErrorKind::Data }, message);
-        let Some(rows) = reply.map_err(|_| self.loss(epoch, index))?.map_err(failure)? else { return Ok(false) };
+        let Some(rows) = self.reply()?.map_err(failure)? else { return Ok(false) };
         self.arrived += rows;
         resize(batch, &self.fields, rows)?;
-        self.link.transfer(batch, |array, shared| array.write_bytes(|own| own.copy_from_slice(shared))).map(|()| true)
+        self.link.memories[1].transfer(batch, |array, shared| array.write_bytes(|own| own.copy_from_slice(shared)))?;
+        self.order((epoch, index + 2 * self.stride));
+        Ok(true)
     }
 
     fn interrupter(&self) -> Option<Box<dyn FnOnce() + Send>> {
@@ -178,17 +225,16 @@ fn serve(make: impl FnOnce(&Recipe) -> Result<Data>) -> io::Result<()> {
         while poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], None) == Err(rustix::io::Errno::INTR) {}
         std::process::exit(1)
     })?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut attached, RecvFlags::empty())?;
-    let memory = attached
-        .drain()
-        .find_map(|message| if let RecvAncillaryMessage::ScmRights(mut files) = message { files.next() } else { None });
-    let mut link = Link {
-        socket: BufReader::new(socket),
-        memory: memory.ok_or(io::ErrorKind::InvalidInput)?.into(),
-        mapped: None,
+    let Some(RecvAncillaryMessage::ScmRights(files)) = attached.drain().next() else {
+        return Err(io::ErrorKind::InvalidInput.into());
     };
+    let mut link = Link::new(
+        socket,
+        files.map(File::from).collect::<Vec<_>>().try_into().map_err(|_| io::ErrorKind::InvalidInput)?,
+    );
     let (recipe, size, seed, shuffle, drop_last): Greeting = link.receive()?;
     let (mut source, mut batch) =
         (make(&recipe).map(|data| data.source(Batching { size, seed, shuffle, drop_last })), Vec::new());
@@ -201,8 +247,9 @@ fn serve(make: impl FnOnce(&Recipe) -> Result<Data>) -> io::Result<()> {
             Ok(())
         };
         let rows = filled.and_then(|filled| {
-            filled.then(|| link.transfer(&mut batch, share).map(|()| batch[0].shape()[0])).transpose()
+            filled.then(|| link.memories[0].transfer(&mut batch, share).map(|()| batch[0].shape()[0])).transpose()
         });
+        link.memories.reverse();
         link.send::<Reply>(&rows.map_err(|error| (error.kind() == ErrorKind::Panic, error.to_string())))?;
     }
 }

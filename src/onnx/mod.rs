@@ -175,6 +175,9 @@ impl Model for Onnx {
         let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
         let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
         self.warn_of_ties(batch, &learning);
+        if let (true, lost @ [first, ..]) = (training, &self.trainable.lost()[..]) {
+            graph.warn(format!("{} of the model's parameters, such as {first:?}, are no weights of their own in the file, and do not learn as in PyTorch; export with optimize=False to keep them", lost.len()));
+        }
 
         let (key, stream) =
             if training { graph.random(Imported::STREAMS)? } else { (Array::new(&[2], &[0i64; 2])?.into(), 0) };

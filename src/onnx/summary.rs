@@ -39,6 +39,7 @@ impl Onnx {
             outputs: ports(network.outputs()),
             rows: rows.collect(),
             copies: copies.collect(),
+            lost: self.trainable.lost().into_iter().map(|name| name.escape_debug().to_string()).collect(),
             unsupported: network.unsupported(),
         })
     }

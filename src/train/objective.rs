@@ -34,6 +34,12 @@ impl Objective {
             }
         };
         drop(section);
+        if graph.is_training()
+            && batch.sizes.contains(&1)
+            && graph.declared().iter().any(|weight| weight.role == Role::Statistic)
+        {
+            graph.warn("a batch has one sample, in which batch norm may see no variance; choose another --batch-size, or --drop-last".to_owned());
+        }
         Ok(Self { graph, output, terms, samples })
     }
 
@@ -77,6 +83,13 @@ impl Objective {
 }
 
 fn check_labels(loss: &Loss, data: &Data, output: &Tensor) -> Result<()> {
+    let named = data.legend().map_or(&[][..], |legend| &legend.classes);
+    ensure!(
+        named.is_empty() || *loss != Loss::Mse,
+        Data,
+        "the labels of {data} are words, such as {:?}, and the mse loss needs numbers",
+        named[0]
+    );
     let classes = if *loss == Loss::CrossEntropy { output.size(-1)? } else { 0 };
     data.scan(data.label()?, |label| {
         match loss {

@@ -120,6 +120,7 @@ fn conditions_on_plain_values_stay_plain() -> Result<()> {
             log.push(words[count - 1].to_owned());
             x = (x + 1)?;
         }
+        #[allow(clippy::needless_late_init)]
         let factor;
         if count > 2 {
             factor = 2;

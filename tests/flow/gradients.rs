@@ -68,7 +68,7 @@ fn no_nan_leaks_from_a_branch_not_taken_or_from_state_that_is_not_used() -> Resu
         let mut unused = x.clone();
         for _ in 0..trips {
             unused = (unused * &w)?.log()?;
-            w = if x.min(&[0])? > 0 { (x.sqrt()? / 0)? } else { (&w * &x)? };
+            (w, unused) = if x.min(&[0])? > 0 { ((x.sqrt()? / 0)?, x.clone()) } else { ((&w * &x)?, unused.sqrt()?) };
         }
         w + &x
     }

@@ -75,8 +75,11 @@ fn wrong_data() {
 }
 
 #[test]
-fn a_stray_label_that_widens_a_built_in_model_is_warned_of() {
+fn doubtful_data_is_warned_of_or_refused() {
     let sandbox = Sandbox::new();
+    sandbox.write("words.csv", "a,label\n1,low\n2,high\n");
+    assert!(sandbox.refusal("train --data words.csv --loss mse").contains("are words"));
+    assert!(sandbox.call("train resnet --steps 1 --batch-size 3").2.starts_with("warning: a batch has one sample"));
     sandbox.write("data.csv", "a,label\n1,0\n2,1\n3,999\n");
     assert!(sandbox.call("train --data data.csv").2.starts_with("warning: the labels go up to 999, but only 3 occur"));
 }

@@ -37,6 +37,19 @@ fn the_same_model_in_other_words_trains_alike() {
 }
 
 #[test]
+fn loops_and_branches_train_as_their_unrolled_form_does() {
+    let sandbox = sandbox();
+    let trained = |name: &str| {
+        let losses = losses(&sandbox, &format!("{name}.onnx --optimizer sgd --save saved.onnx"));
+        sandbox.run("run saved.onnx --inputs data.npz --output out.npz");
+        [losses, sandbox.array("out.npz", "y").to_f64s()].concat()
+    };
+    for name in ["loop-while", "loop-for", "loop-fixed"] {
+        assert_close(&trained(name), &trained("unrolled"), 1e-5);
+    }
+}
+
+#[test]
 fn a_batch_size_that_cannot_be_freed_still_trains_as_it_is() {
     let sandbox = sandbox();
     let [baked, plain] = ["baked-inside", "plain"]

@@ -38,6 +38,20 @@ fn layers_that_started_out_equal_can_be_untied() {
 }
 
 #[test]
+fn a_layer_that_is_called_twice_stays_one_and_a_folded_parameter_is_warned_of() {
+    let sandbox = Sandbox::with_fixtures();
+    for (exporter, learning) in [("dynamo", "6 tensors learn"), ("legacy", "tensors learn, with 3")] {
+        let summary = sandbox.run(&format!("inspect twice-{exporter}.onnx"));
+        assert!(
+            summary.contains(learning) && summary.matches("weight of LayerNormalization").count() == 4,
+            "{summary}"
+        );
+    }
+    let warnings = sandbox.call("train twice-dynamo.onnx --data twice.npz").2;
+    assert!(warnings.contains("1 of the model's parameters, such as \"t\""), "{warnings}");
+}
+
+#[test]
 fn globs_match_the_names_that_weights_had_in_pytorch() {
     let sandbox = Sandbox::with_fixtures();
     for exporter in ["dynamo", "legacy"] {

@@ -1,6 +1,6 @@
 //! The gradients of `cond` and `while`. Each runs its block again, so the forward pass keeps nothing for them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::pull_back;
 use crate::Result;
@@ -43,11 +43,39 @@ fn spread(node: &Node, first: usize, wanted: &[usize], parts: &[Value]) -> Gradi
     gradients
 }
 
-/// The numbers of the arguments that the results with a gradient are computed from.
-fn feeding(block: &Block, has_gradient: impl Fn(usize) -> bool) -> Vec<usize> {
-    let found = block
-        .ancestors((0..block.results.len()).filter(|&index| has_gradient(index)).map(|index| block.results[index]));
-    (0..block.arguments.len()).filter(|&index| found.contains(&block.arguments[index])).collect()
+/// The numbers of the arguments that the results of the numbers `wanted` are computed from.
+///
+/// It looks into nested blocks. A zero gradient for anything else could meet an infinite slope, and become NaN.
+fn feeding(block: &Block, wanted: &BTreeSet<usize>) -> BTreeSet<usize> {
+    let mut found: HashSet<Value> = wanted.iter().filter_map(|&index| block.results.get(index).copied()).collect();
+    for node in block.nodes.iter().rev() {
+        let outputs = numbers(&node.outputs, |output| found.contains(output));
+        if !outputs.is_empty() {
+            found.extend(feeding_inputs(node, outputs).into_iter().map(|index| node.inputs[index]));
+        }
+    }
+    numbers(&block.arguments, |argument| found.contains(argument))
+}
+
+/// The numbers of the inputs that a node's `outputs` are computed from.
+fn feeding_inputs(node: &Node, mut outputs: BTreeSet<usize>) -> BTreeSet<usize> {
+    match node.operation {
+        Operation::Cond => {
+            node.blocks.iter().flat_map(|block| feeding(block, &outputs)).map(|index| index + 1).collect()
+        }
+        Operation::While => loop {
+            let known = outputs.len();
+            outputs.extend(feeding(&node.blocks[1], &outputs));
+            if outputs.len() == known {
+                return outputs;
+            }
+        },
+        _ => (0..node.inputs.len()).collect(),
+    }
+}
+
+fn numbers<T>(items: &[T], holds: impl Fn(&T) -> bool) -> BTreeSet<usize> {
+    (0..items.len()).filter(|&index| holds(&items[index])).collect()
 }
 
 /// Only the branch that was taken is differentiated, so nothing of the other can turn a gradient into NaN.
@@ -58,10 +86,8 @@ pub(super) fn cond(
     active: &HashSet<Value>,
 ) -> Result<Gradients> {
     let passed = &node.inputs[1..];
-    let fed: HashSet<usize> =
-        node.blocks.iter().flat_map(|block| feeding(block, |index| gradients[index].is_some())).collect();
-    let wanted: Vec<usize> =
-        (0..passed.len()).filter(|index| fed.contains(index) && active.contains(&passed[*index])).collect();
+    let fed = feeding_inputs(node, numbers(gradients, Option::is_some)).into_iter();
+    let wanted: Vec<usize> = fed.filter(|&index| active.contains(&node.inputs[index])).map(|index| index - 1).collect();
     let branch = |b: &mut Builder, index: usize| through(b, &node.blocks[index], passed, gradients, &wanted);
     let parts = b.cond(node.inputs[0], |b| branch(b, 0), |b| branch(b, 1))?;
     Ok(spread(node, 1, &wanted, &parts))
@@ -75,20 +101,11 @@ pub(super) fn repeat(
     active: &HashSet<Value>,
 ) -> Result<Gradients> {
     let (inputs, state, body) = (&node.inputs[..], node.outputs.len(), &node.blocks[1]);
-    let mut wanted: Vec<usize> = (0..state).filter(|&index| gradients[index].is_some()).collect();
-    loop {
-        let matters = |index: &usize| {
-            if *index < state { b.dtype(inputs[*index]).is_float() } else { active.contains(&inputs[*index]) }
-        };
-        let more: Vec<usize> = feeding(body, |index| wanted.contains(&index))
-            .into_iter()
-            .filter(|index| matters(index) && !wanted.contains(index))
-            .collect();
-        if more.is_empty() {
-            break;
-        }
-        wanted.extend(more);
-    }
+    let matters = |&index: &usize| {
+        if index < state { b.dtype(inputs[index]).is_float() } else { active.contains(&inputs[index]) }
+    };
+    let wanted: Vec<usize> =
+        feeding_inputs(node, numbers(gradients, Option::is_some)).into_iter().filter(matters).collect();
     let first = |&index: &usize| or_zeros(b, gradients.get(index).copied().flatten(), inputs[index]);
     let all = [inputs, &wanted.iter().map(first).collect::<Result<Vec<_>>>()?].concat();
     let mut blocks: Vec<Block> = node

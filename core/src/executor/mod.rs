@@ -154,7 +154,8 @@ impl Executor {
 
     /// Runs what `fetch` needs of `program`, and all its writes. A feed that names a variable sets it first.
     ///
-    /// After the first run with these shapes, a run on the parallel engine allocates nothing. An error from a kernel
+    /// After the first run with these shapes, a run on the parallel engine allocates nothing but for fibers.
+    /// An error from a kernel
     /// leaves the variables as far as they had been written.
     pub fn run(
         &mut self,

@@ -1,6 +1,6 @@
 //! Layer and batch normalisation. Both see their input as rows, with the features on the last axis.
 
-use super::{Backward, Binary, Extent, Gradients, Op, Unary, expect, operands, same_float};
+use super::{Backward, Binary, Extent, Gradients, Identity, Op, Unary, expect, operands, same_float};
 use crate::ir::{Builder, Type, Value};
 use crate::{Result, ensure};
 
@@ -115,8 +115,10 @@ impl Builder {
         unbiased: bool,
     ) -> Result<[Value; 3]> {
         let batch = self.apply_all(Norm { over: Population::Column, epsilon }, &[x, scale, shift])?;
-        let spread = if unbiased { self.unbias(batch[2], x)? } else { batch[2] };
-        Ok([batch[0], self.blend(mean, batch[1], momentum)?, self.blend(variance, spread, momentum)?])
+        let detach = Identity { differentiable: false };
+        let (centre, spread) = (self.apply(detach, &[batch[1]])?, self.apply(detach, &[batch[2]])?);
+        let spread = if unbiased { self.unbias(spread, x)? } else { spread };
+        Ok([batch[0], self.blend(mean, centre, momentum)?, self.blend(variance, spread, momentum)?])
     }
 
     /// The unbiased form of `variance`, taken over all axes of `x` but the last. That of one element stays zero.

@@ -75,6 +75,11 @@ impl Worker {
         match self {
             Self::Inline { fill, order } => Ok(fill(order.take().expect("an order is out"))),
             Self::Thread { deliveries, .. } => loop {
+                // Waking a sleeper costs the worker more than a small batch does, and this thread has nothing else to do.
+                let start = Instant::now();
+                while deliveries.is_empty() && start.elapsed() < Duration::from_micros(200) {
+                    std::thread::yield_now();
+                }
                 match deliveries.recv_timeout(Duration::from_millis(20)) {
                     Ok(delivery) => return Ok(delivery),
                     Err(waiting) if waiting.is_timeout() => canceller.map_or(Ok(()), Canceller::check)?,

@@ -17,6 +17,8 @@ struct Generator {
     draws: u64,
     side: usize,
     variables: Vec<VariableId>,
+    /// Whether every op has a gradient.
+    smooth: bool,
 }
 
 impl Generator {
@@ -50,6 +52,7 @@ impl Generator {
                     let means = b.mean(x, &[self.below(2)], true)?;
                     values.push(b.apply(Binary::Sub, &[means, y])?);
                 }
+                13 if self.smooth => values.push(b.mul(x, y)?),
                 13 => {
                     let (weights, settings) = (b.load(variable)?, b.constant(Array::new(&[3], &[0.1, 1.0, 1.0])?));
                     let updated = b.apply_all(Sgd { momentum: 0.5, weight_decay: 0.0 }, &[weights, x, y, settings])?;
@@ -60,8 +63,13 @@ impl Generator {
                     let corner =
                         b.apply(Slice::run(0, 0, 1), &[x]).and_then(|row| b.reduce_all(Reduction::Sum, row))?;
                     let predicate = b.with_number(corner, Compare::Less, 0.0)?;
-                    let mut other =
-                        Self { key: self.key.child(self.draws), draws: 0, side, variables: self.variables.clone() };
+                    let mut other = Self {
+                        key: self.key.child(self.draws),
+                        draws: 0,
+                        side,
+                        variables: self.variables.clone(),
+                        smooth: self.smooth,
+                    };
                     let on_true = |b: &mut Builder| self.block(b, values.clone(), depth);
                     let results = b.cond(predicate, on_true, |b| other.block(b, values.clone(), depth))?;
                     values.extend(results);
@@ -92,31 +100,36 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn random_programs_give_the_same_bits(seed: u64, nodes in 1..70usize, side in prop::sample::select(vec![1, 3, 3, 8, 8, 40])) {
+    fn random_programs_give_the_same_bits(seed: u64, smooth: bool, nodes in 1..70usize, side in prop::sample::select(vec![1, 3, 3, 8, 8, 40])) {
         let (mut b, names) = (Builder::new(), ["a", "b", "c"]);
         let variables = names.iter().map(|name| b.variable(name, DType::F32, &[side, side]).unwrap()).collect();
-        let mut generator = Generator { key: Key::new(seed), draws: 0, side, variables };
+        let mut generator = Generator { key: Key::new(seed), draws: 0, side, variables, smooth };
         let mut values = vec![b.feed("x", Type::fixed(DType::F32, &[side, side])).unwrap()];
         generator.extend(&mut b, &mut values, nodes, 0).unwrap();
         let fetch: Vec<Value> = (0..generator.below(4)).map(|_| generator.pick(&values)).collect();
+        let sum = b.reduce_all(Reduction::Sum, values[values.len() - 1]).unwrap();
+        let with_gradient = [fetch.clone(), b.gradients(sum, &values[..usize::from(smooth)]).unwrap()].concat();
         let program = b.finish(&fetch).unwrap();
         let matrix = |index: u64| {
             let elements: Vec<f32> = (0..side * side).map(|at| Key::new(index).uniform(at as u64) - 0.5).collect();
             Array::new(&[side, side], &elements).unwrap()
         };
-        let history = |engine| {
+        let history = |engine, fetch: &[Value], kept: usize| {
             let (mut executor, mut scope, mut history) = (executor(Isa::best(), engine), Scope::new(), Vec::new());
             (0..).zip(names).for_each(|(index, name)| scope.set(name, matrix(index)));
             for step in 0..3 {
-                let outcome = executor.run(&program, &mut scope, &[("x", &matrix(10 + step))], &fetch).unwrap();
-                history.extend_from_slice(outcome.values().unwrap());
+                let outcome = executor.run(&program, &mut scope, &[("x", &matrix(10 + step))], fetch).unwrap();
+                history.extend_from_slice(&outcome.values().unwrap()[..kept]);
                 history.extend(scope.variables().map(|(_, value)| value.clone()));
             }
             history
         };
-        let expected = history(Engine::Sequential);
+        let (plain, all) = (fetch.len(), with_gradient.len());
+        let unchanged = history(Engine::Sequential, &fetch, plain) == history(Engine::Sequential, &with_gradient, plain);
+        prop_assert!(unchanged, "a gradient changes values or variables of\n{program}");
+        let expected = history(Engine::Sequential, &with_gradient, all);
         for engine in [Engine::parallel(1), eager_threads(4), Engine::Parallel { threads: 2, grain: 200 }] {
-            prop_assert!(history(engine) == expected, "{engine:?} differs on\n{program}");
+            prop_assert!(history(engine, &with_gradient, all) == expected, "{engine:?} differs on\n{program}");
         }
     }
 }

@@ -35,6 +35,11 @@ pub(super) fn line(text: &str, record: &StringRecord) -> u64 {
     position.line() + blank.filter(|&&byte| byte == b'\n').count() as u64
 }
 
+/// NumPy writes a header as a comment, and pandas makes up a name for a column that had none.
+fn column_name(cell: &str) -> &str {
+    if cell.starts_with("Unnamed: ") { "" } else { cell.strip_prefix("# ").unwrap_or(cell) }
+}
+
 fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
     ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes())
 }
@@ -49,7 +54,7 @@ impl Header {
             for (index, record) in reader(text, delimiter).records().take(SEARCHED).map_while(Result::ok).enumerate() {
                 let names = cells(&record).filter(|cell| cell.chars().any(char::is_alphabetic)).count();
                 let width = cells(&record).filter(|cell| !cell.is_empty()).count();
-                let rank = (cells(&record).any(|cell| key(cell) == label), names > 0, width);
+                let rank = (cells(&record).any(|cell| key(column_name(cell)) == label), names > 0, width);
                 if width >= 2 {
                     candidates.push((rank, delimiter, index, record));
                 }
@@ -62,7 +67,7 @@ impl Header {
                 "it has no header; the first row must name the columns, with commas, semicolons or tabs between them"
             )
         };
-        let mut names: Vec<String> = cells(&record).map(str::to_owned).collect();
+        let mut names: Vec<String> = cells(&record).map(|cell| column_name(cell).to_owned()).collect();
         names.truncate(names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
         let (line, mut seen) = (line(text, &record), HashSet::new());
         for name in names.iter().filter(|name| !name.is_empty()) {

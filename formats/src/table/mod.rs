@@ -72,8 +72,8 @@ pub fn parse(text: &str, label: &str) -> Result<Table> {
                     "column {} holds {cell:?} on line {line}, but has no name; name it or remove it",
                     column + 1
                 );
-            } else if cell.is_empty() {
-                return Err(at(error!(Data, "the cell is empty; fill it in or remove the row")));
+            } else if cell.is_empty() || ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan"].contains(&cell) {
+                return Err(at(error!(Data, "the value is missing ({cell:?}); fill it in or remove the row")));
             } else if Some(column) == header.label {
                 labels.push(cell, numbers.parse(cell, line).ok(), line);
             } else {

@@ -23,6 +23,8 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
     assert_eq!(all(&clean), ["features f32[2] [1.5, 2.0, -0.25, 1000.0, 3.0, 4.0]", "label i64[] [0.0, 1.0, 0.0]"]);
     let texts = [
         format!("\u{feff}{CLEAN}"),
+        format!("# {CLEAN}"),
+        format!("Unnamed: 0,{}", CLEAN.trim().replace('\n', "\n7,")),
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace(',', "\t"),
@@ -74,8 +76,9 @@ fn another_file_takes_the_columns_and_classes_of_the_first() -> Result<()> {
 fn what_is_wrong_or_ambiguous_is_named() {
     for (text, cause) in [
         (&b"a,label\r\n1,0\r\n\r\nten,1\r\n"[..], "line 4, column \"a\"\n  \"ten\" is not a number"),
-        (b"a,label\nNaN,0\n", "\"NaN\" is not a finite number"),
-        (b"a,b,label\n1,,0\n", "line 2, column \"b\"\n  the cell is empty"),
+        (b"a,label\ninf,0\n", "\"inf\" is not a finite number"),
+        (b"a,label\n1,cat\n2,NA\n", "missing (\"NA\")"),
+        (b"a,b,label\n1,,0\n", "line 2, column \"b\"\n  the value is missing"),
         (b"a,b,label\n1,2\n", "line 2, column \"label\""),
         (b"a,label\n1,5,0\n", "line 2 has 3 cells"),
         (b"a,label\n1,0\n2,l\n3,1\n", "line 3, \"l\", is not a number"),

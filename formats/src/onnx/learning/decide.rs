@@ -8,7 +8,7 @@ use super::super::check::free_names;
 use super::super::proto::{Graph, Node, Tensor, ValueInfo};
 use super::super::{operators, tensor};
 use super::Decision::{Constant, Statistic, Weight};
-use super::names::{by_use, folded_from, is_authored, is_parameter, last_part, sounds_like_parameter};
+use super::names::{by_use, folded_from, is_authored, is_folded, is_parameter, last_part, sounds_like_parameter};
 use super::{Decision, Float, Wiring, is_statistic, is_weight_slot};
 use crate::Stored;
 
@@ -87,7 +87,7 @@ impl<'a> Judge<'a> {
         if source.is_some_and(sounds_like_parameter) {
             return because(Weight, "made from a parameter");
         }
-        if !is_authored(name) || source.is_some() {
+        if !is_authored(name) || self.infos.get(name).is_some_and(|info| is_folded(info)) {
             return because(Constant, "anonymous operand");
         }
         if last_part(name).starts_with("running_") {

@@ -83,6 +83,16 @@ impl Trainable {
         })
     }
 
+    /// The parameters that the model's source had and that are no weights here, if the file tells and there are fewer.
+    pub fn lost(&self) -> Vec<&str> {
+        let weights: Vec<&Float> = self.floats.iter().filter(|float| float.decision == Decision::Weight).collect();
+        let mut parameters = names::parameters(self.network.graph());
+        // A merged weight may have come back under another name.
+        let fewer = weights.len() < parameters.len();
+        parameters.retain(|name| fewer && !weights.iter().any(|weight| weight.names.iter().any(|own| own == name)));
+        parameters
+    }
+
     /// The names of all that `output` is computed from.
     pub fn sources<'a>(&'a self, output: &'a str) -> HashSet<&'a str> {
         cone(self.network.graph(), &[output]).1

@@ -1,13 +1,17 @@
 //! Tells the names that authors give from those that exporters make up, and recovers the former where it can.
 
-use super::super::proto::{Node, ValueInfo, lookup};
+use super::super::proto::{Graph, Node, ValueInfo, lookup};
 
 /// Words that exporters name values after: their own, and those of the ops that were folded into the value.
-const MADE_UP: &str = "val value const constant cst tmp temp var v c t x y n node tensor scalar scalar_tensor scalar_tensor_default \
+const MADE_UP: &str = "val const constant cst tmp node tensor scalar scalar_tensor scalar_tensor_default \
     lifted_tensor const_fold_opt const_slice initializer init generated_var to_copy to clone alias detach contiguous copy \
     convert_element_type convert_element_type_default cast full ones zeros one zero arange linspace eye tril triu where masked_fill \
     expand repeat view unsafe_view reshape squeeze unsqueeze permute transpose slice select index cat concat stack \
-    add sub rsub mul div pow neg exp log sqrt rsqrt sin cos reciprocal clamp sum matmul gather eps epsilon";
+    add sub rsub mul div pow neg exp log sqrt rsqrt sin cos reciprocal clamp sum matmul gather eps epsilon \
+    eager_tmp generated_tensor";
+
+/// Words that authors use too, but without a number.
+const NUMBERED: &str = "value temp var v c t x y n";
 
 /// Whether a name looks like one that the model's author gave.
 pub(super) fn is_authored(name: &str) -> bool {
@@ -22,7 +26,9 @@ pub(super) fn is_authored(name: &str) -> bool {
         .iter()
         .any(|mark| lower.starts_with(mark))
         || ["constant", ".tmp_", "lifted_tensor"].iter().any(|mark| lower.contains(mark));
-    !stem.is_empty() && !marked && !MADE_UP.split_whitespace().any(|word| word == stem)
+    !stem.is_empty()
+        && !marked
+        && !MADE_UP.split_whitespace().chain(NUMBERED.split(' ').filter(|_| stem != lower)).any(|word| word == stem)
 }
 
 /// The last part of a dotted name.
@@ -45,11 +51,25 @@ pub(super) fn is_parameter(info: &ValueInfo) -> Option<bool> {
     lookup(&info.metadata, "pkg.torch.export.graph_signature.InputSpec.kind").map(|kind| kind == "PARAMETER")
 }
 
+const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
+
+/// Whether PyTorch's exporter has computed a tensor, which then has the name of an op.
+pub(super) fn is_folded(info: &ValueInfo) -> bool {
+    lookup(&info.metadata, FOLDED_FROM).is_some()
+}
+
+/// The parameters that the model had before PyTorch's exporter optimised it.
+pub(super) fn parameters(graph: &Graph) -> Vec<&str> {
+    let signature =
+        lookup(&graph.metadata, "pkg.torch.export.ExportedProgram.graph_signature").map_or("", String::as_str);
+    signature.lines().filter(|line| line.contains(": PARAMETER ")).flat_map(items).collect()
+}
+
 /// The one named tensor that PyTorch's exporter has computed this one from.
 pub(super) fn folded_from(info: &ValueInfo) -> Option<&str> {
-    let mut sources = items(lookup(&info.metadata, "pkg.onnxscript.optimizer.folded_from")?)
+    let mut sources = items(lookup(&info.metadata, FOLDED_FROM)?)
         .into_iter()
-        .filter(|source| is_authored(source));
+        .filter(|source| is_authored(source) && (source.contains('.') || sounds_like_parameter(source)));
     sources.next().filter(|_| sources.next().is_none())
 }
 
@@ -64,6 +84,14 @@ pub(super) fn module(node: &Node) -> Option<String> {
         parts.get(at + 1).and_then(|next| next.strip_prefix(parts[at])).is_some_and(|rest| rest.starts_with('.'))
     };
     Some((0..parts.len()).filter(|&at| !repeated(at)).map(|at| parts[at]).collect::<Vec<_>>().join("."))
+}
+
+/// Whether `other` is the same input of a later call of the same layer. The older exporter numbers such calls.
+pub(super) fn is_same_layer(first: (&Node, usize), other: (&Node, usize)) -> bool {
+    let Some((own, theirs)) = module(first.0).zip(module(other.0)) else { return false };
+    let is_later_call = other.0.name.starts_with('/')
+        && theirs.rsplit_once('_').is_some_and(|(path, call)| path == own && call.parse::<u32>().is_ok());
+    (own == theirs || is_later_call) && (&first.0.operator, first.1) == (&other.0.operator, other.1)
 }
 
 /// The name that PyTorch would have for the tensor in this input.
@@ -86,6 +114,7 @@ mod tests {
     fn each_exporters_names_are_told_from_authors() {
         let authored = [
             "position",
+            "temp",
             "0.weight",
             "W1",
             "b",
@@ -96,6 +125,8 @@ mod tests {
         ];
         let made_up = [
             "val_76",
+            "t_3",
+            "eager_tmp_0",
             "onnx::MatMul_12",
             "417",
             "mul_3",
@@ -106,6 +137,6 @@ mod tests {
             "const_fold_opt__12",
             "a.lifted_tensor_0",
         ];
-        assert_eq!((authored.map(is_authored), made_up.map(is_authored)), ([true; 8], [false; 10]));
+        assert_eq!((authored.map(is_authored), made_up.map(is_authored)), ([true; 9], [false; 12]));
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::super::check::defined;
 use super::super::proto::{Graph, Node, Tensor, ValueInfo};
-use super::names::{by_use, folded_from, is_authored, is_parameter, sounds_like_parameter};
+use super::names::{by_use, folded_from, is_authored, is_parameter, is_same_layer, sounds_like_parameter};
 use super::{Wiring, is_statistic, is_weight_slot};
 
 pub(super) fn separate(graph: &mut Graph) {
@@ -112,6 +112,7 @@ pub(super) fn copy_for_each_user(graph: &mut Graph, chosen: &dyn Fn(&Tensor) -> 
         let is_constant = !is_named && !wiring.final_users(&tensor.name).into_iter().any(is_slot);
         // The user that the tensor is named after keeps it.
         users.sort_by_key(|&user| by_use(user).as_ref() != Some(&tensor.name));
+        let mut layers: Vec<_> = users.iter().take(1).map(|&user| (user, tensor.name.clone())).collect();
         for (node, index) in users.into_iter().skip(1).filter(|_| !is_constant) {
             let Some(&at) = outermost.get(node.output(0)).filter(|&&at| std::ptr::eq(&graph.nodes[at], node)) else {
                 continue;
@@ -119,16 +120,29 @@ pub(super) fn copy_for_each_user(graph: &mut Graph, chosen: &dyn Fn(&Tensor) -> 
             // A copy is anonymous if the tensor was, unless its slot makes it a weight anyway.
             let named = is_named || is_slot((node, index));
             let numbered = (2..).map(|number| format!("{}_{number}", tensor.name));
-            let name = by_use((node, index))
-                .filter(|_| named)
-                .into_iter()
-                .chain(numbered)
-                .find(|name| taken.insert(name.clone()));
-            copies.push((at, index, Tensor { name: name.expect("there is no end of numbers"), ..tensor.clone() }));
+            // A layer that is called twice has one weight.
+            let same = layers
+                .iter()
+                .find(|(first, _)| is_slot(*first) && is_same_layer(*first, (node, index)))
+                .map(|(_, name)| name.clone());
+            let name = same.or_else(|| {
+                by_use((node, index))
+                    .filter(|_| named)
+                    .into_iter()
+                    .chain(numbered)
+                    .find(|name| taken.insert(name.clone()))
+            });
+            let name = name.expect("there is no end of numbers");
+            layers.push(((node, index), name.clone()));
+            copies.push((at, index, Tensor { name, ..tensor.clone() }));
         }
     }
+    let mut present: HashSet<String> = graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
     for (at, index, copy) in copies {
         let original = std::mem::replace(&mut graph.nodes[at].inputs[index], copy.name.clone());
+        if !present.insert(copy.name.clone()) {
+            continue;
+        }
         // What the exporter said of a buffer holds for its copies, unless a slot says otherwise.
         let info = infos.get(&original).filter(|info| is_parameter(info) == Some(false));
         graph.values.extend(
