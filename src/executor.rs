@@ -65,7 +65,8 @@ impl Executor {
             let missing = || {
                 error!(
                     Invalid,
-                    "cannot fetch {tensor:?}: it is eager or of another graph, or was made after the program was finished"
+                    "cannot fetch {tensor:?}: it is eager or of another graph, or was made after the program was \
+                     finished"
                 )
             };
             self.fetch.push(program.value(tensor).ok_or_else(missing)?);

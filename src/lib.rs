@@ -53,8 +53,8 @@ pub use polyreme_core::ir::Dim;
 pub use polyreme_core::random::Draws;
 pub use polyreme_core::reader::{Dataset, Field};
 pub use polyreme_core::{Array, DType, Element, Error, ErrorKind, Result, Scope, bf16};
-/// Makes a function's `if`, `while`, `loop` and `for` work on tensors. On eager tensors it runs as written, and on traced
-/// ones it records [`cond`] and [`while_loop`] blocks. Conditions on plain Rust values stay plain.
+/// Makes a function's `if`, `while`, `loop` and `for` work on tensors. On eager tensors it runs as written, and on
+/// traced ones it records [`cond`] and [`while_loop`] blocks. Conditions on plain Rust values stay plain.
 ///
 /// ```
 /// use polyreme::{Result, Tensor, to_static};
@@ -75,8 +75,8 @@ pub use polyreme_core::{Array, DType, Element, Error, ErrorKind, Result, Scope, 
 ///
 /// - Conditions may compare tensors, and join such comparisons with `&&`, `||` and `!`. After a traced left side, the
 ///   right side is always evaluated. A bound of a `for` range may be a tensor.
-/// - Under a condition on a tensor, only [`Carried`] variables may change. `return`, a variable's first assignment, and a
-///   `break` or `continue` that is not a plain statement of its own loop are compile errors there.
+/// - Under a condition on a tensor, only [`Carried`] variables may change. `return`, a variable's first assignment, and
+///   a `break` or `continue` that is not a plain statement of its own loop are compile errors there.
 /// - Both branches may run, so they cannot both move one value. `#[plain]` on an `if` or a loop leaves it as it is.
 /// - A traced block's Rust code runs once, when it is recorded. The macro sees assignments, `&mut`, and the standard
 ///   library's mutating methods, but not into other methods or macros.

@@ -53,7 +53,8 @@ impl Loss {
                     Error::new(
                         error.kind(),
                         format!(
-                            "{error}\n  cross-entropy takes the classes on the last axis of the output, and their numbers, not one-hot rows, as labels"
+                            "{error}\n  cross-entropy takes the classes on the last axis of the output, and their \
+                             numbers, not one-hot rows, as labels"
                         ),
                     )
                 };

@@ -147,7 +147,11 @@ fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
             let seen = classes(batch, label)?;
             let (classes, used) = (seen.len(), seen.iter().filter(|&&seen| seen).count());
             if 2 * used < classes {
-                batch.graph().warn(format!("the labels go up to {}, but only {used} occur; is that label wrong, or is this a regression (--loss mse)?", classes - 1));
+                batch.graph().warn(format!(
+                    "the labels go up to {}, but only {used} occur; is that label wrong, or is \
+                    this a regression (--loss mse)?",
+                    classes - 1
+                ));
             }
             classes.max(2)
         }

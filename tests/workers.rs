@@ -40,7 +40,7 @@ fn source((generated, mishap): (bool, String)) -> Result<Data> {
             (13.0, "error") => return Array::new(&[2], &[0u8]).map(drop),
             (13.0, "panic") => panic!("unlucky"),
             (13.0, "shape") => sample[0] = Array::scalar(0f32),
-            (13.0, "death") => _ = Command::new("kill").args(["-9", &std::process::id().to_string()]).status(),
+            (13.0, "death") => _ = Command::new("sh").args(["-c", "kill -9 $PPID"]).status(),
             (13.0, "stall") => std::thread::sleep(Duration::from_secs(600)),
             _ => {}
         }

@@ -98,7 +98,8 @@ element! {
 #[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::with_element!($dtype, $T => $body, F32 f32, F64 f64, Bf16 $crate::bf16, I32 i32, I64 i64, U8 u8, Bool bool)
+        $crate::with_element!($dtype, $T => $body,
+            F32 f32, F64 f64, Bf16 $crate::bf16, I32 i32, I64 i64, U8 u8, Bool bool)
     };
     ($dtype:expr, $T:ident => $body:expr, $($name:ident $type:ty),+) => {
         match $dtype {

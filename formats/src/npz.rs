@@ -97,7 +97,8 @@ pub fn write(path: &Path, arrays: &[(String, Array)]) -> Result<()> {
                 continue;
             }
             with_element!(array.dtype(), T => {
-                write_array(&mut archive, array.shape(), array.as_slice::<T>().map_err(io::Error::other)?.iter().copied())?
+                let elements = array.as_slice::<T>().map_err(io::Error::other)?;
+                write_array(&mut archive, array.shape(), elements.iter().copied())?
             }, F32 f32, F64 f64, I32 i32, I64 i64, U8 u8, Bool bool);
         }
         archive.finish().map(drop).map_err(io::Error::from)

@@ -5,8 +5,8 @@ use syn::visit::{self, Visit};
 use syn::{BinOp, Block, Expr, Pat, UnOp};
 
 /// Methods of the standard library that change their receiver. The macro cannot know about others.
-const MUTATING: &str = "push push_str push_back push_front pop pop_back pop_front insert remove extend append clear truncate \
-    swap reverse sort fill drain retain next iter_mut get_mut last_mut first_mut";
+const MUTATING: &str = "push push_str push_back push_front pop pop_back pop_front insert remove extend append clear \
+    truncate swap reverse sort fill drain retain next iter_mut get_mut last_mut first_mut";
 
 /// A variable, or a field of one.
 #[derive(Clone)]
@@ -160,7 +160,8 @@ mod tests {
         assert_eq!(assigned("if let Some(mut a) = o { a = 1; b = 2 } else { a = 3 }"), "b a");
         assert_eq!(
             assigned(
-                "{ for (mut a, _) in v { a = 1 } match m { Some(mut b) => b = 1, None => c = 1 } f(|mut d| { d = 1; e = 1 }) }"
+                "{ for (mut a, _) in v { a = 1 } match m { Some(mut b) => b = 1, None => c = 1 } f(|mut d| { d = 1; e \
+                 = 1 }) }"
             ),
             "c e"
         );

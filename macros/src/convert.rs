@@ -28,11 +28,17 @@ pub fn function(function: &mut ItemFn) {
     let mut converter = Converter::default();
     converter.visit_block(&function.block);
     converter.visit_block_mut(&mut function.block);
-    function.block.stmts.insert(0, parse_quote! {
-        use ::polyreme::converted::{PlainEqual as _, PlainGreater as _, PlainGreaterEqual as _, PlainLess as _, PlainLessEqual as _, PlainNotEqual as _, PlainProbe as _, PlainRange as _, Reborrow as _};
-    });
+    function.block.stmts.insert(
+        0,
+        parse_quote! {
+            use ::polyreme::converted::{PlainEqual as _, PlainGreater as _, PlainGreaterEqual as _, PlainLess as _,
+                PlainLessEqual as _, PlainNotEqual as _, PlainProbe as _, PlainRange as _, Reborrow as _};
+        },
+    );
     // What the rewriting leads to is none of the user's doing.
-    function.attrs.push(parse_quote!(#[allow(unused_imports, unused_mut, unused_assignments, unused_parens, unused_braces, unreachable_code, clippy::unit_arg, clippy::let_unit_value, clippy::double_parens, clippy::needless_borrow, clippy::blocks_in_conditions, clippy::diverging_sub_expression)]));
+    function.attrs.push(parse_quote!(#[allow(unused_imports, unused_mut, unused_assignments, unused_parens,
+        unused_braces, unreachable_code, clippy::unit_arg, clippy::let_unit_value, clippy::double_parens,
+            clippy::needless_borrow, clippy::blocks_in_conditions, clippy::diverging_sub_expression)]));
 }
 
 #[derive(Default)]
@@ -212,7 +218,8 @@ impl Converter {
         let [state, truth, kind, stop, skip] = ["repeat", "truth", "_kind", "__stop", "__skip"].map(hidden);
         slots.extend(breaks.then(|| quote!(::polyreme::converted::Slot::Tensors(&mut #stop))));
         quote_spanned!(span=> {
-            let (mut #state, mut #stop) = (::polyreme::converted::Loop::default(), ::polyreme::converted::Flag::new(false));
+            let mut #state = ::polyreme::converted::Loop::default();
+            let mut #stop = ::polyreme::converted::Flag::new(false);
             loop {
                 let ::polyreme::converted::Test(#truth, #kind) = #test;
                 if !#state.goes_on(#truth, &mut [#(#slots),*])? {

@@ -1,7 +1,7 @@
 //! The `#[to_static]` attribute, which the crate `polyreme` documents.
 //!
-//! Each `if` and loop stays Rust control flow, with calls between its parts. Those either let it run as written, or open
-//! and close the blocks of a program and swap the variables that it assigns for the blocks' arguments and results.
+//! Each `if` and loop stays Rust control flow, with calls between its parts. Those either let it run as written, or
+//! open and close the blocks of a program and swap the variables that it assigns for the blocks' arguments and results.
 
 mod assigned;
 mod condition;

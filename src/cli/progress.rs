@@ -71,7 +71,7 @@ impl Progress {
                 .with_finish(ProgressFinish::AndClear)
         });
         let (recent, epoch) = (self.recent.add(step), self.epoch.add(step));
-        if recent > Duration::from_millis(200) {
+        if recent > Duration::from_millis(200) || step.step == 1 {
             bar.set_message(self.recent.take(recent));
             bar.set_position(step.step);
         }

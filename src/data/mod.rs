@@ -103,7 +103,8 @@ impl Data {
         let missing = || {
             error!(
                 Data,
-                "{self} has no {:?}; it has {:?}, so name the label among these (--label); arrays of text or objects are not read",
+                "{self} has no {:?}; it has {:?}, so name the label among these (--label); arrays of text or objects \
+                 are not read",
                 self.label,
                 self.names()
             )
@@ -136,7 +137,8 @@ impl Data {
             let mut batch = field.zeros(rows.len())?;
             dataset.gather(index, &rows, &mut batch)?;
             with_element!(field.dtype, T => for (at, number) in batch.as_slice::<T>()?.iter().enumerate() {
-                let place = || format!("cannot use {:?} of sample {} (counted from 0) in {self}", field.name, first + at / width);
+                let place = || format!("cannot use {:?} of sample {} (counted from 0) in {self}", field.name, first +
+                    at / width);
                 check(number.to_f64()).map_err(|error| error.context(place()))?;
             });
         }

@@ -1,10 +1,11 @@
 //! Worker processes: both ends of one.
 //!
 //! Orders and replies are lines of JSON on a socket, which is the worker's standard input. Batches pass through shared
-//! memory that has no name, so it goes when both have ended, however they end. A worker ends as soon as the socket does.
+//! memory that has no name, so it goes when both have ended, however they end. A worker ends as soon as the socket
+//! does.
 //!
-//! Batches take turns in two memories, and the parent orders the next before it is asked for, so the worker need not sleep
-//! between them.
+//! Batches take turns in two memories, and the parent orders the next before it is asked for, so the worker need not
+//! sleep between them.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -172,7 +173,8 @@ impl Remote {
             .map_or(format!("from sample {}", self.arrived), |rows| format!("of the samples {rows:?}"));
         error!(
             System,
-            "worker process {} has ended ({end})\n  it was reading batch {index} of epoch {epoch}, {samples} (all counted from 0)",
+            "worker process {} has ended ({end})\n  it was reading batch {index} of epoch {epoch}, {samples} (all \
+             counted from 0)",
             self.child.id()
         )
     }

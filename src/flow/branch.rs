@@ -8,8 +8,8 @@ use crate::{Result, Tensor};
 
 /// Gives what `on_true` gives if the single `bool` `predicate` holds, and else what `on_false` gives.
 ///
-/// With a traced predicate, both are recorded, and a run has the effects and the gradients of only one. Their results may
-/// differ in shape and element type, except inside a loop or a `go` block, or after a channel has been used.
+/// With a traced predicate, both are recorded, and a run has the effects and the gradients of only one. Their results
+/// may differ in shape and element type, except inside a loop or a `go` block, or after a channel has been used.
 ///
 /// ```
 /// use polyreme::{Tensor, cond};

@@ -78,8 +78,8 @@ impl Graph {
     /// Records a block that runs beside the one that starts it.
     ///
     /// It gets copies of the tensors and channels that it uses, as they are when it starts. It cannot touch a variable.
-    /// Its error fails the run, and if it is still alive when the main block ends, it is cancelled. A run in which every
-    /// block waits fails at once, and lists what each waits for.
+    /// Its error fails the run, and if it is still alive when the main block ends, it is cancelled. A run in which
+    /// every block waits fails at once, and lists what each waits for.
     #[track_caller]
     pub fn go(&self, block: impl FnOnce() -> Result<()>) -> Result<()> {
         let origin = self.check_recording("a go block")?;

@@ -1,7 +1,7 @@
 //! What the code that `#[to_static]` writes calls. It is no part of the API.
 //!
-//! The macro cannot see types, so it leaves each choice between plain Rust and tensors to method resolution: an inherent
-//! method for tensors comes before a trait's for everything else.
+//! The macro cannot see types, so it leaves each choice between plain Rust and tensors to method resolution: an
+//! inherent method for tensors comes before a trait's for everything else.
 
 #![allow(missing_docs)]
 
@@ -170,7 +170,8 @@ impl<K> Test<K> {
 #[diagnostic::on_unimplemented(
     message = "`#[to_static]` cannot convert this condition on a tensor",
     label = "this depends on a tensor",
-    note = "its block has a `return`, gives a variable its first value, or has a `break` or `continue` that is not a plain statement of the loop"
+    note = "its block has a `return`, gives a variable its first value, or has a `break` or `continue` that is not a \
+        plain statement of the loop"
 )]
 pub trait StaysPlain {}
 

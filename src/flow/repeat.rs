@@ -8,8 +8,8 @@ use crate::{Graph, Result, Tensor};
 
 /// Replaces `state` by what `body` gives, for as long as `condition` gives a single `bool` that holds.
 ///
-/// While the condition is eager, this is a Rust loop. Once it is traced, `body` is called one last time, to be recorded,
-/// and the state must keep its types from trip to trip. Gradients flow through any number of trips.
+/// While the condition is eager, this is a Rust loop. Once it is traced, `body` is called one last time, to be
+/// recorded, and the state must keep its types from trip to trip. Gradients flow through any number of trips.
 ///
 /// ```
 /// use polyreme::{Tensor, while_loop};
@@ -33,8 +33,8 @@ pub fn while_loop<T: Carried>(
 
 /// A `while`, in steps between which the caller runs its body.
 ///
-/// The condition is recorded before the loop and at the end of its body, and is carried as the first of its state. So it
-/// runs as often as in Rust, even if it has effects.
+/// The condition is recorded before the loop and at the end of its body, and is carried as the first of its state. So
+/// it runs as often as in Rust, even if it has effects.
 #[derive(Default)]
 pub struct Loop(Option<Recording>);
 

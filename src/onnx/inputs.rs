@@ -60,7 +60,8 @@ fn convert(port: &Port, batch: &Batch, name: &str, tensor: &Tensor) -> Result<Te
     tensor.cast(to)
 }
 
-/// Axes of size 1 may come or go, and either side may be flat. Any other change would put the numbers in the wrong places.
+/// Axes of size 1 may come or go, and either side may be flat. Any other change would put the numbers in the wrong
+/// places.
 fn reshape(port: &Port, tensor: &Tensor) -> Result<Tensor> {
     let sizes: Vec<usize> = tensor.shape()[1..].iter().filter_map(|dim| dim.fixed()).collect();
     if port.admits(1, &sizes) {

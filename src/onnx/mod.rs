@@ -142,7 +142,10 @@ impl Onnx {
         if let Some((copy, original, _)) = copies.first() {
             let (copy, original, others) = (&copy.names[0], &original.names[0], copies.len() - 1);
             let others = if others > 0 { format!(" (inspect shows {others} more)") } else { String::new() };
-            batch.graph().warn(format!("{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if they are one weight, pass --tie {original:?}"));
+            batch.graph().warn(format!(
+                "{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if \
+                they are one weight, pass --tie {original:?}"
+            ));
         }
     }
 }
@@ -176,7 +179,11 @@ impl Model for Onnx {
         let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
         self.warn_of_ties(batch, &learning);
         if let (true, lost @ [first, ..]) = (training, &self.trainable.lost()[..]) {
-            graph.warn(format!("{} of the model's parameters, such as {first:?}, are no weights of their own in the file, and do not learn as in PyTorch; export with optimize=False to keep them", lost.len()));
+            graph.warn(format!(
+                "{} of the model's parameters, such as {first:?}, are no weights of their own in the \
+                file, and do not learn as in PyTorch; export with optimize=False to keep them",
+                lost.len()
+            ));
         }
 
         let (key, stream) =

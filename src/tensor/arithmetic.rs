@@ -53,7 +53,8 @@ macro_rules! numbers {
         impl sealed::Beside for $number {
             #[track_caller]
             fn beside(self, other: &Tensor) -> Result<Tensor> {
-                ensure!(self as f64 as $number == self || other.dtype().is_float(), Invalid, "{self} is too large for a plain number; make a tensor of it");
+                let fits = self as f64 as $number == self || other.dtype().is_float();
+                ensure!(fits, Invalid, "{self} is too large for a plain number; make a tensor of it");
                 (self as f64).beside(other)
             }
         }

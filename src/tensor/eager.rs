@@ -123,7 +123,8 @@ impl Tensor {
         let Content::Eager(eager) = &self.content else {
             bail!(
                 Invalid,
-                "cannot read {self:?}{}: it is traced, and has no elements until its program runs\n  fetch it, or branch on it with cond, while_loop or #[to_static]",
+                "cannot read {self:?}{}: it is traced, and has no elements until its program runs\n  fetch it, or \
+                 branch on it with cond, while_loop or #[to_static]",
                 self.graph.origin()
             )
         };

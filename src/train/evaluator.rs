@@ -95,7 +95,8 @@ impl Pass {
             ensure!(
                 mean.is_finite(),
                 Diverged,
-                "the evaluation loss is {mean} in the batch from sample {samples}; look for NaN or infinity in the data and the weights"
+                "the evaluation loss is {mean} in the batch from sample {samples}; look for NaN or infinity in the \
+                 data and the weights"
             );
             loss += mean * values[1].item()?;
             count += values[1].item()?;

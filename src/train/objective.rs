@@ -38,7 +38,11 @@ impl Objective {
             && batch.sizes.contains(&1)
             && graph.declared().iter().any(|weight| weight.role == Role::Statistic)
         {
-            graph.warn("a batch has one sample, in which batch norm may see no variance; choose another --batch-size, or --drop-last".to_owned());
+            graph.warn(
+                "a batch has one sample, in which batch norm may see no variance; choose another --batch-size, \
+                or --drop-last"
+                    .to_owned(),
+            );
         }
         Ok(Self { graph, output, terms, samples })
     }

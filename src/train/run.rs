@@ -143,7 +143,8 @@ impl Run {
         ensure!(
             loss.is_finite(),
             Diverged,
-            "the loss is {loss} at step {step}, so training stops and nothing is saved\n  lower the learning rate, clip the gradients, or look for NaN and infinity in the data"
+            "the loss is {loss} at step {step}, so training stops and nothing is saved\n  lower the learning rate, \
+             clip the gradients, or look for NaN and infinity in the data"
         );
         // Only the next batch shows whether a generator has ended. If that fails, the next step says so.
         let ends_epoch = Some(step) == self.steps

@@ -107,7 +107,8 @@ fn a_deadlock_lists_what_each_block_waits_for() {
     });
     let (error, file) = (error.unwrap_err(), file!());
     let expected = format!(
-        "deadlock: every block waits, and none can go on\n  the main block waits to receive from channel 1 at {file}:{}\n  go block 1 waits to send on channel 0 at {file}:{}",
+        "deadlock: every block waits, and none can go on\n  the main block waits to receive from channel 1 at \
+         {file}:{}\n  go block 1 waits to send on channel 0 at {file}:{}",
         line + 4,
         line + 3
     );

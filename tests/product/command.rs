@@ -83,7 +83,10 @@ fn saved_weights_decide_the_classes_when_the_data_lacks_some() {
 fn frozen_weights_and_their_statistics_stay() {
     let sandbox = Sandbox::new();
     sandbox.run("train resnet --steps 1 --save before.safetensors");
-    sandbox.run("train resnet --steps 2 --weights before.safetensors --train-only 7.* --train-only 0.* --freeze *.bias --save after.safetensors");
+    sandbox.run(
+        "train resnet --steps 2 --weights before.safetensors --train-only 7.* --train-only 0.* --freeze \
+        *.bias --save after.safetensors",
+    );
     let [before, after] =
         ["before", "after"].map(|name| Weights::load(sandbox.path(&format!("{name}.safetensors"))).unwrap());
     let changed: Vec<&str> =

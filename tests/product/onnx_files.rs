@@ -50,6 +50,14 @@ fn loops_and_branches_train_as_their_unrolled_form_does() {
 }
 
 #[test]
+fn in_a_run_a_shape_may_depend_on_a_branch_on_the_data() {
+    let sandbox = sandbox();
+    sandbox.run("run shape-from-branch.onnx --inputs data.npz --output out.npz");
+    assert_eq!(sandbox.array("out.npz", "y").shape(), [2, 18]);
+    assert!(sandbox.refusal("train shape-from-branch.onnx --data data.npz").contains("depends on the data"));
+}
+
+#[test]
 fn a_batch_size_that_cannot_be_freed_still_trains_as_it_is() {
     let sandbox = sandbox();
     let [baked, plain] = ["baked-inside", "plain"]

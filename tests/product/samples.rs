@@ -1,4 +1,5 @@
-//! Files that released versions wrote. Each must open, whole, for ever: add a sample for a new version, and change none.
+//! Files that released versions wrote. Each must open, whole, for ever: add a sample for a new version, and change
+//! none.
 
 use polyreme::nn::Linear;
 use polyreme::{Data, DataLoader, Evaluator, Result, Tensor, Weights};

@@ -1,5 +1,5 @@
-//! Runs a plan that has `go` blocks or channels. Each block runs its instructions in order, as a fiber, with an arena and
-//! a table of bases of its own.
+//! Runs a plan that has `go` blocks or channels. Each block runs its instructions in order, as a fiber, with an arena
+//! and a table of bases of its own.
 
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;

@@ -23,8 +23,8 @@ pub struct Builder {
     variable_ids: HashMap<String, VariableId>,
     pub(super) block: Block,
     pub(super) enclosing: Vec<Block>,
-    /// Blocks are numbered from 1 as they are opened. These are the last number, those of the open ones, and that of each
-    /// value's block, which is 0 for the outermost.
+    /// Blocks are numbered from 1 as they are opened. These are the last number, those of the open ones, and that of
+    /// each value's block, which is 0 for the outermost.
     pub(super) blocks: u32,
     pub(super) path: Vec<u32>,
     homes: Vec<u32>,

@@ -149,7 +149,8 @@ impl Node {
         if let Operation::Compute(op) = &self.operation { op.downcast() } else { None }
     }
 
-    /// Whether it or one of its blocks starts a block or uses a channel. Such nodes keep their order, and are never pruned.
+    /// Whether it or one of its blocks starts a block or uses a channel. Such nodes keep their order, and are never
+    /// pruned.
     pub fn communicates(&self) -> bool {
         matches!(self.operation, Operation::Go | Operation::Communicate(_))
             || self.blocks.iter().any(Block::communicates)

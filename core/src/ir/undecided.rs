@@ -1,8 +1,8 @@
 //! Values whose type depends on the branch that a `cond` takes.
 //!
 //! Such a value has the element type of the first branch, and an unknown size wherever the branches differ. That is
-//! enough to go on building. The executor finds out which branch runs before it plans the rest, and each node is checked
-//! again then.
+//! enough to go on building. The executor finds out which branch runs before it plans the rest, and each node is
+//! checked again then.
 
 use super::{Block, Builder, Dim, Operation, Type, Value};
 use crate::ops::Cast;

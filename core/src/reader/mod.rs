@@ -1,7 +1,7 @@
 //! The reader: threads that assemble the next batches while this one computes.
 //!
-//! A fixed set of batches goes round between the workers and the consumer, so a steady step allocates nothing. Batch `n`
-//! is ordered from worker `n % workers` and taken from it, so the order does not depend on who is faster. Where the
+//! A fixed set of batches goes round between the workers and the consumer, so a steady step allocates nothing. Batch
+//! `n` is ordered from worker `n % workers` and taken from it, so the order does not depend on who is faster. Where the
 //! length of an epoch is known, the orders run on into the next; what is read ahead stays unseen until
 //! [`Reader::reset`].
 

@@ -75,7 +75,8 @@ impl Worker {
         match self {
             Self::Inline { fill, order } => Ok(fill(order.take().expect("an order is out"))),
             Self::Thread { deliveries, .. } => loop {
-                // Waking a sleeper costs the worker more than a small batch does, and this thread has nothing else to do.
+                // Waking a sleeper costs the worker more than a small batch does, and this thread has nothing else to
+                // do.
                 let start = Instant::now();
                 while deliveries.is_empty() && start.elapsed() < Duration::from_micros(200) {
                     std::thread::yield_now();

@@ -97,10 +97,14 @@ impl Generator {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn random_programs_give_the_same_bits(seed: u64, smooth: bool, nodes in 1..70usize, side in prop::sample::select(vec![1, 3, 3, 8, 8, 40])) {
+    fn random_programs_give_the_same_bits(
+        seed: u64, smooth: bool, nodes in 1..70usize, side in prop::sample::select(vec![1, 3, 3, 8, 8, 40])
+    ) {
         let (mut b, names) = (Builder::new(), ["a", "b", "c"]);
         let variables = names.iter().map(|name| b.variable(name, DType::F32, &[side, side]).unwrap()).collect();
         let mut generator = Generator { key: Key::new(seed), draws: 0, side, variables, smooth };
@@ -125,7 +129,8 @@ proptest! {
             history
         };
         let (plain, all) = (fetch.len(), with_gradient.len());
-        let unchanged = history(Engine::Sequential, &fetch, plain) == history(Engine::Sequential, &with_gradient, plain);
+        let unchanged =
+            history(Engine::Sequential, &fetch, plain) == history(Engine::Sequential, &with_gradient, plain);
         prop_assert!(unchanged, "a gradient changes values or variables of\n{program}");
         let expected = history(Engine::Sequential, &with_gradient, all);
         for engine in [Engine::parallel(1), eager_threads(4), Engine::Parallel { threads: 2, grain: 200 }] {

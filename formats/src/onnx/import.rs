@@ -60,6 +60,8 @@ pub(super) struct Importer<'a> {
     known: RefCell<HashMap<Value, Array>>,
     /// Whether the values of the inputs are among the known ones.
     knows_inputs: bool,
+    /// Whether those decide every branch and loop, so that shapes can depend on what these give.
+    pub follows_inputs: bool,
     /// The latest value of each running statistic that has been updated.
     pub statistics: RefCell<HashMap<String, Value>>,
     pub rebatch: Option<&'a Rebatch>,
@@ -78,6 +80,7 @@ impl<'a> Importer<'a> {
             next_stream: random.1.into(),
             known: RefCell::default(),
             knows_inputs: false,
+            follows_inputs: false,
             statistics: RefCell::default(),
             rebatch: None,
             nodes: Cell::new(0),
@@ -85,8 +88,8 @@ impl<'a> Importer<'a> {
     }
 
     /// Lets shapes depend on these values of the inputs. The program is then right for them alone.
-    pub fn knowing(self, inputs: HashMap<Value, Array>) -> Self {
-        Self { known: inputs.into(), knows_inputs: true, ..self }
+    pub fn knowing(self, inputs: HashMap<Value, Array>, follows_inputs: bool) -> Self {
+        Self { known: inputs.into(), knows_inputs: true, follows_inputs, ..self }
     }
 
     /// Adds the nodes that `outputs` need. What is in `names` already stands for inputs and initializers.

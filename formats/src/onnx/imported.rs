@@ -110,7 +110,8 @@ impl Imported {
         let works = |&rows: &usize| self.probe(&Rebatch { rows, ..Rebatch::default() }).is_ok();
         let hint = |rows| {
             format!(
-                "\n  the file is made for batches of {rows}, which it can still train on: --batch-size {rows} --drop-last"
+                "\n  the file is made for batches of {rows}, which it can still train on: --batch-size {rows} \
+                 --drop-last"
             )
         };
         Error::new(

@@ -165,6 +165,15 @@ impl Network {
     /// Inputs of another element type are converted if no number changes, or from one float type to another.
     pub fn program(&self, device: &dyn Device, given: &[(&str, &Array)]) -> Result<(Program, Vec<(String, Array)>)> {
         self.check_supported()?;
+        self.import(device, given, false).or_else(|_| self.import(device, given, true))
+    }
+
+    fn import(
+        &self,
+        device: &dyn Device,
+        given: &[(&str, &Array)],
+        follow_inputs: bool,
+    ) -> Result<(Program, Vec<(String, Array)>)> {
         let (mut b, mut names, mut feeds, mut values) =
             (Builder::fixed(), Names::default(), Vec::new(), HashMap::new());
         let required = self.inputs();
@@ -188,7 +197,7 @@ impl Network {
         }
         let key = b.constant(Array::zeros(DType::I64, &[2])?);
         let outputs: Vec<&str> = self.graph().outputs.iter().map(|output| &*output.name).collect();
-        let results = Importer::new(self, device, Mode::AsWritten, (key, 0)).knowing(values).graph(
+        let results = Importer::new(self, device, Mode::AsWritten, (key, 0)).knowing(values, follow_inputs).graph(
             &mut b,
             self.graph(),
             &mut names,

@@ -89,7 +89,15 @@ impl Trainable {
         let mut parameters = names::parameters(self.network.graph());
         // A merged weight may have come back under another name.
         let fewer = weights.len() < parameters.len();
-        parameters.retain(|name| fewer && !weights.iter().any(|weight| weight.names.iter().any(|own| own == name)));
+        // A tied weight is there under one of its names, and has a user in the layer of the other.
+        let wiring = Wiring::new(self.network.graph());
+        let shared = weights.iter().map(|weight| wiring.final_users(&weight.names[0])).filter(|users| users.len() > 1);
+        let present: HashSet<String> = shared
+            .flatten()
+            .filter_map(names::by_use)
+            .chain(weights.iter().flat_map(|weight| weight.names.clone()))
+            .collect();
+        parameters.retain(|name| fewer && !present.contains(*name));
         parameters
     }
 

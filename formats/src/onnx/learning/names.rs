@@ -4,11 +4,11 @@ use super::super::proto::{Graph, Node, ValueInfo, lookup};
 
 /// Words that exporters name values after: their own, and those of the ops that were folded into the value.
 const MADE_UP: &str = "val const constant cst tmp node tensor scalar scalar_tensor scalar_tensor_default \
-    lifted_tensor const_fold_opt const_slice initializer init generated_var to_copy to clone alias detach contiguous copy \
-    convert_element_type convert_element_type_default cast full ones zeros one zero arange linspace eye tril triu where masked_fill \
-    expand repeat view unsafe_view reshape squeeze unsqueeze permute transpose slice select index cat concat stack \
-    add sub rsub mul div pow neg exp log sqrt rsqrt sin cos reciprocal clamp sum matmul gather eps epsilon \
-    eager_tmp generated_tensor";
+    lifted_tensor const_fold_opt const_slice initializer init generated_var to_copy to clone alias detach contiguous \
+    copy convert_element_type convert_element_type_default cast full ones zeros one zero arange linspace eye tril \
+    triu where masked_fill expand repeat view unsafe_view reshape squeeze unsqueeze permute transpose slice select \
+    index cat concat stack add sub rsub mul div pow neg exp log sqrt rsqrt sin cos reciprocal clamp sum matmul gather \
+    eps epsilon eager_tmp generated_tensor";
 
 /// Words that authors use too, but without a number.
 const NUMBERED: &str = "value temp var v c t x y n";

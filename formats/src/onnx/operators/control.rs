@@ -92,7 +92,7 @@ fn branch(c: &Call) -> Result<Vec<Value>> {
         let known = c.importer.known(&c.b(), predicate, inputs)?;
         known.map(|known| call(c, &mut c.b(), graphs[usize::from(known.item()? != 0.0)], &[])).transpose()
     };
-    if let Some(outputs) = decided(false)? {
+    if let Some(outputs) = decided(c.importer.follows_inputs)? {
         return Ok(outputs);
     }
     let statistics = Statistics::of(c);
@@ -108,7 +108,7 @@ fn branch(c: &Call) -> Result<Vec<Value>> {
 fn repeat(c: &Call) -> Result<Vec<Value>> {
     let (body, state) = (subgraph(c, "body")?, c.inputs(2)?);
     ensure!(body.outputs.len() > state.len(), Data, "its body gives too few outputs");
-    if body.outputs.len() > state.len() + 1 {
+    if body.outputs.len() > state.len() + 1 || c.importer.follows_inputs {
         // The length of what it gives for each trip must be known.
         return unroll(c, body, state, true);
     }

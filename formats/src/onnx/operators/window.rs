@@ -29,9 +29,10 @@ pub(super) const ALL: &[Operator] = &[
     one("Resize", RESIZE, resize).differentiable(1).since(11),
 ];
 
-const RESIZE: &str = "mode=nearest|linear coordinate_transformation_mode=half_pixel|pytorch_half_pixel|align_corners|asymmetric \
+const RESIZE: &str = "mode=nearest|linear \
+    coordinate_transformation_mode=half_pixel|pytorch_half_pixel|align_corners|asymmetric \
     nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil axes antialias=0 keep_aspect_ratio_policy=stretch \
-    cubic_coeff_a exclude_outside extrapolation_value";
+        cubic_coeff_a exclude_outside extrapolation_value";
 
 /// The sizes of the spatial axes of the first input.
 fn spatial(c: &Call) -> Result<Vec<usize>> {
