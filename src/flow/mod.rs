@@ -6,6 +6,7 @@ mod carried;
 mod channel;
 pub mod converted;
 mod repeat;
+mod trips;
 
 pub use branch::cond;
 pub use carried::Carried;

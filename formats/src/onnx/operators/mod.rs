@@ -45,30 +45,18 @@ pub(super) struct Operator {
 }
 
 const fn one(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Value>) -> Operator {
-    Operator {
-        name,
-        attributes,
-        import: Import::One(import),
-        weights: &[],
-        differentiable: usize::MAX,
-        since: 1,
-        most: [usize::MAX, 1],
-    }
+    Operator::new(name, attributes, Import::One(import)).at_most(usize::MAX, 1)
 }
 
 const fn several(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Vec<Value>>) -> Operator {
-    Operator {
-        name,
-        attributes,
-        import: Import::Several(import),
-        weights: &[],
-        differentiable: usize::MAX,
-        since: 1,
-        most: [usize::MAX; 2],
-    }
+    Operator::new(name, attributes, Import::Several(import))
 }
 
 impl Operator {
+    const fn new(name: &'static str, attributes: &'static str, import: Import) -> Self {
+        Self { name, attributes, import, weights: &[], differentiable: usize::MAX, since: 1, most: [usize::MAX; 2] }
+    }
+
     const fn weights(self, weights: &'static [usize]) -> Self {
         Self { weights, ..self }
     }
