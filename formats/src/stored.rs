@@ -107,6 +107,12 @@ impl Stored {
         &self.bytes
     }
 
+    /// Whether all its elements are equal.
+    pub(crate) fn is_uniform(&self) -> bool {
+        let size = self.encoding.size().min(self.bytes.len());
+        self.bytes[size..] == self.bytes[..self.bytes.len() - size]
+    }
+
     /// The type of its elements once they are decoded.
     pub fn dtype(&self) -> DType {
         self.encoding.dtype()

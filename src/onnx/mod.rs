@@ -128,7 +128,7 @@ impl Onnx {
     }
 
     fn warn_of_ties(&self, batch: &Batch, learning: &HashSet<String>) {
-        if self.untied {
+        if self.untied || learning.is_empty() {
             return;
         }
         if let Some(float) = self.trainable.stacked().into_iter().find(|float| learning.contains(&float.names[0])) {

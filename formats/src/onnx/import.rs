@@ -123,6 +123,11 @@ impl<'a> Importer<'a> {
         Ok(outputs)
     }
 
+    /// A running statistic as its last update has left it.
+    pub fn statistic(&self, name: &str, names: &Names) -> Result<Value> {
+        self.statistics.borrow().get(name).map_or_else(|| names.get(name), |&updated| Ok(updated))
+    }
+
     pub fn random(&self) -> (Value, u64) {
         (self.random_key.get(), self.next_stream.replace(self.next_stream.get() + 1))
     }

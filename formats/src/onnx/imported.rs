@@ -140,8 +140,7 @@ impl Imported {
         importer.rebatch = Some(rebatch);
         let mut outputs = importer.graph(b, self.network.graph(), &mut names, &[output])?;
         for name in statistics {
-            outputs
-                .push(importer.statistics.borrow().get(name).map_or_else(|| names.get(name), |&updated| Ok(updated))?);
+            outputs.push(importer.statistic(name, &names)?);
         }
         Ok(outputs)
     }

@@ -165,8 +165,7 @@ impl Tensor {
 
     /// Whether all its elements are equal.
     pub fn is_uniform(&self) -> bool {
-        let size = encoding(self.element.into()).map_or(1, Encoding::size).min(self.raw.len());
-        self.raw[size..] == self.raw[..self.raw.len() - size]
+        self.stored().is_ok_and(|stored| stored.is_uniform())
     }
 
     /// Replaces its elements by those of an array of the type that it is computed in.

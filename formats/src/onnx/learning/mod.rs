@@ -4,16 +4,18 @@ mod decide;
 mod names;
 mod separate;
 mod ties;
+mod wiring;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use polyreme_core::{Result, bail};
 
 use super::import::cone;
-use super::proto::{Graph, Node};
+use super::proto::Node;
 use super::{Network, Port};
 use crate::Stored;
+use wiring::{Wiring, is_statistic, is_weight_slot};
 
 /// What becomes of a float tensor in training.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,10 @@ impl Trainable {
         Ok(Self { floats: decide::decide(network.graph())?, network: Arc::new(network) })
     }
 
+    fn weights(&self) -> impl Iterator<Item = &Float> {
+        self.floats.iter().filter(|float| float.decision == Decision::Weight)
+    }
+
     /// The tensor that a loss is taken of: the output of this name or else the first. If the last node is one of
     /// `undone`, on the last axis, it is that node's input, and the node is described too.
     pub fn output(&self, name: Option<&str>, undone: &[&str]) -> Result<(String, Option<String>)> {
@@ -85,7 +91,7 @@ impl Trainable {
 
     /// The parameters that the model's source had and that are no weights here, if the file tells and there are fewer.
     pub fn lost(&self) -> Vec<&str> {
-        let weights: Vec<&Float> = self.floats.iter().filter(|float| float.decision == Decision::Weight).collect();
+        let weights: Vec<&Float> = self.weights().collect();
         let mut parameters = names::parameters(self.network.graph());
         // A merged weight may have come back under another name.
         let fewer = weights.len() < parameters.len();
@@ -105,89 +111,4 @@ impl Trainable {
     pub fn sources<'a>(&'a self, output: &'a str) -> HashSet<&'a str> {
         cone(self.network.graph(), &[output]).1
     }
-}
-
-/// Who makes and who uses each name in a graph and its subgraphs.
-struct Wiring<'a> {
-    makers: HashMap<&'a str, &'a Node>,
-    /// With the number of the input.
-    users: HashMap<&'a str, Vec<(&'a Node, usize)>>,
-}
-
-impl<'a> Wiring<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let (mut wiring, mut graphs) = (Self { makers: HashMap::new(), users: HashMap::new() }, vec![graph]);
-        while let Some(graph) = graphs.pop() {
-            for node in &graph.nodes {
-                wiring
-                    .makers
-                    .extend(node.outputs.iter().filter(|output| !output.is_empty()).map(|output| (&**output, node)));
-                for (index, input) in node.inputs.iter().enumerate().filter(|(_, input)| !input.is_empty()) {
-                    wiring.users.entry(input).or_default().push((node, index));
-                }
-                graphs.extend(node.subgraphs());
-            }
-        }
-        wiring
-    }
-
-    fn maker(&self, name: &str) -> Option<&'a Node> {
-        self.makers.get(name).copied()
-    }
-
-    fn users(&self, name: &str) -> &[(&'a Node, usize)] {
-        self.users.get(name).map_or(&[], Vec::as_slice)
-    }
-
-    /// Before it had an operator, group norm was an instance norm between two reshapes, then a `Mul` and an `Add`.
-    fn is_group_norm(&self, node: &Node) -> bool {
-        let reshaped = self.maker(node.input(0)).is_some_and(|maker| maker.operator == "Reshape");
-        node.operator == "InstanceNormalization"
-            && reshaped
-            && self.users(node.output(0)).iter().all(|(user, _)| user.operator == "Reshape")
-    }
-
-    fn follows_group_norm(&self, node: &Node) -> bool {
-        let before = |node: &Node, operator: &str| self.maker(node.input(0)).filter(|_| node.operator == operator);
-        let reshape = before(before(node, "Add").unwrap_or(node), "Mul");
-        reshape.and_then(|reshape| before(reshape, "Reshape")).is_some_and(|norm| self.is_group_norm(norm))
-    }
-
-    /// The users of a tensor, looking through nodes that only rearrange or convert it.
-    fn final_users(&self, name: &'a str) -> Vec<(&'a Node, usize)> {
-        const VIEWS: [&str; 10] = [
-            "Identity",
-            "Transpose",
-            "Reshape",
-            "Flatten",
-            "Squeeze",
-            "Unsqueeze",
-            "Cast",
-            "CastLike",
-            "Slice",
-            "Split",
-        ];
-        let (mut found, mut pending, mut seen) = (Vec::new(), vec![name], HashSet::new());
-        while let Some(name) = pending.pop() {
-            for &(node, index) in self.users(name) {
-                match index == 0 && VIEWS.contains(&&*node.operator) {
-                    true => {
-                        pending.extend(node.outputs.iter().map(String::as_str).filter(|output| seen.insert(*output)))
-                    }
-                    false => found.push((node, index)),
-                }
-            }
-        }
-        found
-    }
-}
-
-/// Whether an input is a running statistic.
-fn is_statistic((node, index): (&Node, usize)) -> bool {
-    node.operator == "BatchNormalization" && index >= 3
-}
-
-/// Whether an input is one in which its operator expects a weight.
-fn is_weight_slot((node, index): (&Node, usize)) -> bool {
-    super::operators::find(node).is_some_and(|operator| operator.weights.contains(&index))
 }

@@ -8,7 +8,7 @@ use polyreme_core::Result;
 use super::super::proto::{Attribute, Node};
 use super::names::module;
 use super::separate::{copy_for_each_user, replace_aliases};
-use super::{Decision, Float, Trainable, Wiring};
+use super::{Float, Trainable, Wiring};
 use crate::Stored;
 
 /// Whether `copy` is `source` as it is, or transposed; `None` if it is neither.
@@ -34,13 +34,11 @@ impl Trainable {
     /// Each weight of two or more axes that is a copy of an earlier one, that one, and whether it is transposed.
     pub fn copies(&self) -> Vec<(&Float, &Float, bool)> {
         let (mut originals, mut copies): (HashMap<_, Vec<&Float>>, _) = (HashMap::new(), Vec::new());
-        for float in
-            self.floats.iter().filter(|float| float.decision == Decision::Weight && float.stored.shape().len() >= 2)
-        {
+        for float in self.weights().filter(|float| float.stored.shape().len() >= 2) {
             let (stored, len) = (&float.stored, float.stored.shape().iter().product::<usize>());
             let (bytes, size) = (stored.bytes(), stored.bytes().len() / len);
             // Equal elements say nothing of a common origin. A transpose keeps the first and the last.
-            if bytes[size..] == bytes[..bytes.len() - size] {
+            if stored.is_uniform() {
                 continue;
             }
             let alike = originals
@@ -61,7 +59,7 @@ impl Trainable {
         let is_stacked = |float: &&Float| {
             let modules: HashSet<String> =
                 wiring.final_users(&float.names[0]).into_iter().filter_map(|(node, _)| module(node)).collect();
-            // The older exporter marks a second call of one layer as "layer_1".
+            // Only whole numbers go: the older exporter marks a second call of one layer as "layer_1".
             let unnumbered = |path: &String| {
                 path.split('.')
                     .map(|part| if part.parse::<u64>().is_ok() { "" } else { part })
@@ -70,17 +68,13 @@ impl Trainable {
             };
             modules.iter().map(unnumbered).collect::<HashSet<_>>().len() < modules.len()
         };
-        self.floats.iter().filter(|float| float.decision == Decision::Weight).filter(is_stacked).collect()
+        self.weights().filter(is_stacked).collect()
     }
 
     /// Gives each user of the `chosen` weights a copy of its own.
     pub fn untie(&self, chosen: impl Fn(&Float) -> bool) -> Result<Self> {
-        let names: HashSet<&String> = self
-            .floats
-            .iter()
-            .filter(|float| float.decision == Decision::Weight && chosen(float))
-            .map(|float| &float.names[0])
-            .collect();
+        let names: HashSet<&String> =
+            self.weights().filter(|float| chosen(float)).map(|float| &float.names[0]).collect();
         let mut network = (*self.network).clone();
         replace_aliases(&mut network.model.graph, &|tensor| names.contains(&tensor.name));
         copy_for_each_user(&mut network.model.graph, &|tensor| names.contains(&tensor.name));

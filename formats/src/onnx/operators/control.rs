@@ -68,9 +68,7 @@ impl<'a, 'c> Statistics<'a, 'c> {
 
     /// `values`, followed by the statistics as they are now.
     fn after(&self, values: Vec<Value>) -> Result<Vec<Value>> {
-        let latest = |name: &&str| {
-            self.0.importer.statistics.borrow().get(*name).map_or_else(|| self.0.names.get(name), |&value| Ok(value))
-        };
+        let latest = |name: &&str| self.0.importer.statistic(name, self.0.names);
         values.into_iter().map(Ok).chain(self.1.iter().map(latest)).collect()
     }
 

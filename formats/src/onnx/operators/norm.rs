@@ -31,9 +31,7 @@ fn batch_norm(c: &Call) -> Result<Vec<Value>> {
     let (dtype, rank) = (c.dtype(c.x()?), c.rank(c.x()?));
     let x = c.move_axis(c.x()?, position(1, rank)?, rank)?;
     // A layer that is applied twice updates its statistics twice.
-    let latest = |index| {
-        c.importer.statistics.borrow().get(c.node.input(index)).map_or_else(|| c.input(index), |&value| Ok(value))
-    };
+    let latest = |index| c.input(index).and_then(|_| c.importer.statistic(c.node.input(index), c.names));
     let [scale, shift, mean, variance] = [1, 2, 3, 4].map(|index| c.cast(latest(index)?, dtype));
     let parts = [scale?, shift?, mean?, variance?];
     let (training, unbiased) = match c.importer.mode {
