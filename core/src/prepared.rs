@@ -29,7 +29,7 @@ pub(crate) struct Prepared {
 
 impl Preparer<'_> {
     pub fn node(&self, program: &Program, node: &Node, op: &dyn Op) -> Result<Prepared> {
-        self.op(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs), Some(&node.origin))
+        self.op(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs), Some(node))
     }
 
     pub fn collective(&self, program: &Program, node: &Node, op: &dyn Op) -> Result<Arc<dyn Transfer>> {
@@ -37,7 +37,8 @@ impl Preparer<'_> {
         communicator.prepare(op, &program.types_of(&node.inputs), &program.types_of(&node.outputs))
     }
 
-    pub fn op(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type], origin: Option<&Origin>) -> Result<Prepared> {
+    pub fn op(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type], node: Option<&Node>) -> Result<Prepared> {
+        let origin = node.map(|node| &node.origin);
         let description = origin.map(|origin| describe(op.name(), inputs, origin).into());
         let needed = outputs.iter().any(|output| output.elements() > 0);
         let kernel = needed.then(|| self.device.prepare(op, inputs, outputs)).transpose();
@@ -49,7 +50,7 @@ impl Preparer<'_> {
                 .with("flops", op.flops(inputs, outputs))
                 .with("bytes", inputs.iter().chain(outputs).map(|ty| ty.bytes()).sum::<usize>())
                 .with("inputs", inputs.iter().map(|ty| ty.to_string()).collect::<Vec<_>>());
-            let label = if origin.is_some_and(|origin| origin.backward) { label.with("backward", true) } else { label };
+            let label = if node.is_some_and(Node::is_backward) { label.with("backward", true) } else { label };
             recorder.label(label.with("origin", origin.map(Origin::label).unwrap_or_default()))
         });
         Ok(Prepared { kernel, description, label })

@@ -59,7 +59,7 @@ pub fn preview(
         let (Compiled::Whole(piece) | Compiled::Question(piece)) = seat.compile(program.clone(), target, Some(rows))?;
         let computing = piece.main().nodes.iter().filter(|node| matches!(node.operation, Operation::Compute(_)));
         let differentiated: Vec<_> =
-            computing.clone().filter(|node| node.origin.backward).filter_map(|node| node.origin.name.clone()).collect();
+            computing.clone().filter(|node| node.is_backward()).filter_map(|node| node.origin.name.clone()).collect();
         Ok(Preview {
             position: [seat.replicas.own, seat.chain.own],
             rows: own,

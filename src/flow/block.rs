@@ -79,5 +79,6 @@ pub(super) fn add(
 ) -> Result<Vec<Tensor>> {
     let mut state = graph.state();
     state.main.origin = origin;
+    state.main.place = state.place;
     Ok(graph.traced(state.main.add_capturing(operation, inputs, blocks)?))
 }

@@ -56,7 +56,7 @@ pub(crate) struct State {
     /// How many of the open blocks are loops.
     pub loops: usize,
     /// The place of what is being recorded.
-    place: Option<usize>,
+    pub place: Option<usize>,
     /// The layers that are recording, outermost first.
     layers: Vec<Origin>,
     pub warnings: Vec<String>,
@@ -182,7 +182,8 @@ impl Graph {
         let mut state = self.state();
         let origin =
             state.layers.last().cloned().unwrap_or(Origin { line: Some(Location::caller()), ..Origin::default() });
-        state.main.origin = Origin { place: state.place, ..origin };
+        state.main.origin = origin;
+        state.main.place = state.place;
         state
     }
 
@@ -243,7 +244,7 @@ impl Graph {
     /// Until the guard is dropped, errors and traces put new nodes down to this name and the caller's line.
     #[track_caller]
     pub(crate) fn layer(&self, name: &str) -> impl Drop + '_ {
-        self.enter(Origin { name: Some(name.into()), line: Some(Location::caller()), ..Origin::default() })
+        self.enter(Origin { name: Some(name.into()), line: Some(Location::caller()) })
     }
 
     /// Like [`Self::layer`], for nodes that no line of the user's made.

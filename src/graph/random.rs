@@ -50,6 +50,7 @@ impl Graph {
 /// Ends a main program with the step to the next run's key.
 pub(super) fn advance(main: &mut Builder, key: Value) -> Result<()> {
     main.origin = Origin::default();
+    main.place = None;
     let (variable, step) = (main.variable(RUNS, DType::I64, &[2])?, main.constant(Array::new(&[2], &[0i64, 1])?));
     let next = main.apply(Binary::Add, &[key, step])?;
     main.store(variable, next)

@@ -48,7 +48,7 @@ pub(crate) fn pull_back(b: &mut Builder, seeds: &[(Value, Value)], sources: &[Va
         if gradients.iter().all(Option::is_none) {
             continue;
         }
-        b.origin = node.origin.clone();
+        b.inherit(node);
         let first = b.nodes().len();
         let parts = apply_rule(b, node, &gradients, &active).map_err(|error| {
             let operands: Vec<_> = node.inputs.iter().map(|&input| b.ty(input)).collect();
@@ -58,7 +58,7 @@ pub(crate) fn pull_back(b: &mut Builder, seeds: &[(Value, Value)], sources: &[Va
             let Some(part) = part.filter(|_| active.contains(&input)) else { continue };
             accumulate(b, &mut sums, input, part)?;
         }
-        b.mark_backward(first, node.origin.place);
+        b.mark_backward(first, node.place);
     }
     Ok(sources.iter().map(|source| sums.get(source).copied()).collect())
 }

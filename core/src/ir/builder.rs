@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 use super::undecided::Undecided;
 use super::verify::{describe, infer};
 use super::{
-    Block, Dim, Input, Node, Operation, Origin, Part, Position, Program, Shape, Type, Value, Variable, VariableId,
+    Block, Dim, Direction, Input, Node, Operation, Origin, Part, Position, Program, Shape, Type, Value, Variable,
+    VariableId,
 };
 use crate::ops::Op;
 use crate::{Array, DType, Result, ensure, error};
@@ -37,6 +38,10 @@ pub struct Builder {
     sizes: Option<HashMap<&'static str, usize>>,
     /// The origin that new nodes get.
     pub origin: Origin,
+    /// The place that they get.
+    pub place: Option<usize>,
+    /// The pass that they belong to.
+    pub direction: Direction,
     /// Which copy of the program it is, for lowerings.
     pub position: Position,
 }
@@ -192,9 +197,19 @@ impl Builder {
         self.variables.iter_mut().for_each(|variable| variable.elsewhere = is_elsewhere(&variable.name));
     }
 
+    /// Gives new nodes the origin, the place and the direction of `node`.
+    pub fn inherit(&mut self, node: &Node) {
+        self.origin = node.origin.clone();
+        self.place = node.place;
+        self.direction = node.direction;
+    }
+
     /// Makes the open block's nodes from `first` on part of the gradient of a node on `place`.
     pub(crate) fn mark_backward(&mut self, first: usize, place: Option<usize>) {
-        self.block.nodes[first..].iter_mut().for_each(|node| (node.origin.place, node.origin.backward) = (place, true));
+        for node in &mut self.block.nodes[first..] {
+            node.place = place;
+            node.direction = Direction::Backward;
+        }
     }
 
     /// The value that a variable has at this point.
@@ -245,8 +260,15 @@ impl Builder {
         }
         let outputs: SmallVec<[Value; 4]> = types.into_iter().map(|ty| self.define(ty)).collect();
         self.undecided.extend(outputs.iter().zip(undecided).filter_map(|(&output, what)| Some((output, what?))));
-        let origin = self.origin.clone();
-        self.block.nodes.push(Node { operation, inputs: inputs.into(), outputs: outputs.clone(), blocks, origin });
+        self.block.nodes.push(Node {
+            operation,
+            inputs: inputs.into(),
+            outputs: outputs.clone(),
+            blocks,
+            origin: self.origin.clone(),
+            place: self.place,
+            direction: self.direction,
+        });
         Ok(outputs)
     }
 

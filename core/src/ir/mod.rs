@@ -16,6 +16,8 @@ mod verify;
 pub use builder::Builder;
 pub use channel::{Case, Communication};
 pub use position::{Position, Shard};
-pub use program::{Block, Effect, Input, Node, Operation, Origin, Part, Program, Value, Variable, VariableId};
+pub use program::{
+    Block, Direction, Effect, Input, Node, Operation, Origin, Part, Program, Value, Variable, VariableId,
+};
 pub use types::{Dim, Shape, Type};
 pub use verify::describe;

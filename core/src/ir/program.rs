@@ -67,10 +67,6 @@ pub struct Origin {
     pub name: Option<Arc<str>>,
     /// A line of the user's source.
     pub line: Option<&'static Location<'static>>,
-    /// The place that it runs on, numbered among those of a replica.
-    pub place: Option<usize>,
-    /// Whether it is part of a gradient.
-    pub backward: bool,
 }
 
 impl Origin {
@@ -89,6 +85,16 @@ impl fmt::Display for Origin {
         }
         self.line.map_or(Ok(()), |line| write!(f, " at {}:{}", line.file(), line.line()))
     }
+}
+
+/// The pass of a step that a node belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// The model, its loss, and the optimizer.
+    #[default]
+    Forward,
+    /// The gradients.
+    Backward,
 }
 
 /// What a node does.
@@ -170,12 +176,26 @@ pub struct Node {
     pub blocks: Vec<Block>,
     /// Where it came from.
     pub origin: Origin,
+    /// The place that it runs on, numbered among those of a replica.
+    pub place: Option<usize>,
+    /// The pass that it belongs to.
+    pub direction: Direction,
 }
 
 impl Node {
     /// Its op, if that is a `T`.
     pub fn op<T: Op>(&self) -> Option<&T> {
         if let Operation::Compute(op) = &self.operation { op.downcast() } else { None }
+    }
+
+    /// Whether it is part of a gradient.
+    pub fn is_backward(&self) -> bool {
+        self.direction == Direction::Backward
+    }
+
+    /// Whether its output is its first input's memory.
+    pub fn is_view(&self) -> bool {
+        matches!(&self.operation, Operation::Compute(op) if op.is_view())
     }
 
     /// Whether it or one of its blocks starts a block or uses a channel. Such nodes keep their order, and are never
@@ -263,7 +283,7 @@ impl Program {
 
     /// Sets the place of each node of the outermost block.
     pub fn place(&mut self, places: &[Option<usize>]) {
-        self.main.nodes.iter_mut().zip(places).for_each(|(node, &place)| node.origin.place = place);
+        self.main.nodes.iter_mut().zip(places).for_each(|(node, &place)| node.place = place);
     }
 
     /// The nanoseconds that so much arithmetic and traffic take on one core.
@@ -287,6 +307,11 @@ impl Program {
                     .unwrap_or(bytes as u64 / 32)
             }
         }
+    }
+
+    /// Whether some node, in any block, is such.
+    pub fn contains(&self, such: impl Fn(&Node) -> bool) -> bool {
+        self.main.nodes.iter().any(|node| node.contains(&such))
     }
 
     /// For each value, how many inputs of nodes and results of blocks it is.

@@ -154,7 +154,7 @@ impl<'a> Fuser<'a> {
                     })
                     .collect()
             };
-        self.b.origin = nodes[0].origin.clone();
+        self.b.inherit(nodes[0]);
         let inputs: Vec<Value> = sources
             .iter()
             .map(|(value, repeats)| self.b.reshape(self.images[value], &sizes(repeats)))
@@ -178,7 +178,7 @@ impl<'a> Fuser<'a> {
             let results = self.block(block)?;
             blocks.push(Block { results, ..self.b.close() });
         }
-        self.b.origin = node.origin.clone();
+        self.b.inherit(node);
         self.images.extend(node.outputs.iter().copied().zip(self.b.add(node.operation.clone(), &inputs, blocks)?));
         Ok(())
     }

@@ -52,14 +52,14 @@ fn copy(b: &mut Builder, block: &Block, arguments: &[Value], contents: &mut Cont
 }
 
 fn copy_node(b: &mut Builder, node: &Node, inputs: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
-    b.origin = node.origin.clone();
+    b.inherit(node);
     let (written, count) = (written(node), node.outputs.len());
     // A block's results, and then what it leaves in the written variables, given what they held before.
     let through = |b: &mut Builder, block: &Block, arguments: &[Value], before: &[Value]| {
         let mut inner = contents.clone();
         inner.extend(written.iter().copied().zip(before.iter().copied()));
         let results = copy(b, block, arguments, &mut inner)?;
-        b.origin = node.origin.clone();
+        b.inherit(node);
         Ok(results.into_iter().chain(written.iter().map(|id| inner[id])).collect::<Vec<_>>())
     };
     let mut outputs = match (&node.operation, &node.blocks[..]) {

@@ -57,7 +57,7 @@ impl<'a, R: FnMut(&mut Builder, &Node, &[Value]) -> Result<Option<Vec<Value>>>> 
             b.nest(&inputs[inputs.len() - inner.arguments.len()..], |b, arguments| self.block(b, inner, arguments))
         };
         let kept = node.blocks.iter().map(nest).collect::<Result<_>>().and_then(|blocks| {
-            b.origin = node.origin.clone();
+            b.inherit(node);
             b.add(node.operation.clone(), inputs, blocks)
         });
         match kept {
@@ -85,7 +85,7 @@ impl<'a, R: FnMut(&mut Builder, &Node, &[Value]) -> Result<Option<Vec<Value>>>> 
         self.bind(b, &block.arguments, arguments)?;
         for node in &block.nodes {
             let inputs = self.images_of(&node.inputs);
-            b.origin = node.origin.clone();
+            b.inherit(node);
             let outputs = match (self.rule)(b, node, &inputs)? {
                 Some(outputs) => outputs,
                 None => self.keep(b, node, &inputs)?,

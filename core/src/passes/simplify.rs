@@ -42,9 +42,7 @@ pub(super) fn simplify(program: &Program, device: &dyn Device) -> Result<Program
         } else if let Some(op) = op.downcast::<Concat>() {
             sink::past_concat(b, op, inputs)?
         } else if let Some(&op) = op.downcast::<Slice>() {
-            match cuts
-                .get_mut(&(node.inputs[0], op.axis, node.origin.place))
-                .and_then(|cut| Some((cut.position(node)?, cut)))
+            match cuts.get_mut(&(node.inputs[0], op.axis, node.place)).and_then(|cut| Some((cut.position(node)?, cut)))
             {
                 Some((index, cut)) => Some(cut.part(b, index, inputs[0])?),
                 None => sink::past_slice(b, op, inputs[0])?,
@@ -89,7 +87,7 @@ fn cuts(program: &Program) -> HashMap<Key, Cut> {
     let mut groups = HashMap::<_, Vec<(Slice, Value)>>::new();
     for node in &program.main().nodes {
         if let Some(&slice) = node.op::<Slice>().filter(|slice| slice.step == 1) {
-            groups.entry((node.inputs[0], slice.axis, node.origin.place)).or_default().push((slice, node.outputs[0]));
+            groups.entry((node.inputs[0], slice.axis, node.place)).or_default().push((slice, node.outputs[0]));
         }
     }
     let cut = |(key @ (whole, axis, _), mut slices): (Key, Vec<(Slice, Value)>)| {

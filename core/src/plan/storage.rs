@@ -74,7 +74,7 @@ impl Storage {
         let deadlines = self.deadlines(block);
         let mut slots: Vec<Slot> = Vec::new();
         for (position, node) in block.nodes.iter().enumerate() {
-            if matches!(node.operation, Operation::Input(_) | Operation::Constant(_)) || is_view(node) {
+            if matches!(node.operation, Operation::Input(_) | Operation::Constant(_)) || node.is_view() {
                 continue;
             }
             for (index, &output) in node.outputs.iter().enumerate() {
@@ -99,7 +99,7 @@ impl Storage {
     /// A collective runs until one of its outputs is used, and holds all its operands until then.
     fn deadlines(&mut self, block: &Block) -> Deadlines {
         let (mut makers, mut due) = (HashMap::new(), BTreeMap::new());
-        for (position, node) in block.nodes.iter().enumerate().filter(|(_, node)| !is_view(node)) {
+        for (position, node) in block.nodes.iter().enumerate().filter(|(_, node)| !node.is_view()) {
             for maker in node.inputs.iter().filter_map(|input| makers.get(&self.roots[input.index()])) {
                 due.entry(*maker).and_modify(|due| *due = position.min(*due));
             }
@@ -123,7 +123,7 @@ impl Storage {
     fn survey(&mut self, program: &Program, block: &Block) -> Vec<History> {
         let mut histories = vec![History::default(); program.variables.len()];
         for (position, node) in block.nodes.iter().enumerate() {
-            if is_view(node) {
+            if node.is_view() {
                 self.roots[node.outputs[0].index()] = self.roots[node.inputs[0].index()];
             }
             for value in node.inputs.iter().chain(&node.outputs) {
@@ -196,8 +196,4 @@ impl Storage {
             op.in_place(output, index) && used.dtype.size() == made.dtype.size() && used.bytes() == made.bytes()
         })
     }
-}
-
-fn is_view(node: &Node) -> bool {
-    matches!(&node.operation, Operation::Compute(op) if op.is_view())
 }

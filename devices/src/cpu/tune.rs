@@ -12,13 +12,11 @@ use super::softmax::SoftmaxGrad;
 use super::{CHUNK, Isa};
 
 pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Program> {
-    let has =
-        |program: &Program, such: &dyn Fn(&Node) -> bool| program.main().nodes.iter().any(|node| node.contains(&such));
-    if passes.has(Pass::Absorb) && has(&program, &|node| node.op::<MatMul>().is_some()) {
+    if passes.has(Pass::Absorb) && program.contains(|node| node.op::<MatMul>().is_some()) {
         program = prune(absorb(isa, &program)?);
     }
     if passes.has(Pass::Fuse) {
-        if has(&program, &|node| node.op::<Standardize>().is_some() || node.op::<Reduce>().is_some()) {
+        if program.contains(|node| node.op::<Standardize>().is_some() || node.op::<Reduce>().is_some()) {
             program = prune(prepare_chains(&program)?);
         }
         program = fuse(&program)?;
@@ -29,46 +27,36 @@ pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Pro
 /// Has each matrix product take over the transposes and casts around it, and a bias after it.
 fn absorb(isa: Isa, program: &Program) -> Result<Program> {
     let uses = program.uses();
-    // The old values that are a product, or a view or cast of one, with no other use on the way.
+    // For the old values that are a product, or a view or cast of one with no other use on the way: that product.
     let mut products = HashMap::<Value, Value>::new();
     rewrite(program, |b, node, inputs| {
         let Some(&output) = node.outputs.first() else { return Ok(None) };
-        let sole =
-            |index: usize| products.get(&node.inputs[index]).copied().filter(|_| uses[node.inputs[index].index()] == 1);
-        let made = |b: &Builder, product: Option<Value>| {
-            let node = b.producer(product?)?;
-            Some((node.op::<Product>()?.clone(), node.inputs.to_vec(), node.origin.clone(), node.outputs[0]))
+        let sole_product = |index: usize| {
+            let input = node.inputs[index];
+            products.get(&input).copied().filter(|_| uses[input.index()] == 1)
         };
         let product = if let Some(&op) = node.op::<MatMul>() {
             start(b, isa, op, inputs)?
         } else if node.op::<Reshape>().is_some() {
-            products.extend(sole(0).map(|product| (output, product)));
+            if let Some(product) = sole_product(0) {
+                products.insert(output, product);
+            }
             return Ok(None);
         } else if node.op::<Cast>().is_some_and(|cast| cast.to == DType::F32) {
-            made(b, sole(0)).filter(|made| made.0.rounds && made.1.len() == 2).map(|made| made.3)
+            sole_product(0).filter(|&product| is_rounded_without_bias(b, product))
         } else if let Some(order) = node.op::<Transpose>().filter(|order| keeps_last_axis(order)) {
-            match made(b, sole(0)).filter(|made| made.0.orders[2].is_none() && b.ty(made.3) == b.ty(inputs[0])) {
-                Some((mut op, operands, origin, _)) => {
-                    (op.orders[2], b.origin) = (Some(order.clone()), origin);
-                    Some(b.apply(op, &operands)?)
-                }
+            match sole_product(0) {
+                Some(product) => with_order(b, product, inputs[0], order)?,
                 None => None,
             }
         } else if node.op::<Binary>() == Some(&Binary::Add) {
-            let biased = [(0, 1), (1, 0)].into_iter().find_map(|(own, other)| {
-                let (made, bias) = (made(b, sole(own))?, inputs[other]);
-                let columns = b.sizes(made.3).pop();
-                let fits = b.dtype(bias) == b.dtype(made.3) && b.rank(bias) == 1 && made.1.len() == 2;
-                (fits && b.sizes(bias).pop() == columns && b.sizes(inputs[own]).pop() == columns)
-                    .then_some((made, bias))
-            });
-            match biased {
-                Some(((op, operands, origin, _), bias)) => {
-                    b.origin = origin;
-                    Some(b.apply(op, &[operands[0], operands[1], bias])?)
+            let mut biased = None;
+            for (own, other) in [(0, 1), (1, 0)] {
+                if let (None, Some(product)) = (biased, sole_product(own)) {
+                    biased = with_bias(b, product, inputs[own], inputs[other])?;
                 }
-                None => None,
             }
+            biased
         } else {
             None
         };
@@ -78,6 +66,40 @@ fn absorb(isa: Isa, program: &Program) -> Result<Program> {
         let shaped = b.reshape(product, &ty.shape.sizes())?;
         Ok(Some(vec![b.cast(shaped, ty.dtype)?]))
     })
+}
+
+/// The op and the node of a value that is a [`Product`].
+fn product_of(b: &Builder, value: Value) -> Option<(Product, Node)> {
+    let node = b.producer(value)?;
+    Some((node.op::<Product>()?.clone(), node.clone()))
+}
+
+fn is_rounded_without_bias(b: &Builder, product: Value) -> bool {
+    product_of(b, product).is_some_and(|(op, node)| op.rounds && node.inputs.len() == 2)
+}
+
+/// The product that writes its result, which is used as `used`, in another order.
+fn with_order(b: &mut Builder, product: Value, used: Value, order: &Transpose) -> Result<Option<Value>> {
+    let Some((mut op, node)) = product_of(b, product) else { return Ok(None) };
+    if op.orders[2].is_some() || b.ty(product) != b.ty(used) {
+        return Ok(None);
+    }
+    op.orders[2] = Some(order.clone());
+    b.inherit(&node);
+    b.apply(op, &node.inputs).map(Some)
+}
+
+/// The product that adds `bias` to its result, which is used as `used`.
+fn with_bias(b: &mut Builder, product: Value, used: Value, bias: Value) -> Result<Option<Value>> {
+    let Some((op, node)) = product_of(b, product) else { return Ok(None) };
+    let [left, right] = node.inputs[..] else { return Ok(None) };
+    let columns = b.sizes(product).pop();
+    let is_row = b.dtype(bias) == b.dtype(product) && b.rank(bias) == 1 && b.sizes(bias).pop() == columns;
+    if !is_row || b.sizes(used).pop() != columns {
+        return Ok(None);
+    }
+    b.inherit(&node);
+    b.apply(op, &[left, right, bias]).map(Some)
 }
 
 fn keeps_last_axis(order: &Transpose) -> bool {
@@ -125,7 +147,7 @@ fn prepare_chains(program: &Program) -> Result<Program> {
             let scaled = b.mul(centred, factor)?;
             spelled.insert(norm.outputs[0], b.apply(Binary::Add, &[scaled, norm.inputs[2]])?);
         }
-        b.origin = node.origin.clone();
+        b.inherit(node);
         let own =
             |&input: &Value| spelled.get(&input).copied().filter(|_| b.producer(input).is_some()).unwrap_or(input);
         let inputs: Vec<Value> = inputs.iter().map(own).collect();
@@ -135,7 +157,7 @@ fn prepare_chains(program: &Program) -> Result<Program> {
 
 /// What batch norm multiplies each centred feature by.
 fn factor(b: &mut Builder, norm: &Node) -> Result<Value> {
-    b.origin = norm.origin.clone();
+    b.inherit(norm);
     let epsilon = norm.op::<Standardize>().expect("it was picked for that").epsilon;
     let variance = b.with_number(norm.inputs[4], Binary::Add, epsilon)?;
     let deviation = b.apply(Unary::Sqrt, &[variance])?;

@@ -46,14 +46,12 @@ pub(super) fn buckets(program: &Program, survey: &Survey, meetings: &[usize], sl
             (node.op().expect("only sums wait"), uses.update(node.outputs[0]).filter(|_| slicing));
         let fits = |bucket: &Bucket| {
             (bucket.dtype, bucket.reduction, bucket.updates.is_empty()) == (dtype, reduction, update.is_none())
-                && bucket.place == node.origin.place
+                && bucket.place == node.place
                 && bucket.bytes < full
         };
         let mut bucket = match buckets.iter().rposition(fits) {
             Some(open) => buckets.remove(open),
-            None => {
-                Bucket { sums: Vec::new(), reduction, updates: Vec::new(), place: node.origin.place, dtype, bytes: 0 }
-            }
+            None => Bucket { sums: Vec::new(), reduction, updates: Vec::new(), place: node.place, dtype, bytes: 0 },
         };
         bucket.sums.push(number);
         bucket.updates.extend(update);

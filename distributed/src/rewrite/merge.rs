@@ -79,7 +79,7 @@ impl<'a> Merger<'a> {
         let is_own = |node: &Node| node.op::<Random>().is_some_and(|random| random.rows.is_some());
         let key =
             (!self.b.is_nested() && !node.contains(&is_own)).then(|| (std::ptr::from_ref(node).addr(), inputs.clone()));
-        self.b.origin = node.origin.clone();
+        self.b.inherit(node);
         let outputs = match (&node.operation, node.op::<Random>()) {
             _ if node.op::<Spread>().is_some() => inputs,
             (&Operation::Input(index), _) => vec![self.input(copy, index)?],
@@ -158,7 +158,7 @@ impl<'a> Merger<'a> {
                 .collect();
             blocks.push(Block { results, ..self.b.close() });
         }
-        self.b.origin = lead.origin.clone();
+        self.b.inherit(lead);
         let inputs = [self.copies[first].images_of(&lead.inputs[..skip]), passed].concat();
         let outputs = self.b.add(lead.operation.clone(), &inputs, blocks)?;
         let mut next = outputs.iter();
@@ -207,7 +207,7 @@ impl<'a> Merger<'a> {
         if !lead.blocks.is_empty() {
             return self.together(&nodes.iter().copied().enumerate().collect::<Vec<_>>()).map(drop);
         }
-        self.b.origin = lead.origin.clone();
+        self.b.inherit(lead);
         let inputs: Vec<Value> =
             nodes.iter().zip(&self.copies).map(|(node, copy)| copy.images[&node.inputs[0]]).collect();
         let output = if let Some(&Combine(reduction)) = lead.op() {

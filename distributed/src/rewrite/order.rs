@@ -121,7 +121,7 @@ impl<'a> Step<'a, '_> {
             let survey = self.surveys[batch];
             let of_turn = |backward: bool| {
                 let is_own = move |(node, phase): &(&Node, &Phase)| {
-                    (node.origin.place, node.origin.backward, **phase) == (Some(stage), backward, Phase::Shard)
+                    (node.place, node.is_backward(), **phase) == (Some(stage), backward, Phase::Shard)
                 };
                 survey.nodes.iter().zip(&survey.phases).filter(is_own).map(|(node, _)| node)
             };
@@ -166,7 +166,7 @@ impl<'a> Step<'a, '_> {
         {
             let (&Combine(reduction), term) =
                 (survey.meeting(number).op().expect("only sums wait"), self.merger.copies[copy].images[output]);
-            self.merger.b.origin.place = survey.meeting(number).origin.place;
+            self.merger.b.place = survey.meeting(number).place;
             self.merger.add(&mut self.terms[number], reduction, copy, term)?;
             // A stand-in's sums are complete from the start, but its buckets must keep their place among the meetings.
             let has_come = |step: &Self, number: usize| {
@@ -221,7 +221,8 @@ impl<'a> Step<'a, '_> {
         let (number, lead, merger) = (self.sent, self.surveys[0], &mut self.merger);
         let (Bucket { sums, reduction, updates, .. }, seat) = (&self.buckets[number], merger.seat);
         self.sent += 1;
-        merger.b.origin = Origin { place: self.buckets[number].place, ..Origin::default() };
+        merger.b.origin = Origin::default();
+        merger.b.place = self.buckets[number].place;
         let outputs: Vec<Value> = sums.iter().map(|&sum| lead.meeting(sum).outputs[0]).collect();
         let types = merger.copies[0].program.types_of(&outputs);
         let terms: Vec<_> = sums.iter().zip(&types).map(|(&sum, &ty)| (&self.terms[sum], ty.clone())).collect();
@@ -261,7 +262,8 @@ impl<'a> Step<'a, '_> {
                 self.buckets[bucket.number].updates.iter().zip(&bucket.gradients).zip(&bucket.cuts)
             {
                 for node in update.squares.iter().map(|&at| &self.surveys[0].nodes[at]) {
-                    merger.b.origin = Origin { place, ..node.origin.clone() };
+                    merger.b.inherit(node);
+                    merger.b.place = place;
                     old.push(node.outputs[0]);
                     own.push(merger.b.apply(BlockSquares, &[gradient])?);
                     cuts.push(elements.iter().map(|cut| cut.div_ceil(BLOCK)).collect());
@@ -290,7 +292,8 @@ impl<'a> Step<'a, '_> {
         self.demand(nodes.iter().flat_map(|node| [node.inputs[0], node.inputs[node.inputs.len() - 1]]))?;
         let (Merger { b, seat, copies, .. }, mut slices, mut wanted) = (&mut self.merger, Vec::new(), Vec::new());
         for (((update, node), cuts), gradient) in updates.iter().zip(&nodes).zip(&cuts).zip(gradients) {
-            b.origin = Origin { place, ..node.origin.clone() };
+            b.inherit(node);
+            b.place = place;
             let [weight, settings] = [0, node.inputs.len() - 1].map(|index| copies[0].images[&node.inputs[index]]);
             let (elements, all) = (cuts[own]..cuts[own + 1], b.ty(weight).elements());
             let flat = b.reshape(weight, &[all])?;
@@ -308,7 +311,8 @@ impl<'a> Step<'a, '_> {
             slices.push(outputs[0]);
             wanted.push(Type::fixed(b.dtype(weight), &[if elements.len() == all { 0 } else { all }]));
         }
-        b.origin = Origin { place, ..Origin::default() };
+        b.origin = Origin::default();
+        b.place = place;
         let gathered =
             collective(b, seat, Kind::AllGather(cuts), format!("the weights of bucket {number}"), &slices, wanted)?;
         for ((node, slice), gathered) in nodes.iter().zip(slices).zip(gathered) {

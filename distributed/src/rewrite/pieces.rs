@@ -31,7 +31,7 @@ pub(super) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Res
     let uses = nodes
         .iter()
         .enumerate()
-        .flat_map(|(at, node)| node.inputs.iter().map(move |&input| (input, node.origin.place.unwrap_or(0), at)));
+        .flat_map(|(at, node)| node.inputs.iter().map(move |&input| (input, node.place.unwrap_or(0), at)));
     let fetches =
         results.iter().flat_map(|&result| (0..chain.places.len()).map(move |place| (result, place, nodes.len())));
     for (value, place, at) in uses.chain(fetches).filter(|&(value, place, _)| seen.insert((value, place))) {
@@ -40,7 +40,7 @@ pub(super) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Res
     // A send holds its tensor until its empty output is used. The first transfer after it must have arrived does that.
     let mut receipts: Vec<(usize, Value)> = Vec::new();
     for (at, node) in nodes.iter().enumerate().filter(|(_, node)| !is_everywhere(node)) {
-        let from = node.origin.place.expect("all are placed");
+        let from = node.place.expect("all are placed");
         if from == chain.own {
             cutter.copy(node)?;
         }
@@ -65,7 +65,7 @@ pub(super) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Res
                     group: chain.clone(),
                     outputs: vec![output],
                 };
-                cutter.b.origin = node.origin.clone();
+                cutter.b.inherit(node);
                 let output = cutter.b.add(Operation::Collective(Arc::new(transfer)), &inputs, Vec::new())?[0];
                 if sends { receipts.push((needed, output)) } else { _ = cutter.images.insert(value, output) }
             }
@@ -95,7 +95,7 @@ impl Cutter<'_> {
             let results = self.images_of(&block.results)?;
             blocks.push(Block { results, ..self.b.close() });
         }
-        self.b.origin = node.origin.clone();
+        self.b.inherit(node);
         self.images.extend(node.outputs.iter().copied().zip(self.b.add(node.operation.clone(), &inputs, blocks)?));
         Ok(())
     }

@@ -65,7 +65,7 @@ impl Spreader<'_> {
     fn block(&mut self, block: &Block) -> Result<Vec<Value>> {
         for node in &block.nodes {
             let inputs: Vec<Value> = node.inputs.iter().map(|input| self.images[input]).collect();
-            self.b.origin = node.origin.clone();
+            self.b.inherit(node);
             for (&old, new) in node.outputs.iter().zip(self.node(node, &inputs)?) {
                 self.images.insert(old, new);
                 self.sources.extend(self.wanted.contains(&old).then_some(new));
@@ -178,7 +178,7 @@ impl Spreader<'_> {
             return self.copy(node, inputs, false);
         }
         let inputs: Vec<Value> = inputs.iter().map(|&input| self.enter(input, REPEATED)).collect::<Result<_>>()?;
-        self.b.origin = node.origin.clone();
+        self.b.inherit(node);
         let outputs = match node.op::<Dropout>() {
             Some(&dropout) => self.b.apply_all(Dropout { batch_axis: rows, ..dropout }, &inputs)?,
             None => self.copy(node, &inputs, true)?,
@@ -209,7 +209,7 @@ impl Spreader<'_> {
             let results = results.collect::<Result<_>>()?;
             blocks.push(Block { results, ..self.b.close() });
         }
-        self.b.origin = node.origin.clone();
+        self.b.inherit(node);
         Ok(self.b.add(node.operation.clone(), inputs, blocks)?.into_vec())
     }
 
@@ -236,7 +236,7 @@ impl Spreader<'_> {
             Some(node) => {
                 let inputs: Vec<Value> =
                     node.inputs.iter().map(|&input| self.enter(input, depth - 1)).collect::<Result<_>>()?;
-                self.b.origin = node.origin;
+                self.b.inherit(&node);
                 self.b.add(node.operation, &inputs, Vec::new())?[0]
             }
             None => self.b.apply(Spread, &[value])?,

@@ -38,8 +38,7 @@ pub(super) fn is_everywhere(node: &Node) -> bool {
 pub(super) fn place_forward(mut program: Program, seat: &Seat, homes: &mut Homes) -> Result<Program> {
     let (nodes, stages) = (&program.main().nodes, seat.stage_count());
     let end = nodes.iter().position(|node| matches!(node.operation, Operation::Gradients)).unwrap_or(nodes.len());
-    let mut places: Vec<Option<usize>> =
-        nodes.iter().map(|node| node.origin.place.map(|place| place % stages)).collect();
+    let mut places: Vec<Option<usize>> = nodes.iter().map(|node| node.place.map(|place| place % stages)).collect();
     if places.iter().all(Option::is_none) && !program.main().communicates() {
         Line::new(&program, end, homes, seat).cut(seat)?.into_iter().for_each(|(at, stage)| places[at] = Some(stage));
     }
@@ -50,7 +49,7 @@ pub(super) fn place_forward(mut program: Program, seat: &Seat, homes: &mut Homes
 
 /// Places all nodes that have no place yet.
 pub(super) fn place_rest(mut program: Program, homes: &mut Homes) -> Program {
-    let mut places: Vec<Option<usize>> = program.main().nodes.iter().map(|node| node.origin.place).collect();
+    let mut places: Vec<Option<usize>> = program.main().nodes.iter().map(|node| node.place).collect();
     follow(&program, &mut places, homes, true);
     program.place(&places);
     program

@@ -116,7 +116,7 @@ impl<'a> Importer<'a> {
             .iter()
             .map(|name| (!name.is_empty()).then(|| names.get(name)).transpose())
             .collect::<Result<_>>()?;
-        b.origin = Origin { name: Some(node.title().into()), place: b.origin.place, ..Origin::default() };
+        b.origin = Origin { name: Some(node.title().into()), line: None };
         let outputs = operators::import(&Call::new(b, self, node, names, inputs))?;
         let wanted = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(wanted <= outputs.len(), Data, "it has {wanted} outputs, but only {} can be given", outputs.len());
