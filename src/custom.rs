@@ -165,6 +165,14 @@ impl Op for Custom {
         Ok(outputs)
     }
 
+    /// Its author has been promised numbers for all sizes.
+    fn resolve(&self, b: &Builder, inputs: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        for &input in inputs {
+            b.sizes(input);
+        }
+        Ok(None)
+    }
+
     /// The rule is written in tensors, so a graph borrows the builder for it.
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let or_zeros = |(&output, gradient): (&Value, &Option<Value>)| {

@@ -182,7 +182,7 @@ impl Layout {
             .cycle()
             .take((own.len() * self.job()?.ranks()).max(stages.min(4096)));
         let places =
-            polyreme_distributed::preview(program, rows, &gpus.collect::<Vec<_>>(), &self.arrangement, &*cpu()?)?;
+            polyreme_distributed::preview(program, rows, &gpus.collect::<Vec<_>>(), &self.arrangement, cpu()?)?;
         Ok(crate::summary::partition(places))
     }
 

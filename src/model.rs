@@ -6,7 +6,7 @@ use polyreme_core::{bail, ensure};
 use crate::{Data, DataLoader, Dim, Field, Graph, Loss, Onnx, Result, Tensor};
 
 /// The name of the axis that counts a batch's samples.
-pub(crate) const BATCH: Dim = Dim::Named("batch");
+pub(crate) const BATCH: Dim = Dim::Named(polyreme_core::compiler::BATCH);
 
 /// A network. It is recorded once for training and once for evaluation, never for each batch.
 ///

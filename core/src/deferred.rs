@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::device::Device;
-use crate::executor::evaluate;
+use crate::evaluate;
 use crate::ir::{Node, Operation, Program, Type, Value};
 use crate::{Array, Result};
 

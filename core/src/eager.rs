@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::autodiff::pull_back;
+use crate::at_once::{evaluate, evaluate_on_all_cores};
 use crate::device::Device;
-use crate::executor::{evaluate, evaluate_on_all_cores};
 use crate::ir::{Builder, Operation, Origin, Value, describe};
 use crate::ops::Binary;
+use crate::passes::pull_back;
 use crate::{Array, Result, bail, ensure};
 
 /// An array, and how it was computed from leaves. Clones are the same tensor.

@@ -4,9 +4,10 @@
 
 pub mod accelerator;
 mod array;
-mod autodiff;
+mod at_once;
 mod cancel;
 pub mod communicator;
+pub mod compiler;
 mod crew;
 mod deferred;
 pub mod device;
@@ -26,6 +27,7 @@ pub mod reader;
 mod scope;
 
 pub use array::Array;
+pub use at_once::evaluate;
 pub use deferred::Deferred;
 pub use dtype::{DType, Element, bf16};
 pub use error::{Error, ErrorKind, Result, panicked};

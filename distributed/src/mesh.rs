@@ -1,7 +1,7 @@
 //! Which place of a job does what.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use polyreme_core::reader::Share;
 use polyreme_core::{Result, ensure};
@@ -52,7 +52,7 @@ pub(crate) struct Seat {
     pub replicas: Arc<Group>,
     /// The places of its replica, one for each stage.
     pub chain: Arc<Group>,
-    pub homes: Mutex<Homes>,
+    pub homes: Homes,
     pub balance: Arc<Balance>,
     /// The speed and the memory of each stage, on the replica where they are least.
     pub capacities: Vec<(f64, usize)>,
@@ -126,7 +126,7 @@ impl Seat {
         Ok(Self {
             replicas: group((own % stages..count).step_by(stages).collect(), own / stages),
             chain: group((own / stages * stages..).take(stages).collect(), own % stages),
-            homes: Mutex::default(),
+            homes: Homes::new(),
             balance: balance.clone(),
             capacities,
             bounds,

@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use polyreme_core::Result;
+use polyreme_core::compiler::{Compiler, Request};
 use polyreme_core::device::Device;
-use polyreme_core::executor::Distribution;
-use polyreme_core::ir::{Operation, Position, Program, Type, Value};
-use polyreme_core::passes::{Compiled, Passes, Target};
+use polyreme_core::ir::{Operation, Program, Type, Value};
 
 use crate::collective::Collective;
 use crate::mesh::{Address, Arrangement, Seat};
@@ -32,7 +31,7 @@ pub fn preview(
     rows: usize,
     gpus: &[bool],
     arrangement: &Arrangement,
-    cpu: &dyn Device,
+    cpu: std::sync::Arc<dyn Device>,
 ) -> Result<Vec<Preview>> {
     let address = |(rank, &is_gpu): (usize, &bool)| Address {
         rank,
@@ -48,20 +47,16 @@ pub fn preview(
         let own = seat.share(seat.shards()).rows(rows).len();
         let inputs: Vec<Option<Type>> =
             program.inputs().iter().map(|input| Some(Type::new(input.ty.dtype, input.ty.shape.with(0, own)))).collect();
-        let target = Target {
-            inputs: &inputs,
-            decisions: &[],
-            position: Position::default(),
-            device: cpu,
-            passes: Passes::default(),
-            placer: None,
-        };
-        let (Compiled::Whole(piece) | Compiled::Question(piece)) = seat.compile(program.clone(), target, Some(rows))?;
+        let position = [seat.replicas.own, seat.chain.own];
+        let mut compiler = Compiler::new(cpu.clone());
+        compiler.partitioner = Some(Box::new(seat));
+        let request = Request { program, fetch: &[], inputs: &inputs, rows: Some(rows), branches: &[] };
+        let piece = compiler.compile(request)?.program;
         let computing = piece.main().nodes.iter().filter(|node| matches!(node.operation, Operation::Compute(_)));
         let differentiated: Vec<_> =
             computing.clone().filter(|node| node.is_backward()).filter_map(|node| node.origin.name.clone()).collect();
         Ok(Preview {
-            position: [seat.replicas.own, seat.chain.own],
+            position,
             rows: own,
             layers: differentiated
                 .last()

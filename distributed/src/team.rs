@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use polyreme_core::communicator::Communicator;
+use polyreme_core::compiler::Compiler;
 use polyreme_core::device::Device;
 use polyreme_core::executor::{Canceller, Crew, Engine, Executor, Outcome, Setup};
 use polyreme_core::fallback::{Detours, WithFallback};
@@ -119,15 +120,18 @@ impl Team {
                 (None, _) => Some(endpoint()),
             };
             shares.push(seat.share(seat.shards()));
+            let mut compiler = Compiler::new(cpu.clone());
+            compiler.passes = passes;
+            if let Some(gpu) = gpu {
+                compiler.device = Arc::new(WithFallback { device: Arc::new(gpu), host: cpu, detours: detours.clone() });
+            }
+            if seat.shard_count() > 1 || seat.stage_count() > 1 {
+                compiler.partitioner = Some(Box::new(seat));
+            }
             let executor = Executor::new(Setup {
-                distribution: (seat.shard_count() > 1 || seat.stage_count() > 1).then(|| Box::new(seat) as _),
-                communicator: communicator.clone(),
-                passes,
-                device: gpu.map_or(cpu.clone(), |gpu| {
-                    Arc::new(WithFallback { device: Arc::new(gpu), host: cpu.clone(), detours: detours.clone() })
-                }),
+                compiler,
                 engine,
-                host: cpu,
+                communicator: communicator.clone(),
                 recorder,
                 canceller: canceller.clone(),
             })?;

@@ -60,7 +60,7 @@ pub(crate) struct State {
     /// The layers that are recording, outermost first.
     layers: Vec<Origin>,
     pub warnings: Vec<String>,
-    /// An imported node that mixes the rows of a batch.
+    /// Why an imported model mixes the rows of a batch.
     pub mixing: Option<String>,
 }
 

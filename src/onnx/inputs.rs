@@ -38,6 +38,24 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
     ports.iter().map(bind).collect()
 }
 
+/// The tensor that has an input's name.
+pub(super) fn find(port: &Port, given: &[(&str, &Tensor)]) -> Result<Tensor> {
+    let Some(&(_, tensor)) = given.iter().find(|(name, _)| *name == port.name) else {
+        let names = Vec::from_iter(given.iter().map(|(name, _)| name));
+        bail!(Invalid, "the model needs the input {:?}, {port}, but was given {names:?}", port.name)
+    };
+    let shape = tensor.shape();
+    ensure!(
+        shape.first() == Some(&BATCH) && !shape.contains(&Dim::Unknown) && port.dtype == Some(tensor.dtype()),
+        Invalid,
+        "the model's input {:?} is {port}, but was given {}; call its first axis \"batch\", and give each other a \
+         size or a name",
+        port.name,
+        tensor.ty()
+    );
+    Ok(tensor.clone())
+}
+
 fn convert(port: &Port, batch: &Batch, name: &str, tensor: &Tensor) -> Result<Tensor> {
     let (from, to) = (tensor.dtype(), port.dtype.unwrap_or(tensor.dtype()));
     if from == DType::U8 && to.is_float() {

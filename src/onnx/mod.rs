@@ -1,20 +1,20 @@
 //! Models that come as ONNX files.
 
 mod inputs;
+mod record;
 mod summary;
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use polyreme_core::ensure;
 use polyreme_core::ir::Type;
-use polyreme_core::{Deferred, ensure};
 use polyreme_formats::Note;
-use polyreme_formats::onnx::{Axis, Decision, Float, Imported, Network, Port, Trainable, Wanted};
+use polyreme_formats::onnx::{Axis, Float, Network, Port, Trainable};
 
-use crate::graph::{Role, Selection, Weight};
+use crate::graph::Selection;
 use crate::host::cpu;
-use crate::{Array, Batch, DType, Layout, Loss, Model, Result, Scope, Tensor, Weights};
+use crate::{Array, DType, Layout, Loss, Result, Scope, Weights};
 
 /// A model from an ONNX file. An ordinary export for inference can be trained as it is.
 ///
@@ -144,104 +144,5 @@ impl Onnx {
 
     pub(crate) fn save_with(&self, weights: &Weights, note: &Note, path: &Path) -> Result<()> {
         self.network().with_weights(|name| weights.get(name))?.save(path, note)
-    }
-
-    /// The tensor that the loss is taken of. Both cross-entropies take logits, so they look behind what makes
-    /// probabilities of those.
-    fn output(&self, batch: &Batch) -> Result<String> {
-        let (output, skipped) = match batch.loss {
-            Loss::CrossEntropy => self.trainable.output(None, &["Softmax"])?,
-            Loss::Bce => self.trainable.output(None, &["Sigmoid"])?,
-            Loss::Mse => self.trainable.output(None, &[])?,
-            Loss::Output(name) => self.trainable.output(Some(name), &[])?,
-        };
-        skipped.into_iter().for_each(|node| {
-            batch.graph().warn(format!("the loss takes logits, so it is taken before the last node, {node}"))
-        });
-        Ok(output)
-    }
-
-    fn warn_of_ties(&self, batch: &Batch, learning: &HashSet<String>) {
-        if self.untied || learning.is_empty() {
-            return;
-        }
-        if let Some(float) = self.trainable.stacked().into_iter().find(|float| learning.contains(&float.names[0])) {
-            let name = &float.names[float.names.len() - 1];
-            batch.graph().warn(format!(
-                "several layers of a stack share {name:?}; if they only started out equal, pass --untie '*'"
-            ));
-        }
-        let mut copies = self.trainable.copies();
-        copies.retain(|(copy, original, _)| learning.contains(&copy.names[0]) || learning.contains(&original.names[0]));
-        if let Some((copy, original, _)) = copies.first() {
-            let (copy, original, others) = (&copy.names[0], &original.names[0], copies.len() - 1);
-            let others = if others > 0 { format!(" (inspect shows {others} more)") } else { String::new() };
-            batch.graph().warn(format!(
-                "{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if \
-                they are one weight, pass --tie {original:?}"
-            ));
-        }
-    }
-}
-
-impl Model for Onnx {
-    fn forward(&self, batch: &Batch) -> Result<Tensor> {
-        self.network().check_supported()?;
-        let (graph, output) = (batch.graph(), self.output(batch)?);
-        let (sources, _section) = (self.trainable.sources(&output), graph.section(&self.network().file));
-        let ports: Vec<_> =
-            self.network().inputs().into_iter().filter(|port| sources.contains_key(&*port.name)).collect();
-        let mut inputs: Vec<(String, Tensor)> =
-            ports.iter().map(|port| port.name.clone()).zip(inputs::bind(&ports, batch)?).collect();
-        let mut floats: Vec<&Float> = self
-            .trainable
-            .floats
-            .iter()
-            .filter(|float| float.decision != Decision::Constant && sources.contains_key(&*float.names[0]))
-            .collect();
-        // Gradients are ready in the reverse of this order, and buckets are filled in it.
-        floats.sort_by_key(|float| sources[&*float.names[0]]);
-        let declare = |float: &Float| {
-            let (dtype, shape, stored) = (float.stored.dtype(), float.stored.shape(), float.stored.clone());
-            let first = Deferred::new(Type::fixed(dtype, shape), move || stored.to_array());
-            graph.weight_from(&float.names, dtype, shape, float.decision == Decision::Statistic, || Ok(Some(first)))
-        };
-        let weights: Vec<Weight> = floats.into_iter().map(declare).collect::<Result<_>>()?;
-        inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.tensor.clone())));
-        let training = graph.is_training();
-        let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
-        let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
-        self.warn_of_ties(batch, &learning);
-        if let (true, lost @ [first, ..]) = (training, &self.trainable.lost()[..]) {
-            graph.warn(format!(
-                "{} of the model's parameters, such as {first:?}, are no weights of their own in the \
-                file, and do not learn as in PyTorch; export with optimize=False to keep them",
-                lost.len()
-            ));
-        }
-
-        let (key, stream) =
-            if training { graph.random(Imported::STREAMS)? } else { (Array::new(&[2], &[0i64; 2])?.into(), 0) };
-        let wanted = Wanted {
-            output: output.clone(),
-            is_loss: matches!(batch.loss, Loss::Output(_)),
-            inputs: inputs.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect(),
-            learning: training.then_some(learning),
-            statistics: having(Role::Statistic).map(|weight| weight.names[0].clone()).collect(),
-            stream,
-            batch_sizes: batch.sizes.clone(),
-        };
-        let op = Imported::new(self.network().clone(), cpu()?, wanted)?;
-        graph.state().mixing = op.mixing.get().cloned();
-        let mut outputs = graph
-            .apply(&inputs.iter().map(|(_, tensor)| tensor).chain([&key]).collect::<Vec<_>>(), |b, inputs| {
-                b.apply_all(op, inputs)
-            })?;
-        having(Role::Statistic).zip(&outputs[1..]).try_for_each(|(weight, updated)| weight.variable.store(updated))?;
-        Ok(outputs.remove(0))
-    }
-
-    fn as_onnx(&self) -> Option<&Onnx> {
-        Some(self)
     }
 }

@@ -59,7 +59,7 @@ impl Tensor {
     /// Cuts `axis` into consecutive parts of the given sizes.
     #[track_caller]
     pub fn split(&self, axis: isize, sizes: &[usize]) -> Result<Vec<Self>> {
-        let op = Split { axis: self.axis(axis)?, sizes: sizes.to_vec() };
+        let op = Split { axis: self.axis(axis)?, sizes: sizes.into() };
         self.record_all(&[], |b, x| b.apply_all(op, x))
     }
 

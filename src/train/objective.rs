@@ -85,7 +85,9 @@ impl Objective {
             "batch norm sees one micro-batch at a time, so the result differs from that of whole batches".to_owned()
         });
         let state = self.graph.state();
-        let mixing = state.mixing.iter().filter(|_| layout.pieces(executor) > 1).map(|node| format!("{node} mixes the rows of a batch, and sees only those of one share, so the result differs from that of one place"));
+        let mixing = state.mixing.iter().filter(|_| layout.pieces(executor) > 1).map(|cause| {
+            format!("{cause}, and sees only those of one share, so the result differs from that of one place")
+        });
         state.warnings.iter().cloned().chain(local).chain(mixing).collect()
     }
 }

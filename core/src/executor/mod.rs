@@ -1,6 +1,5 @@
 //! Runs programs. A program is compiled and planned once for each set of input shapes, and the result is cached.
 
-mod at_once;
 mod binding;
 mod channels;
 mod concurrent;
@@ -14,17 +13,16 @@ mod uploads;
 
 use std::sync::Arc;
 
-pub use at_once::evaluate;
-pub(crate) use at_once::evaluate_on_all_cores;
 use polyreme_profiler::{Category, Label, LabelId, Recorder, Track};
 use run::Run;
 
+use crate::at_once::Surroundings;
 pub use crate::cancel::Canceller;
 use crate::communicator::Communicator;
+use crate::compiler::{Compiled, Compiler, Request};
 pub use crate::crew::{Crew, Workers};
 use crate::device::Device;
-use crate::ir::{Position, Program, Type, Value};
-use crate::passes::{Compiled, Passes, Target, compile};
+use crate::ir::{Program, Type, Value};
 use crate::prepared::{Prepared, Preparer};
 use crate::{Array, DType, Result, Scope, bail, ensure, error};
 use binding::{Use, check_feeds, provide, uses};
@@ -77,24 +75,12 @@ impl<'a> Outcome<'a> {
     }
 }
 
-/// Makes one place's program of one that was written for a single device.
-pub trait Distribution: Send + Sync {
-    /// Like [`compile`]. The readers' inputs hold this place's share of a batch of `rows`.
-    fn compile(&self, program: Program, target: Target, rows: Option<usize>) -> Result<Compiled>;
-}
-
 /// What an executor is made of.
 pub struct Setup {
-    /// Where its kernels run.
-    pub device: Arc<dyn Device>,
-    /// What folds constants.
-    pub host: Arc<dyn Device>,
+    /// What compiles its programs, and has its device.
+    pub compiler: Compiler,
     /// How they are run.
     pub engine: Engine,
-    /// The optional passes.
-    pub passes: Passes,
-    /// Its part in a larger layout.
-    pub distribution: Option<Box<dyn Distribution>>,
     /// Its way to the other places.
     pub communicator: Option<Arc<dyn Communicator>>,
     /// What records its kernels, and what the names of its tracks begin with.
@@ -106,16 +92,8 @@ pub struct Setup {
 impl Setup {
     /// One place by itself, which records nothing.
     pub fn new(device: Arc<dyn Device>, engine: Engine) -> Self {
-        Self {
-            host: device.clone(),
-            device,
-            engine,
-            passes: Passes::default(),
-            distribution: None,
-            communicator: None,
-            recorder: None,
-            canceller: Canceller::default(),
-        }
+        let compiler = Compiler::new(device);
+        Self { compiler, engine, communicator: None, recorder: None, canceller: Canceller::default() }
     }
 }
 
@@ -130,7 +108,7 @@ pub struct Executor {
     /// The inputs of the run under way.
     inputs: Vec<Option<Array>>,
     /// The branches that it is known to take, where their types differ.
-    decisions: Vec<bool>,
+    branches: Vec<bool>,
     /// The rows of the batch of which its readers have given it a share.
     rows: Option<usize>,
 }
@@ -146,10 +124,10 @@ struct Entry {
     source: u64,
     fetch: Vec<Value>,
     shapes: Vec<Option<(DType, Vec<usize>)>>,
-    decisions: Vec<bool>,
+    branches: Vec<bool>,
     rows: Option<usize>,
-    /// Whether it only gives the next decision.
-    is_question: bool,
+    /// Whether it only gives the next branch.
+    is_predicate: bool,
     program: Program,
     variables: Vec<Use>,
     /// Those of its variables and its arena.
@@ -166,10 +144,13 @@ enum Runner {
 
 impl Executor {
     /// Starts its threads.
-    pub fn new(setup: Setup) -> Result<Self> {
+    pub fn new(mut setup: Setup) -> Result<Self> {
+        if setup.engine == Engine::Sequential {
+            setup.compiler.passes.skip_exact_ones();
+        }
         let (threads, parallel) = match setup.engine {
             Engine::Sequential => (1, None),
-            _ if setup.device.accelerator().is_some() => (1, None),
+            _ if setup.compiler.device.accelerator().is_some() => (1, None),
             Engine::Parallel { threads, grain } => {
                 ensure!((1..=MAX_THREADS).contains(&threads), Setting, "use 1 to {MAX_THREADS} threads, not {threads}");
                 (threads, Some(Parallel::new(threads, grain)?))
@@ -180,7 +161,9 @@ impl Executor {
             memory: recorder.label(Label::new(Category::Counter, format!("{prefix}tensor memory, MB"))),
             stall: recorder.label(Label::new(Category::Comm, "wait for peers")),
         });
-        if let Some(((recorder, prefix), accelerator)) = setup.recorder.as_ref().zip(setup.device.accelerator()) {
+        if let Some(((recorder, prefix), accelerator)) =
+            setup.recorder.as_ref().zip(setup.compiler.device.accelerator())
+        {
             accelerator.trace(
                 ["compute", "copy", "communication"].map(|stream| recorder.track(&format!("{prefix}GPU {stream}"))),
             )?;
@@ -198,7 +181,7 @@ impl Executor {
             tracing,
             cache: Vec::new(),
             inputs: Vec::new(),
-            decisions: Vec::new(),
+            branches: Vec::new(),
             rows: None,
         })
     }
@@ -206,6 +189,11 @@ impl Executor {
     /// The track of the thread that calls [`Self::run`].
     pub fn track(&self) -> Option<&Track> {
         self.tracing.as_ref().map(|tracing| &tracing.tracks[0])
+    }
+
+    /// What compiles its programs.
+    pub fn compiler(&self) -> &Compiler {
+        &self.setup.compiler
     }
 
     /// What the last run has fetched.
@@ -276,16 +264,16 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<()> {
-        self.decisions.clear();
+        self.branches.clear();
         loop {
             match self.cache.iter().rposition(|entry| {
-                entry.serves(program, &self.inputs, fetch)
-                    && entry.decisions == self.decisions
-                    && entry.rows == self.rows
+                entry.serves(program, &self.inputs, fetch) && entry.branches == self.branches && entry.rows == self.rows
             }) {
                 Some(index) => self.cache[index..].rotate_left(1),
                 None => {
-                    let entry = Track::time(self.track(), Category::Host, "compile", || self.prepare(program, fetch))?;
+                    let track = self.track().cloned();
+                    let entry =
+                        Track::time(track.as_ref(), Category::Host, "compile", || self.prepare(program, fetch))?;
                     self.cache.drain(..self.cache.len().saturating_sub(CACHED - 1));
                     self.cache.push(entry);
                 }
@@ -294,25 +282,24 @@ impl Executor {
             {
                 scope.set(name, array.clone());
             }
-            let Entry { program, variables: uses, runner, fetched, is_question, bytes, .. } =
+            let Entry { program, variables: uses, runner, fetched, is_predicate, bytes, .. } =
                 self.cache.last_mut().expect("just put there");
             self.tracing.iter().for_each(|tracing| tracing.tracks[0].count(tracing.memory, *bytes as f64 / 1e6));
-            // What a question writes is written again by the whole program.
-
+            // What a predicate program writes is written again by the whole program.
             let mut copy =
-                (*is_question && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
+                (*is_predicate && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
             let state = copy.as_mut().unwrap_or(scope);
             program
                 .variables
                 .iter()
                 .filter(|variable| variable.elsewhere)
                 .for_each(|variable| state.remove(&variable.name));
-            let streamed_on = self.streamed.as_ref().map(|_| &self.setup.device);
+            let streamed_on = self.streamed.as_ref().map(|_| &self.setup.compiler.device);
             uses.iter()
                 .try_for_each(|used| provide(state, program.variable(used.id), used.needs_value, streamed_on))?;
             let run = Run {
-                device: &self.setup.device,
-                accelerator: self.setup.device.accelerator(),
+                device: &self.setup.compiler.device,
+                accelerator: self.setup.compiler.device.accelerator(),
                 communicator: self.setup.communicator.as_deref(),
                 program,
                 inputs: &self.inputs,
@@ -341,36 +328,20 @@ impl Executor {
                     ran?
                 }
             }
-            if !*is_question {
+            if !*is_predicate {
                 return Ok(());
             }
-            self.decisions.push(fetched[0].item()? != 0.0);
+            self.branches.push(fetched[0].item()? != 0.0);
         }
     }
 
-    fn prepare(&self, source: &Program, fetch: &[Value]) -> Result<Entry> {
-        let Setup { device, host, engine, passes, distribution, communicator, recorder, .. } = &self.setup;
+    fn prepare(&mut self, source: &Program, fetch: &[Value]) -> Result<Entry> {
+        let Setup { compiler, communicator, recorder, .. } = &mut self.setup;
         let inputs: Vec<Option<Type>> = self.inputs.iter().map(|input| input.as_ref().map(Array::ty)).collect();
-        let target = Target {
-            inputs: &inputs,
-            decisions: &self.decisions,
-            position: Position::default(),
-            device: &**host,
-            passes: *passes,
-            placer: None,
-        };
-        let compiled = match distribution {
-            Some(distribution) => distribution.compile(source.fetching(fetch)?, target, self.rows)?,
-            None => compile(source.fetching(fetch)?, target)?,
-        };
-        let (program, is_question) = match compiled.try_map(|program| {
-            if *engine == Engine::Sequential { Ok(program) } else { device.tune(program, *passes) }
-        })? {
-            Compiled::Whole(program) => (program, false),
-            Compiled::Question(program) => (program, true),
-        };
+        let request = Request { program: source, fetch, inputs: &inputs, rows: self.rows, branches: &self.branches };
+        let Compiled { program, is_predicate } = compiler.compile(request)?;
         let preparer = Preparer {
-            device: &**device,
+            device: &*compiler.device,
             recorder: recorder.as_ref().map(|(recorder, _)| recorder),
             communicator: communicator.as_deref(),
         };
@@ -396,9 +367,9 @@ impl Executor {
             source: source.id,
             fetch: fetch.to_vec(),
             shapes,
-            decisions: self.decisions.clone(),
+            branches: self.branches.clone(),
             rows: self.rows,
-            is_question,
+            is_predicate,
             variables,
             program,
             runner,

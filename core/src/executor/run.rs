@@ -8,6 +8,7 @@ use polyreme_profiler::{LabelId, Track};
 use super::Canceller;
 use super::binding::Use;
 use crate::accelerator::Accelerator;
+use crate::at_once::Surroundings;
 use crate::communicator::{Communicator, Transfer};
 use crate::device::Device;
 use crate::ir::Program;
@@ -63,8 +64,18 @@ impl Run<'_> {
         stalled.into_iter().for_each(|since| self.record_stall(since, track));
         Ok(())
     }
+}
 
-    pub fn abandon(&self) -> bool {
+impl Surroundings for Run<'_> {
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        self.accelerator
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.accelerator.map_or(Ok(()), |accelerator| accelerator.synchronize(&mut self.idler()))
+    }
+
+    fn abandon(&self) -> bool {
         self.communicator.is_some_and(Communicator::abandon)
     }
 }

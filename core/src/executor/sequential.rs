@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::at_once::launch;
 use super::channels::{Call, Payload};
 use super::fibers::{Fiber, Port, Task, drive};
 use super::{Prepared, Preparer, Run, Workers};
+use crate::at_once::launch;
 use crate::communicator::Transfer;
 use crate::device::Launch;
 use crate::ir::{Block, Node, Operation, Program, Type, Value};

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::undecided::Undecided;
 use super::verify::{describe, infer};
 use super::{
-    Block, Dim, Direction, Input, Node, Operation, Origin, Part, Position, Program, Shape, Type, Value, Variable,
-    VariableId,
+    Axes, Block, Dim, Direction, Input, Node, Operation, Origin, Part, Position, Program, Shape, Size, Type, Value,
+    Variable, VariableId,
 };
 use crate::ops::Op;
 use crate::{Array, DType, Result, ensure, error};
@@ -34,8 +34,8 @@ pub struct Builder {
     pub(super) undecided: HashMap<Value, Undecided>,
     /// Whether the last `cond` was refused because its branches give different types.
     pub(crate) disagreed: bool,
-    /// In a pass: the sizes of the named axes. All axes are then fixed, and composite ops are lowered at once.
-    sizes: Option<HashMap<&'static str, usize>>,
+    /// In a pass: the named axes. Each size is then a number or symbolic, and composite ops are lowered at once.
+    axes: Option<Arc<Axes>>,
     /// The origin that new nodes get.
     pub origin: Origin,
     /// The place that they get.
@@ -54,17 +54,33 @@ impl Builder {
 
     /// An empty program all of whose axes will be fixed. Composite ops are lowered as they are added.
     pub fn fixed() -> Self {
-        Self { sizes: Some(HashMap::new()), ..Self::default() }
+        Self::lowering(Arc::default())
     }
 
-    /// An empty program for a pass to fill, with the variables of `program`. It lowers nothing.
-    pub fn like(program: &Program, inputs: Vec<Input>) -> Self {
-        Self { inputs, variables: program.variables.clone(), position: program.position, ..Self::default() }
+    /// An empty program with these named axes. Composite ops are lowered as they are added.
+    pub fn lowering(axes: Arc<Axes>) -> Self {
+        Self { axes: Some(axes), ..Self::default() }
     }
 
-    /// The same, for inputs whose axes are fixed.
-    pub(crate) fn lowering(program: &Program, inputs: Vec<Input>, sizes: HashMap<&'static str, usize>) -> Self {
-        Self { sizes: Some(sizes), ..Self::like(program, inputs) }
+    /// An empty program for a pass to fill, with the inputs, the variables and the axes of `program`.
+    pub fn like(program: &Program) -> Self {
+        Self {
+            inputs: program.inputs.clone(),
+            variables: program.variables.clone(),
+            position: program.position,
+            axes: program.axes.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// The same, with other axes, and with these types for the inputs that have one.
+    pub fn with_inputs(mut self, types: &[Option<Type>], axes: Arc<Axes>) -> Self {
+        for (input, ty) in self.inputs.iter_mut().zip(types) {
+            if let Some(ty) = ty {
+                input.ty = ty.clone();
+            }
+        }
+        Self { axes: Some(axes), ..self }
     }
 
     /// The type of a value.
@@ -87,9 +103,22 @@ impl Builder {
         self.ty(value).rank()
     }
 
-    /// The sizes of a value. For gradient rules and lowerings, where all are known.
+    /// The sizes of a value as numbers. It pins the free axes among them, so prefer [`Self::shape`].
     pub fn sizes(&self, value: Value) -> Vec<usize> {
-        self.ty(value).shape.sizes()
+        self.ty(value).shape.iter().map(|&dim| self.pin(dim)).collect()
+    }
+
+    /// The size of an axis as a number. It pins the free axes in it.
+    pub fn pin(&self, dim: Dim) -> usize {
+        match dim {
+            Dim::Symbolic(polynomial) => self.axes().pin(Size::Symbolic(polynomial)).max(0) as usize,
+            fixed => fixed.size(),
+        }
+    }
+
+    /// The named axes. For lowerings, gradient rules and passes.
+    pub fn axes(&self) -> &Axes {
+        self.axes.as_ref().expect("only a program that is being lowered has them")
     }
 
     /// The node of the open block that defines `value`.
@@ -128,8 +157,8 @@ impl Builder {
         self.block.ancestors(values.iter().copied())
     }
 
-    pub(super) fn is_fixed(&self) -> bool {
-        self.sizes.is_some()
+    pub(super) fn is_lowering(&self) -> bool {
+        self.axes.is_some()
     }
 
     /// The nodes of the open block.
@@ -137,14 +166,20 @@ impl Builder {
         &self.block.nodes
     }
 
-    /// `shape` with its named axes replaced by their sizes. For lowerings.
-    pub(crate) fn resolve(&self, shape: &[Dim]) -> Result<Shape> {
-        let size = |name| self.sizes.as_ref().and_then(|sizes| sizes.get(name)).map(|&size| Dim::Fixed(size));
-        let resolve = |dim: &Dim| match *dim {
-            Dim::Named(name) => size(name).ok_or_else(|| error!(Invalid, "nothing that is fed has an axis {name:?}")),
-            other => Ok(other),
+    /// An axis as this program has it: a name becomes a symbol or a number, and so does each symbol. For lowerings.
+    pub fn resolve(&self, dim: Dim) -> Result<Dim> {
+        let size = match dim {
+            Dim::Fixed(_) | Dim::Unknown => return Ok(dim),
+            Dim::Named(name) => self.axes().size_of(name),
+            Dim::Symbolic(polynomial) => Some(self.axes().resolve(Size::Symbolic(polynomial))),
         };
-        shape.iter().map(resolve).collect()
+        let size = size.ok_or_else(|| error!(Invalid, "nothing that is fed has an axis {:?}", dim.to_string()))?;
+        size.dim().ok_or_else(|| error!(Invalid, "an axis of {dim} would have size {size}"))
+    }
+
+    /// The same, for each axis of a shape.
+    pub fn resolve_shape(&self, shape: &[Dim]) -> Result<Shape> {
+        shape.iter().map(|&dim| self.resolve(dim)).collect()
     }
 
     /// Declares a tensor that is fed by name.
@@ -224,7 +259,8 @@ impl Builder {
 
     /// A fixed array.
     pub fn constant(&mut self, array: Array) -> Value {
-        self.add(Operation::Constant(array), &[], Vec::new()).expect("every array has a valid type")[0]
+        let ty = array.ty();
+        self.push(Operation::Constant(array), &[], Vec::new(), vec![ty])[0]
     }
 
     /// A fixed number.
@@ -248,18 +284,48 @@ impl Builder {
     }
 
     /// Adds a node of any kind.
-    pub fn add(&mut self, operation: Operation, inputs: &[Value], blocks: Vec<Block>) -> Result<SmallVec<[Value; 4]>> {
+    pub fn add(
+        &mut self,
+        mut operation: Operation,
+        inputs: &[Value],
+        blocks: Vec<Block>,
+    ) -> Result<SmallVec<[Value; 4]>> {
+        if let Operation::Compute(op) = &mut operation
+            && self.is_lowering()
+            && let Some(resolved) = op.resolve(self, inputs)?
+        {
+            *op = resolved;
+        }
+        self.check_unpinned()?;
         let (types, undecided) = self.check(&operation, inputs, &blocks).map_err(|error| {
             let operands: Vec<&Type> = inputs.iter().map(|&input| self.ty(input)).collect();
             error.context(format!("cannot apply {}", describe(operation.name(), &operands, &self.origin)))
         })?;
-        if let (Operation::Compute(op), Some(_)) = (&operation, &self.sizes)
-            && let Some(outputs) = op.lower(self, inputs)?
-        {
-            return Ok(outputs.into());
+        if self.is_lowering() {
+            if let Operation::Compute(op) = &operation
+                && let Some(outputs) = op.lower(self, inputs)?
+            {
+                return Ok(outputs.into());
+            }
+            if types.iter().any(|ty| ty.shape.contains(&Dim::Unknown)) {
+                // The shape rule needs numbers.
+                inputs.iter().for_each(|&input| _ = self.sizes(input));
+                self.check_unpinned()?;
+            }
         }
-        let outputs: SmallVec<[Value; 4]> = types.into_iter().map(|ty| self.define(ty)).collect();
+        let outputs = self.push(operation, inputs, blocks, types);
         self.undecided.extend(outputs.iter().zip(undecided).filter_map(|(&output, what)| Some((output, what?))));
+        Ok(outputs)
+    }
+
+    fn push(
+        &mut self,
+        operation: Operation,
+        inputs: &[Value],
+        blocks: Vec<Block>,
+        types: Vec<Type>,
+    ) -> SmallVec<[Value; 4]> {
+        let outputs: SmallVec<[Value; 4]> = types.into_iter().map(|ty| self.define(ty)).collect();
         self.block.nodes.push(Node {
             operation,
             inputs: inputs.into(),
@@ -269,7 +335,14 @@ impl Builder {
             place: self.place,
             direction: self.direction,
         });
-        Ok(outputs)
+        outputs
+    }
+
+    /// Ends an attempt in which a free axis has been pinned. The compiler then tries again with it fixed.
+    pub fn check_unpinned(&self) -> Result<()> {
+        let Some(axes) = self.axes.as_ref().filter(|axes| axes.has_pinned()) else { return Ok(()) };
+        let names = Vec::from_iter(axes.pinned()).join(" and ");
+        Err(error!(Invalid, "it needs a fixed size for the axis {names}"))
     }
 
     fn check(
@@ -300,16 +373,21 @@ impl Builder {
     /// Ends the program. Runs choose what to fetch; `results` are for passes and printing.
     pub fn finish(self, results: &[Value]) -> Result<Program> {
         ensure!(!self.is_nested(), Invalid, "a program cannot be finished inside cond, while or go");
+        self.check_unpinned()?;
         static PROGRAMS: AtomicU64 = AtomicU64::new(0);
         let program = Program {
             id: PROGRAMS.fetch_add(1, Ordering::Relaxed),
             types: self.types,
             position: self.position,
+            axes: self.axes,
             inputs: self.inputs,
             variables: self.variables,
             main: Block { results: results.to_vec(), ..self.block },
         };
-        program.verify()?;
+        // Each node has been checked as it was added, so for a pass this only finds mistakes of our own.
+        if program.axes.is_none() || cfg!(debug_assertions) {
+            program.verify()?;
+        }
         Ok(program)
     }
 }

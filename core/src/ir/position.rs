@@ -27,10 +27,3 @@ impl Default for Position {
         Self { replica: 0, replicas: 1, shard: None }
     }
 }
-
-impl Position {
-    /// What a size that grows with the rows is for the whole batch.
-    pub fn of_batch(&self, size: usize) -> usize {
-        self.shard.map_or(size, |shard| (size as u128 * shard.of as u128 / shard.rows as u128) as usize)
-    }
-}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Communication, Position, Type};
+use super::{Axes, Communication, Dim, Position, Type};
 use crate::Array;
 use crate::ops::Op;
 
@@ -260,6 +260,8 @@ pub struct Program {
     pub(crate) id: u64,
     pub(crate) types: Vec<Type>,
     pub(crate) position: Position,
+    /// What it has been lowered for, unless it is as it was recorded.
+    pub(crate) axes: Option<Arc<Axes>>,
     pub(crate) inputs: Vec<Input>,
     pub(crate) variables: Vec<Variable>,
     pub(crate) main: Block,
@@ -274,6 +276,11 @@ impl Program {
     /// What it is fed and what it reads.
     pub fn inputs(&self) -> &[Input] {
         &self.inputs
+    }
+
+    /// Which copy of a program it is.
+    pub fn position(&self) -> Position {
+        self.position
     }
 
     /// One of its variables.
@@ -293,20 +300,36 @@ impl Program {
 
     /// The nanoseconds that a node takes on one core, within a small factor. A block counts once.
     pub fn cost(&self, node: &Node) -> u64 {
-        let (inputs, outputs) = (self.types_of(&node.inputs), self.types_of(&node.outputs));
-        let bytes: usize = inputs.iter().chain(&outputs).map(|ty| ty.bytes()).sum();
-        match &node.operation {
-            Operation::Compute(op) if op.is_view() => 0,
-            Operation::Compute(op) => 30 + Self::estimate(op.flops(&inputs, &outputs) as f64, bytes as f64) as u64,
-            _ => {
-                30 + node
-                    .blocks
-                    .iter()
-                    .map(|block| block.nodes.iter().map(|inner| self.cost(inner)).sum())
-                    .max()
-                    .unwrap_or(bytes as u64 / 32)
-            }
+        const OVERHEAD: u64 = 30;
+        if node.is_view() {
+            return 0;
         }
+        let bytes = node.inputs.iter().chain(&node.outputs).map(|&value| self.bytes(value) as f64).sum();
+        let cost_of_block = |block: &Block| block.nodes.iter().map(|inner| self.cost(inner)).sum();
+        let dearest_block = node.blocks.iter().map(cost_of_block).max();
+        OVERHEAD + dearest_block.unwrap_or_else(|| Self::estimate(self.flops(node) as f64, bytes) as u64)
+    }
+
+    /// The arithmetic of a node that computes. Free axes count as in the example.
+    pub fn flops(&self, node: &Node) -> u64 {
+        let Operation::Compute(op) = &node.operation else { return 0 };
+        let example = |&value: &Value| {
+            let Type { dtype, shape } = self.ty(value);
+            Type { dtype: *dtype, shape: shape.iter().map(|&dim| Dim::Fixed(self.example(dim))).collect() }
+        };
+        let inputs: SmallVec<[Type; 4]> = node.inputs.iter().map(example).collect();
+        let outputs: SmallVec<[Type; 4]> = node.outputs.iter().map(example).collect();
+        op.flops(&Vec::from_iter(&inputs), &Vec::from_iter(&outputs))
+    }
+
+    /// The bytes of a value of a lowered program. Free axes count as in the example.
+    pub fn bytes(&self, value: Value) -> usize {
+        let Type { dtype, shape } = self.ty(value);
+        shape.iter().fold(dtype.size(), |bytes, &dim| bytes.saturating_mul(self.example(dim)))
+    }
+
+    fn example(&self, dim: Dim) -> usize {
+        self.axes.as_ref().map_or_else(|| dim.size(), |axes| axes.example_dim(dim))
     }
 
     /// Whether some node, in any block, is such.
@@ -339,6 +362,11 @@ impl Program {
     /// The type of a value.
     pub fn ty(&self, value: Value) -> &Type {
         &self.types[value.index()]
+    }
+
+    /// How many values it has, in all its blocks.
+    pub fn value_count(&self) -> usize {
+        self.types.len()
     }
 
     /// Whether a value of its builder was made before it was finished.

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::SmallVec;
 
+use super::{Polynomial, Size};
 use crate::{DType, Result, bail, ensure};
 
 /// The most bytes that one tensor may have. It keeps all index arithmetic far from overflow.
@@ -20,6 +21,48 @@ pub enum Dim {
     Named(&'static str),
     /// Decided by what is fed, or following from such sizes. In a reshape: whatever is left.
     Unknown,
+    /// Follows from free axes. Only a program that is being compiled has it, and then none of the two above.
+    #[doc(hidden)]
+    Symbolic(Polynomial),
+}
+
+/// Arithmetic on sizes, for the crates of Polyreme. What follows from a name alone is unknown.
+#[doc(hidden)]
+impl Dim {
+    /// The size, where all are known.
+    pub fn size(self) -> usize {
+        self.fixed().expect("the program's axes are bound")
+    }
+
+    pub fn plus(self, other: impl Into<Self>) -> Self {
+        self.combine(other.into(), |left, right| Some(left + right))
+    }
+
+    /// Unknown if it is negative.
+    pub fn minus(self, other: impl Into<Self>) -> Self {
+        self.combine(other.into(), |left, right| Some(left - right))
+    }
+
+    pub fn times(self, other: impl Into<Self>) -> Self {
+        match (self, other.into()) {
+            (Self::Fixed(1), dim) | (dim, Self::Fixed(1)) => dim,
+            (left, right) => left.combine(right, |left, right| Some(left * right)),
+        }
+    }
+
+    /// The quotient, if it is exact whatever is fed.
+    pub fn over(self, other: impl Into<Self>) -> Option<Self> {
+        Some(self.combine(other.into(), Size::exactly_over)).filter(|&quotient| quotient != Self::Unknown)
+    }
+
+    pub fn product(dims: &[Self]) -> Self {
+        dims.iter().fold(Self::Fixed(1), |product, &dim| product.times(dim))
+    }
+
+    fn combine(self, other: Self, operation: impl Fn(Size, Size) -> Option<Size>) -> Self {
+        let result = Size::of(self).zip(Size::of(other)).and_then(|(left, right)| operation(left, right));
+        result.and_then(Size::dim).unwrap_or(Self::Unknown)
+    }
 }
 
 impl Dim {
@@ -28,11 +71,15 @@ impl Dim {
         if let Self::Fixed(size) = self { Some(size) } else { None }
     }
 
-    /// The better known of two sizes that must be equal, or `None` if they cannot be.
+    /// The better known of two sizes that must be equal, or `None` if they cannot be. A symbolic size equals
+    /// only itself, for nothing checks it later.
     pub(crate) fn unify(self, other: Self) -> Option<Self> {
         match (self, other) {
             (Self::Fixed(a), Self::Fixed(b)) if a != b => None,
-            (_, Self::Fixed(_)) | (Self::Unknown, _) => Some(other),
+            (Self::Unknown, _) => Some(other),
+            (_, Self::Unknown) => Some(self),
+            (Self::Symbolic(_), _) | (_, Self::Symbolic(_)) => (self == other).then_some(self),
+            (_, Self::Fixed(_)) => Some(other),
             _ => Some(self),
         }
     }
@@ -56,6 +103,7 @@ impl fmt::Display for Dim {
             Self::Fixed(size) => write!(f, "{size}"),
             Self::Named(name) => f.write_str(name),
             Self::Unknown => f.write_str("?"),
+            Self::Symbolic(polynomial) => write!(f, "{polynomial:?}"),
         }
     }
 }
@@ -78,9 +126,9 @@ impl Shape {
     /// The sizes.
     ///
     /// # Panics
-    /// If one is not known. All are once a program has been specialised.
+    /// If one is not known. All are once a program's axes have been bound.
     pub fn sizes(&self) -> Vec<usize> {
-        self.iter().map(|dim| dim.fixed().expect("the program is specialised")).collect()
+        self.iter().map(|dim| dim.size()).collect()
     }
 
     /// This shape with another size for one axis.
@@ -101,7 +149,7 @@ impl Shape {
         let at = |shape: &[Dim], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1.into(), |own| shape[own]);
         let size = |axis| match (at(a, axis), at(b, axis)) {
             (Dim::Fixed(1), dim) | (dim, Dim::Fixed(1)) => Ok(dim),
-            (Dim::Fixed(a), Dim::Fixed(b)) if a != b => {
+            (a, b) if a.unify(b).is_none() => {
                 bail!(Invalid, "sizes {a} and {b} do not broadcast: from the last axis on, they must be equal or 1")
             }
             (dim @ Dim::Fixed(_), _) | (_, dim @ Dim::Fixed(_)) => Ok(dim),
@@ -131,9 +179,9 @@ impl FromIterator<Dim> for Shape {
     }
 }
 
-impl From<&[Dim]> for Shape {
-    fn from(dims: &[Dim]) -> Self {
-        Self(dims.into())
+impl<D: Into<Dim> + Copy> From<&[D]> for Shape {
+    fn from(dims: &[D]) -> Self {
+        dims.iter().map(|&dim| dim.into()).collect()
     }
 }
 
@@ -175,7 +223,7 @@ impl Type {
 
     /// The number of elements. Panics as [`Shape::sizes`] does.
     pub fn elements(&self) -> usize {
-        self.shape.iter().map(|dim| dim.fixed().expect("the program is specialised")).product()
+        self.shape.iter().map(|dim| dim.size()).product()
     }
 
     /// The number of bytes. Panics as [`Shape::sizes`] does.

@@ -51,7 +51,7 @@ impl Builder {
         let mut found = Vec::new();
         for (&first, &second) in on_true.results.iter().zip(&on_false.results) {
             let (one, other) = (self.ty(first).clone(), self.ty(second).clone());
-            self.disagreed = self.is_fixed() && one != other;
+            self.disagreed = self.is_lowering() && one != other;
             ensure!(!self.disagreed, Invalid, "its branches give {one} and {other}");
             let own = if one.rank() != other.rank() {
                 Some(Undecided::Rank)

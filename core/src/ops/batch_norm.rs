@@ -1,11 +1,13 @@
 //! Batch norm of the last axis. Each pass over the input is an op, so that shards can pool their sums in between.
 
+use std::sync::Arc;
+
 use super::norm::check_features;
 use super::{
     Backward, BatchExtent, Binary, Combine, Concat, Extent, Gradients, Identity, MeanOfShards, Op, Reduction, Split,
     Unary, expect, operands,
 };
-use crate::ir::{Builder, Type, Value};
+use crate::ir::{Builder, Size, Type, Value};
 use crate::{DType, Result};
 
 /// Standardises each feature of its first input over all rows, and scales and shifts it by the other two.
@@ -32,8 +34,8 @@ impl Op for BatchNorm {
         let own = b.apply_all(Moments, &[detached])?;
         let all = if b.position.shard.is_some() { pool_moments(b, own[0], own[1])? } else { own.clone() };
         let pooled = b.position.shard.is_some_and(|shard| !shard.local_norm);
-        let rows = b.sizes(inputs[0]).iter().rev().skip(1).product();
-        let (used, rows) = if pooled { (&all, b.position.of_batch(rows)) } else { (&own, rows) };
+        let rows = Extent { axes: (0..b.rank(inputs[0]) - 1).collect() }.of(b.ty(inputs[0]));
+        let (used, rows) = if pooled { (&all, b.of_batch(rows)) } else { (&own, rows) };
         let y = b.apply(Standardize { epsilon: self.epsilon, rows, pooled }, &[inputs, used].concat())?;
         Ok(Some(vec![y, all[0], all[1]]))
     }
@@ -56,7 +58,7 @@ fn pool_moments(b: &mut Builder, mean: Value, variance: Value) -> Result<Vec<Val
 fn together(b: &mut Builder, op: impl Op, vectors: &[Value]) -> Result<Vec<Value>> {
     let joined = b.apply(Concat { axis: 0 }, vectors)?;
     let joined = b.apply(op, &[joined])?;
-    b.apply_all(Split { axis: 0, sizes: b.sizes(vectors[0]).repeat(vectors.len()) }, &[joined])
+    b.apply_all(Split { axis: 0, sizes: vectors.iter().map(|&vector| b.shape(vector)[0]).collect() }, &[joined])
 }
 
 /// The mean and the biased variance of each feature.
@@ -84,7 +86,7 @@ pub struct Standardize {
     /// Added to the variance.
     pub epsilon: f64,
     /// The rows that the moments are of.
-    pub rows: usize,
+    pub rows: Size,
     /// Whether those are the rows of all shards.
     pub pooled: bool,
 }
@@ -98,6 +100,12 @@ fn check_lines<const N: usize>(inputs: &[&Type], matrices: usize) -> Result<Type
     )
 }
 
+impl Standardize {
+    fn resolved(self, b: &Builder) -> Self {
+        Self { rows: b.axes().resolve(self.rows), ..self }
+    }
+}
+
 impl Op for Standardize {
     fn name(&self) -> &str {
         "batch_standardize"
@@ -105,6 +113,10 @@ impl Op for Standardize {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         check_lines::<5>(inputs, 1).map(|_| vec![inputs[0].clone()])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(self.resolved(b))))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -133,6 +145,10 @@ impl Op for StandardizeSums {
         Ok(vec![check_lines::<4>(inputs, 2)?; 2])
     }
 
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Self(self.0.resolved(b)))))
+    }
+
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         4 * inputs[0].elements() as u64
     }
@@ -149,6 +165,10 @@ impl Op for StandardizeGrad {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         check_lines::<7>(inputs, 2).map(|_| vec![inputs[0].clone()])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Self(self.0.resolved(b)))))
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {

@@ -1,7 +1,9 @@
 //! Convolution of channels-last images, and its two gradients.
 
-use super::{Backward, Gradients, Op, Window, expect, operands, operands_and_option, same_float};
-use crate::ir::{Builder, Dim, Shape, Type};
+use std::sync::Arc;
+
+use super::{Backward, Gradients, Op, Window, expect, operands, operands_and_option, same_float, with_resolved};
+use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{Result, ensure};
 
 /// Cross-correlates an image with weights `[outputs, inputs / groups, taps..]`, and adds a bias if there is one.
@@ -80,6 +82,10 @@ impl Op for ConvInputGrad {
         let image = Type::new(gradient.dtype, self.image.clone());
         self.conv.check_gradient(&image, weights, gradient)?;
         Ok(vec![image])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.image, |image| Self { image, conv: self.conv.clone() })
     }
 
     /// As a layer of its own, this is the transposed convolution.

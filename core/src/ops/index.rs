@@ -1,7 +1,9 @@
 //! Ops that address one axis by a tensor of `i64` positions. A position out of range is an error when it runs.
 
-use super::{Backward, Gradients, Op, check_axis, operands, same_float};
-use crate::ir::{Builder, Shape, Type};
+use std::sync::Arc;
+
+use super::{Backward, Gradients, Op, check_axis, operands, same_float, with_resolved};
+use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, ensure};
 
 /// Picks positions of an axis, which the axes of the second input replace.
@@ -27,7 +29,7 @@ impl Op for Gather {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let op = ScatterAdd { gather: *self, size: b.sizes(at.inputs[0])[self.axis] };
+        let op = ScatterAdd { gather: *self, size: b.shape(at.inputs[0])[self.axis] };
         Ok(vec![Some(b.apply(op, &[at.gradient()?, at.inputs[1]])?)])
     }
 
@@ -46,7 +48,7 @@ pub struct ScatterAdd {
     /// The gather that this is the transpose of.
     pub gather: Gather,
     /// The size of its axis.
-    pub size: usize,
+    pub size: Dim,
 }
 
 impl Op for ScatterAdd {
@@ -60,8 +62,12 @@ impl Op for ScatterAdd {
         let fits = positions.dtype == DType::I64
             && x.shape.get(start..end).and_then(|own| positions.shape.unify(own)).is_some();
         ensure!(fits, Invalid, "the positions must be i64, with the shape that the input has from axis {start}");
-        let shape: Shape = [&x.shape[..start], &[self.size.into()], &x.shape[end..]].concat().into_iter().collect();
+        let shape: Shape = [&x.shape[..start], &[self.size], &x.shape[end..]].concat().into_iter().collect();
         Ok(vec![Type::new(same_float(&[x])?, shape)])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &[self.size], |sizes| Self { size: sizes[0], ..*self })
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

@@ -45,14 +45,14 @@ impl Op for MatMul {
 
     /// A stack of matrices times one matrix is one tall product, whose weight gradient needs no sum over the stack.
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        let mut sizes = b.sizes(inputs[0]);
+        let mut sizes = b.shape(inputs[0]).to_vec();
         if self.transpose_left || sizes.len() == 2 || b.rank(inputs[1]) > 2 {
             return Ok(None);
         }
         let inner = sizes.pop().expect("a matrix has axes");
-        let tall = b.reshape(inputs[0], &[sizes.iter().product(), inner])?;
+        let tall = b.reshape(inputs[0], &[Dim::product(&sizes), inner])?;
         let product = b.apply(*self, &[&[tall], &inputs[1..]].concat())?;
-        sizes.push(b.sizes(product)[1]);
+        sizes.push(b.shape(product)[1]);
         Ok(Some(vec![b.reshape(product, &sizes)?]))
     }
 

@@ -22,6 +22,7 @@ mod window;
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 pub use batch_norm::{BatchNorm, Moments, Normalize, Standardize, StandardizeGrad, StandardizeSums};
 pub use convolution::{Conv, ConvInputGrad, ConvWeightGrad};
@@ -33,7 +34,7 @@ pub use movement::{Broadcast, Identity, Reshape, Transpose};
 pub use norm::{LayerNorm, LayerNormGrad};
 pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
 pub use random::{Distribution, Dropout, Random, Rows};
-pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction};
+pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction, SizeOf};
 pub use replicas::{Across, Pattern, Replica};
 pub use shards::{BatchExtent, Combine, Join, MeanOfShards, Spread};
 pub use slice::{Concat, Slice, Split, Unslice};
@@ -42,7 +43,7 @@ pub use update::{Adam, BLOCK, BlockSquares, Sgd};
 pub use window::{Window, WindowAxis};
 
 use crate::device::Kernel;
-use crate::ir::{Builder, Type, Value};
+use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, bail, ensure, error};
 
 /// A pure function of tensors. It is the whole definition of an op, except for its kernels.
@@ -50,16 +51,21 @@ pub trait Op: Any + Debug + Send + Sync {
     /// The name in printed programs, errors and traces.
     fn name(&self) -> &str;
 
-    /// The types of the outputs, or what is wrong with the inputs. It runs again once all axes are fixed.
+    /// The types of the outputs, or what is wrong with the inputs. It runs again whenever more is known of the axes.
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>>;
 
     /// Adds the nodes that give the gradients of the inputs, in order; `None`, or none at all, stands for zero.
-    /// All axes are fixed by now, and gradients that nobody needs are pruned afterwards.
+    /// Each size is a number or symbolic by now, and gradients that nobody needs are pruned afterwards.
     fn gradient(&self, _b: &mut Builder, _at: &Backward) -> Result<Gradients> {
         bail!(Invalid, "it has no gradient")
     }
 
-    /// Once all axes are fixed: replaces the op by simpler ones, if it has no kernel in its present form.
+    /// The op with the sizes in its settings as `b` has them, unless it has no names or symbols there.
+    fn resolve(&self, _b: &Builder, _inputs: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        Ok(None)
+    }
+
+    /// Once each size is a number or symbolic: replaces the op by simpler ones, if it has no kernel in its present form.
     fn lower(&self, _b: &mut Builder, _inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         Ok(None)
     }
@@ -125,6 +131,14 @@ impl Backward<'_> {
             _ => bail!(Invalid, "only its first output has a gradient"),
         }
     }
+}
+
+/// For [`Op::resolve`], of an op whose only sizes are a shape.
+fn with_resolved<T: Op>(b: &Builder, shape: &[Dim], op: impl FnOnce(Shape) -> T) -> Result<Option<Arc<dyn Op>>> {
+    if shape.iter().all(|dim| dim.fixed().is_some()) {
+        return Ok(None);
+    }
+    Ok(Some(Arc::new(op(b.resolve_shape(shape)?))))
 }
 
 fn operands<'a, const N: usize>(inputs: &[&'a Type]) -> Result<[&'a Type; N]> {

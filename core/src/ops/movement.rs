@@ -1,6 +1,8 @@
 //! Ops that rearrange whole axes.
 
-use super::{Backward, Gradients, Op, operands};
+use std::sync::Arc;
+
+use super::{Backward, Gradients, Op, operands, with_resolved};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, ensure};
 
@@ -46,6 +48,20 @@ fn factor(shape: &[Dim]) -> (usize, Vec<Dim>) {
     (product, shape.iter().copied().filter(|dim| dim.fixed().is_none()).collect())
 }
 
+impl Reshape {
+    /// The open axis stays unknown if it takes numbers to find it.
+    fn symbolic_shape(&self, x: &Type, open: Option<usize>) -> Result<Shape> {
+        let have = Dim::product(&x.shape);
+        let Some(axis) = open else {
+            let want = Dim::product(&self.shape);
+            ensure!(have == want, Invalid, "{have} elements do not fit {:?}, of {want}", self.shape);
+            return Ok(self.shape.clone());
+        };
+        let others = Dim::product(&self.shape.with(axis, 1));
+        Ok(self.shape.with(axis, have.over(others).unwrap_or(Dim::Unknown)))
+    }
+}
+
 impl Op for Reshape {
     fn name(&self) -> &str {
         "reshape"
@@ -55,6 +71,9 @@ impl Op for Reshape {
         let [x] = operands(inputs)?;
         let open: Vec<usize> = (0..self.shape.len()).filter(|&axis| self.shape[axis] == Dim::Unknown).collect();
         ensure!(open.len() <= 1, Invalid, "only one axis of {:?} can be left open", self.shape);
+        if x.shape.iter().chain(&*self.shape).any(|dim| matches!(dim, Dim::Symbolic(_))) {
+            return Ok(vec![Type::new(x.dtype, self.symbolic_shape(x, open.first().copied())?)]);
+        }
         let ((have, mut spare), (want, mut missing)) = (factor(&x.shape), factor(&self.shape));
         missing.retain(|dim| {
             *dim != Dim::Unknown && spare.iter().position(|other| other == dim).map(|at| spare.remove(at)).is_none()
@@ -72,15 +91,12 @@ impl Op for Reshape {
         Ok(vec![Type::new(x.dtype, shape)])
     }
 
-    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        if !self.shape.iter().any(|dim| matches!(dim, Dim::Named(_))) {
-            return Ok(None);
-        }
-        b.apply_all(Self { shape: b.resolve(&self.shape)? }, inputs).map(Some)
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.shape, |shape| Self { shape })
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        Ok(vec![Some(b.reshape(at.gradient()?, &b.sizes(at.inputs[0]))?)])
+        Ok(vec![Some(b.reshape(at.gradient()?, &b.shape(at.inputs[0]))?)])
     }
 
     fn is_view(&self) -> bool {
@@ -161,12 +177,8 @@ impl Op for Broadcast {
         Ok(vec![Type::new(x.dtype, self.shape.clone())])
     }
 
-    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        if self.shape.is_fixed() {
-            Ok(None)
-        } else {
-            b.apply_all(Self { shape: b.resolve(&self.shape)? }, inputs).map(Some)
-        }
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.shape, |shape| Self { shape })
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -183,20 +195,20 @@ impl Op for Broadcast {
 }
 
 impl Builder {
-    /// `x` under a shape of known sizes.
-    pub fn reshape(&mut self, x: Value, sizes: &[usize]) -> Result<Value> {
-        let shape = Shape::fixed(sizes);
+    /// `x` under another shape.
+    pub fn reshape(&mut self, x: Value, sizes: &[impl Into<Dim> + Copy]) -> Result<Value> {
+        let shape = Shape::from(sizes);
         if self.ty(x).shape == shape { Ok(x) } else { self.apply(Reshape { shape }, &[x]) }
     }
 
-    /// `x` repeated to a shape of known sizes.
-    pub fn broadcast(&mut self, x: Value, sizes: &[usize]) -> Result<Value> {
-        let shape = Shape::fixed(sizes);
+    /// `x` repeated to a shape.
+    pub fn broadcast(&mut self, x: Value, sizes: &[impl Into<Dim> + Copy]) -> Result<Value> {
+        let shape = Shape::from(sizes);
         if self.ty(x).shape == shape { Ok(x) } else { self.apply(Broadcast { shape }, &[x]) }
     }
 
     /// A tensor of one repeated number.
-    pub fn fill(&mut self, dtype: DType, sizes: &[usize], number: f64) -> Result<Value> {
+    pub fn fill(&mut self, dtype: DType, sizes: &[impl Into<Dim> + Copy], number: f64) -> Result<Value> {
         let number = self.scalar(dtype, number);
         self.broadcast(number, sizes)
     }

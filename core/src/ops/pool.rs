@@ -1,7 +1,9 @@
 //! Pooling of channels-last images, and its gradients.
 
-use super::{Backward, Gradients, Op, Window, expect, operands, same_float};
-use crate::ir::{Builder, Shape, Type};
+use std::sync::Arc;
+
+use super::{Backward, Gradients, Op, Window, expect, operands, same_float, with_resolved};
+use crate::ir::{Builder, Shape, Type, Value};
 use crate::{DType, Result};
 
 /// The largest element of each window, or NaN if there is one; and, as `i32`, the number of the first tap that has it.
@@ -50,6 +52,10 @@ impl Op for MaxPoolGrad {
         expect("the taps", taps, &forward[1])?;
         Ok(vec![image])
     }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.image, |image| Self { image, pool: self.pool.clone() })
+    }
 }
 
 /// The mean of each window.
@@ -96,5 +102,9 @@ impl Op for AvgPoolGrad {
         let image = Type::new(gradient.dtype, self.image.clone());
         expect("the gradient", gradient, &self.pool.infer(&[&image])?[0])?;
         Ok(vec![image])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.image, |image| Self { image, pool: self.pool.clone() })
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! The key is an `i64[2]` of seed and step, so draws need no order and repeat exactly.
 
-use super::{Binary, Compare, Op, Select, expect, operands, same_float};
+use std::sync::Arc;
+
+use super::{Binary, Compare, Op, Select, expect, operands, same_float, with_resolved};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, ensure};
 
@@ -54,11 +56,8 @@ impl Op for Random {
         Ok(vec![Type::new(DType::F32, self.shape.clone())])
     }
 
-    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        if self.shape.is_fixed() {
-            return Ok(None);
-        }
-        b.apply_all(Self { shape: b.resolve(&self.shape)?, ..*self }, inputs).map(Some)
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.shape, |shape| Self { shape, ..*self })
     }
 
     fn flops(&self, _: &[&Type], outputs: &[&Type]) -> u64 {

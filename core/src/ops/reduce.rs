@@ -1,9 +1,10 @@
 //! Ops that combine the elements along axes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Backward, Binary, Compare, Gradients, Op, Select, check_axis, operands};
-use crate::ir::{Builder, Dim, Shape, Type, Value};
+use crate::ir::{Builder, Dim, Shape, Size, Type, Value};
 use crate::{DType, Result, ensure};
 
 /// How elements are combined.
@@ -69,7 +70,7 @@ impl Op for Reduce {
             return Ok(None);
         }
         let kept = b.apply(Self { keep: true, ..self.clone() }, inputs)?;
-        Ok(Some(vec![b.reshape(kept, &reduced(b.ty(kept), &self.axes, false).sizes())?]))
+        Ok(Some(vec![b.reshape(kept, &reduced(b.ty(kept), &self.axes, false))?]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -77,7 +78,7 @@ impl Op for Reduce {
         let along = |reduction| Self { reduction, ..self.clone() };
         let zero = b.scalar(b.dtype(x), 0.0);
         let gradient = match self.reduction {
-            Reduction::Sum => b.broadcast(g, &b.sizes(x))?,
+            Reduction::Sum => b.broadcast(g, &b.shape(x))?,
             Reduction::SumSquares => {
                 let doubled = b.with_number(g, Binary::Mul, 2.0)?;
                 b.mul(x, doubled)?
@@ -191,12 +192,56 @@ impl Op for Extent {
     }
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        let sizes = b.sizes(inputs[0]);
-        Ok(Some(vec![b.scalar(b.dtype(inputs[0]), self.axes.iter().map(|&axis| sizes[axis] as f64).product())]))
+        let extent = self.of(b.ty(inputs[0]));
+        Ok(Some(vec![b.size(b.dtype(inputs[0]), extent)?]))
+    }
+}
+
+impl Extent {
+    pub(super) fn of(&self, ty: &Type) -> Size {
+        let dims: Shape = self.axes.iter().map(|&axis| ty.shape[axis]).collect();
+        Size::of(Dim::product(&dims)).expect("the program is being lowered")
+    }
+}
+
+/// A size as a scalar. It becomes a constant when the free axes are bound.
+#[derive(Clone, Copy, Debug)]
+pub struct SizeOf {
+    /// The size.
+    pub size: Size,
+    /// The scalar's type.
+    pub dtype: DType,
+}
+
+impl Op for SizeOf {
+    fn name(&self) -> &str {
+        "size"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        operands::<0>(inputs)?;
+        Ok(vec![Type::fixed(self.dtype, &[])])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Self { size: b.axes().resolve(self.size), ..*self })))
+    }
+
+    fn lower(&self, b: &mut Builder, _: &[Value]) -> Result<Option<Vec<Value>>> {
+        Ok(self.size.number().map(|number| vec![b.scalar(self.dtype, number as f64)]))
+    }
+
+    fn attributes(&self) -> Option<String> {
+        Some(self.size.to_string())
     }
 }
 
 impl Builder {
+    /// A size as a scalar.
+    pub fn size(&mut self, dtype: DType, size: Size) -> Result<Value> {
+        self.apply(SizeOf { size, dtype }, &[])
+    }
+
     /// Combines the elements along any `axes`, which with `keep` stay with size 1.
     pub fn reduce(&mut self, mut reduction: Reduction, mut x: Value, axes: &[usize], keep: bool) -> Result<Value> {
         let mut sorted = axes.to_vec();
@@ -212,6 +257,12 @@ impl Builder {
         Ok(x)
     }
 
+    /// 0, 1, 2 and so on, as `i64`. It takes no memory until it is needed.
+    pub fn iota(&mut self, len: Dim) -> Result<Value> {
+        let ones = self.fill(DType::I64, &[len], 1.0)?;
+        self.apply(CumSum { axis: 0, reverse: false, exclusive: true }, &[ones])
+    }
+
     /// Combines all elements into a scalar.
     pub fn reduce_all(&mut self, reduction: Reduction, x: Value) -> Result<Value> {
         self.reduce(reduction, x, &(0..self.rank(x)).collect::<Vec<_>>(), false)
@@ -224,9 +275,10 @@ impl Builder {
         self.apply(Binary::Div, &[sum, count])
     }
 
-    /// The transpose of a broadcast: sums `x` down to the shape of `like`. All axes are fixed.
+    /// The transpose of a broadcast: sums `x` down to the shape of `like`.
     pub fn sum_like(&mut self, x: Value, like: Value) -> Result<Value> {
-        let (from, to) = (self.sizes(x), self.sizes(like));
+        let from = self.shape(x);
+        let to = self.shape(like);
         let added = from.len() - to.len();
         let axes: Vec<usize> = (0..from.len()).filter(|&axis| axis < added || to[axis - added] != from[axis]).collect();
         let sum = self.reduce(Reduction::Sum, x, &axes, true)?;

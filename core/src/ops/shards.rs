@@ -5,7 +5,7 @@
 
 use super::{Backward, Binary, Compare, Extent, Gradients, Op, Reduction, operands};
 use crate::Result;
-use crate::ir::{Builder, Type, Value};
+use crate::ir::{Builder, Size, Type, Value};
 
 fn same(inputs: &[&Type]) -> Result<Vec<Type>> {
     Ok(vec![operands::<1>(inputs)?[0].clone()])
@@ -107,13 +107,20 @@ impl Op for BatchExtent {
     }
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        let sizes = b.sizes(inputs[0]);
-        let extent = b.position.of_batch(self.0.axes.iter().map(|&axis| sizes[axis]).product());
-        Ok(Some(vec![b.scalar(b.dtype(inputs[0]), extent as f64)]))
+        let extent = b.of_batch(self.0.of(b.ty(inputs[0])));
+        Ok(Some(vec![b.size(b.dtype(inputs[0]), extent)?]))
     }
 }
 
 impl Builder {
+    /// For lowerings: what a size that grows with this shard's rows is for the whole batch.
+    pub(super) fn of_batch(&self, size: Size) -> Size {
+        let Some(shard) = self.position.shard else { return size };
+        let rows = shard.rows as i64;
+        let scaled = size * Size::Number(shard.of as i64);
+        scaled.exactly_over(rows.into()).unwrap_or_else(|| Size::Number(self.axes().pin(scaled) / rows))
+    }
+
     /// For lowerings: the reduction over the whole batch, of which `x` is that over this shard.
     pub fn over_shards(&mut self, reduction: Reduction, x: Value) -> Result<Value> {
         if self.position.shard.is_none() {

@@ -1,7 +1,9 @@
 //! Ops that cut and join along one axis.
 
-use super::{Backward, Gradients, Op, check_axis, operands, same_dtype};
-use crate::ir::{Builder, Dim, Type};
+use std::sync::Arc;
+
+use super::{Backward, Gradients, Op, check_axis, operands, same_dtype, with_resolved};
+use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{Result, ensure, error};
 
 /// Evenly spaced positions of one axis.
@@ -10,22 +12,24 @@ pub struct Slice {
     /// The axis.
     pub axis: usize,
     /// The first position.
-    pub start: usize,
+    pub start: Dim,
     /// How many positions.
-    pub len: usize,
+    pub len: Dim,
     /// From one to the next; negative runs backwards.
     pub step: isize,
 }
 
 impl Slice {
     /// Neighbouring positions.
-    pub fn run(axis: usize, start: usize, len: usize) -> Self {
-        Self { axis, start, len, step: 1 }
+    pub fn run(axis: usize, start: impl Into<Dim>, len: impl Into<Dim>) -> Self {
+        Self { axis, start: start.into(), len: len.into(), step: 1 }
     }
 
+    /// Sizes that are not numbers yet are checked when they are.
     fn check(&self, size: Dim) -> Result<()> {
         let Self { axis, start, len, step } = *self;
         ensure!(step != 0, Invalid, "the step must not be 0");
+        let (Dim::Fixed(start), Dim::Fixed(len)) = (start, len) else { return Ok(()) };
         let last = start as i128 + (len as i128 - 1) * step as i128;
         let inside = size.fixed().is_none_or(|size| len == 0 || (start < size && (0..size as i128).contains(&last)));
         ensure!(inside, Invalid, "positions {start} to {last} lie outside axis {axis}, of size {size}");
@@ -45,8 +49,17 @@ impl Op for Slice {
         Ok(vec![Type::new(x.dtype, x.shape.with(self.axis, self.len))])
     }
 
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &[self.start, self.len], |sizes| Self { start: sizes[0], len: sizes[1], ..*self })
+    }
+
+    fn attributes(&self) -> Option<String> {
+        let Self { axis, start, len, step } = self;
+        Some(format!("{{ axis: {axis}, start: {start}, len: {len}, step: {step} }}"))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let size = b.sizes(at.inputs[0])[self.axis];
+        let size = b.shape(at.inputs[0])[self.axis];
         Ok(vec![Some(b.apply(Unslice { slice: *self, size }, &[at.gradient()?])?)])
     }
 
@@ -65,7 +78,7 @@ pub struct Unslice {
     /// Where the input goes.
     pub slice: Slice,
     /// The size of that axis in the output.
-    pub size: usize,
+    pub size: Dim,
 }
 
 impl Op for Unslice {
@@ -76,9 +89,16 @@ impl Op for Unslice {
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let ([x], Slice { axis, len, .. }) = (operands(inputs)?, self.slice);
         check_axis(axis, x)?;
-        ensure!(x.shape[axis].unify(len.into()).is_some(), Invalid, "axis {axis} must have size {len}");
-        self.slice.check(self.size.into())?;
+        ensure!(x.shape[axis].unify(len).is_some(), Invalid, "axis {axis} must have size {len}");
+        self.slice.check(self.size)?;
         Ok(vec![Type::new(x.dtype, x.shape.with(axis, self.size))])
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &[self.slice.start, self.slice.len, self.size], |sizes| Self {
+            slice: Slice { start: sizes[0], len: sizes[1], ..self.slice },
+            size: sizes[2],
+        })
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -108,12 +128,12 @@ impl Op for Concat {
         let others = inputs[0].shape.with(axis, Dim::Unknown);
         let others = inputs.iter().try_fold(others, |shape, input| shape.unify(&input.shape.with(axis, Dim::Unknown)));
         let others = others.ok_or_else(|| error!(Invalid, "all axes but {axis} must have equal sizes"))?;
-        let total: Option<usize> = inputs.iter().map(|input| input.shape[axis].fixed()).sum();
-        Ok(vec![Type::new(dtype, others.with(axis, total.map_or(Dim::Unknown, Dim::Fixed)))])
+        let total = inputs.iter().fold(Dim::Fixed(0), |total, input| total.plus(input.shape[axis]));
+        Ok(vec![Type::new(dtype, others.with(axis, total))])
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let sizes = at.inputs.iter().map(|&input| b.sizes(input)[self.axis]).collect();
+        let sizes = at.inputs.iter().map(|&input| b.shape(input)[self.axis]).collect();
         Ok(b.apply_all(Split { axis: self.axis, sizes }, &[at.gradient()?])?.into_iter().map(Some).collect())
     }
 
@@ -132,7 +152,7 @@ pub struct Split {
     /// The axis.
     pub axis: usize,
     /// The size of each part.
-    pub sizes: Vec<usize>,
+    pub sizes: Shape,
 }
 
 impl Op for Split {
@@ -143,16 +163,20 @@ impl Op for Split {
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let ([x], Self { axis, sizes }) = (operands(inputs)?, self);
         check_axis(*axis, x)?;
-        let total = sizes.iter().copied().fold(0, usize::saturating_add);
-        let whole = !sizes.is_empty() && x.shape[*axis].unify(total.into()).is_some();
+        let total = sizes.iter().fold(Dim::Fixed(0), |total, &size| total.plus(size));
+        let whole = !sizes.is_empty() && x.shape[*axis].unify(total).is_some();
         ensure!(whole, Invalid, "the parts {sizes:?} must add up to the size of axis {axis}, {}", x.shape[*axis]);
         Ok(sizes.iter().map(|&size| Type::new(x.dtype, x.shape.with(*axis, size))).collect())
+    }
+
+    fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
+        with_resolved(b, &self.sizes, |sizes| Self { sizes, axis: self.axis })
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let part = |(&output, gradient): (_, &Option<_>)| match gradient {
             Some(gradient) => Ok(*gradient),
-            None => b.fill(b.dtype(output), &b.sizes(output), 0.0),
+            None => b.fill(b.dtype(output), &b.shape(output), 0.0),
         };
         let parts = at.outputs.iter().zip(at.gradients).map(part).collect::<Result<Vec<_>>>()?;
         Ok(vec![Some(b.apply(Concat { axis: self.axis }, &parts)?)])

@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::Result;
-use crate::ir::{Block, Builder, Node, Operation, Program, Value};
+use crate::ir::{Block, Node, Operation, Program, Rewriter, Value};
 use crate::ops::{Formula, Fused, Link};
 
 /// Joins the chains of a compiled program.
@@ -19,10 +19,8 @@ pub fn fuse(program: &Program) -> Result<Program> {
         }
         last_uses.extend(block.results.iter().map(|&result| (result, usize::MAX)));
     }
-    let mut fuser =
-        Fuser { program, b: Builder::like(program, program.inputs.clone()), images: HashMap::new(), last_uses };
-    let results = fuser.block(program.main())?;
-    fuser.b.finish(&results)
+    let fuser = Fuser { program, last_uses };
+    program.rebuild(|rewriter| fuser.block(rewriter, program.main()))
 }
 
 /// A value from outside a chain, and the runs of the chain's elements over which it repeats.
@@ -45,8 +43,6 @@ impl Chain<'_> {
 
 struct Fuser<'a> {
     program: &'a Program,
-    b: Builder,
-    images: HashMap<Value, Value>,
     last_uses: HashMap<Value, usize>,
 }
 
@@ -54,11 +50,11 @@ fn formula(node: &Node) -> Option<Formula> {
     if let Operation::Compute(op) = &node.operation { Formula::of(&**op) } else { None }
 }
 
-impl<'a> Fuser<'a> {
-    fn block(&mut self, block: &'a Block) -> Result<Vec<Value>> {
+impl Fuser<'_> {
+    fn block(&self, rewriter: &mut Rewriter, block: &Block) -> Result<Vec<Value>> {
         let mut chain = Chain::default();
         for (position, node) in block.nodes.iter().enumerate() {
-            let is_view = matches!(&node.operation, Operation::Compute(op) if op.is_view());
+            let is_view = node.is_view();
             let is_free = is_view
                 || matches!(
                     node.operation,
@@ -68,16 +64,16 @@ impl<'a> Fuser<'a> {
             if is_view && follows {
                 chain.nodes.push(node);
             } else if is_free && !follows {
-                self.copy(node)?;
+                self.copy(rewriter, node)?;
             } else if !self.extend(&mut chain, node) {
-                self.end(std::mem::take(&mut chain), position)?;
+                self.end(rewriter, std::mem::take(&mut chain), position)?;
                 if !self.extend(&mut chain, node) {
-                    self.copy(node)?;
+                    self.copy(rewriter, node)?;
                 }
             }
         }
-        self.end(chain, block.nodes.len())?;
-        Ok(block.results.iter().map(|result| self.images[result]).collect())
+        self.end(rewriter, chain, block.nodes.len())?;
+        Ok(rewriter.images.of(&block.results))
     }
 
     fn source(&self, node: &Node, input: Value) -> Source {
@@ -97,7 +93,7 @@ impl<'a> Fuser<'a> {
     }
 
     /// Adds a node to a chain, if it fits.
-    fn extend(&self, chain: &mut Chain<'a>, node: &'a Node) -> bool {
+    fn extend<'a>(&self, chain: &mut Chain<'a>, node: &'a Node) -> bool {
         let Some(elements) = formula(node).map(|_| self.program.ty(node.outputs[0]).elements()) else { return false };
         let (mut sources, mut cuts) = (chain.sources.clone(), chain.cuts.clone());
         for source in node.inputs.iter().filter(|input| !chain.makes(input)).map(|&input| self.source(node, input)) {
@@ -117,9 +113,9 @@ impl<'a> Fuser<'a> {
     }
 
     /// Adds a chain that ends before `position`.
-    fn end(&mut self, Chain { nodes, sources, cuts, .. }: Chain<'a>, position: usize) -> Result<()> {
+    fn end(&self, rewriter: &mut Rewriter, Chain { nodes, sources, cuts, .. }: Chain, position: usize) -> Result<()> {
         if nodes.iter().filter_map(|node| formula(node)).count() < 2 {
-            return nodes.into_iter().try_for_each(|node| self.copy(node));
+            return nodes.into_iter().try_for_each(|node| self.copy(rewriter, node));
         }
         let (mut numbers, mut links) = (HashMap::<Value, usize>::new(), Vec::new());
         for node in &nodes {
@@ -154,32 +150,23 @@ impl<'a> Fuser<'a> {
                     })
                     .collect()
             };
-        self.b.inherit(nodes[0]);
+        rewriter.b.inherit(nodes[0]);
         let inputs: Vec<Value> = sources
             .iter()
-            .map(|(value, repeats)| self.b.reshape(self.images[value], &sizes(repeats)))
+            .map(|(value, repeats)| rewriter.b.reshape(rewriter.images.one(*value), &sizes(repeats)))
             .collect::<Result<_>>()?;
         let outputs =
-            self.b.apply_all(Fused::new(links, results.clone(), crate::ir::Shape::fixed(&sizes(&[]))), &inputs)?;
+            rewriter.b.apply_all(Fused::new(links, results.clone(), crate::ir::Shape::fixed(&sizes(&[]))), &inputs)?;
         for value in wanted {
             let output = outputs[results.partition_point(|&result| result < numbers[&value])];
-            self.images.insert(value, self.b.reshape(output, &self.program.ty(value).shape.sizes())?);
+            let shaped = rewriter.b.reshape(output, &self.program.ty(value).shape)?;
+            rewriter.images.bind(&[value], &[shaped]);
         }
         Ok(())
     }
 
-    fn copy(&mut self, node: &'a Node) -> Result<()> {
-        let (inputs, mut blocks): (Vec<Value>, _) =
-            (node.inputs.iter().map(|input| self.images[input]).collect(), Vec::new());
-        for block in &node.blocks {
-            self.images.extend(
-                block.arguments.iter().copied().zip(self.b.open(&inputs[inputs.len() - block.arguments.len()..])?),
-            );
-            let results = self.block(block)?;
-            blocks.push(Block { results, ..self.b.close() });
-        }
-        self.b.inherit(node);
-        self.images.extend(node.outputs.iter().copied().zip(self.b.add(node.operation.clone(), &inputs, blocks)?));
-        Ok(())
+    fn copy(&self, rewriter: &mut Rewriter, node: &Node) -> Result<()> {
+        let inputs = rewriter.images.of(&node.inputs);
+        rewriter.copy_with(node, &inputs, |rewriter, inner| self.block(rewriter, inner)).map(drop)
     }
 }

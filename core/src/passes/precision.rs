@@ -2,13 +2,12 @@
 //!
 //! It runs before the gradients are taken, so those of the products are narrow too, and those of the weights wide.
 
-use super::rewrite;
 use crate::ir::Program;
 use crate::ops::{Binary, Conv, ConvInputGrad, MatMul};
 use crate::{DType, Result};
 
-pub(super) fn narrow_products(program: &Program) -> Result<Program> {
-    rewrite(program, |b, node, inputs| {
+pub(crate) fn narrow_products(program: &Program) -> Result<Program> {
+    program.rewrite(|b, node, inputs| {
         let is_product =
             node.op::<MatMul>().is_some() || node.op::<Conv>().is_some() || node.op::<ConvInputGrad>().is_some();
         if !is_product || b.dtype(inputs[0]) != DType::F32 {

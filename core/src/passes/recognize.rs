@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::{prune, rewrite};
+use super::prune;
 use crate::Result;
 use crate::ir::{Builder, Node, Operation, Program, Value};
 use crate::ops::{Binary, LayerNorm, Reduce, Reduction, Unary};
 
-pub(super) fn recognize(program: Program) -> Result<Program> {
+pub(crate) fn recognize(program: Program) -> Result<Program> {
     let is_sign = |node: &Node| {
         matches!(node.op(), Some(Unary::Erf | Unary::Tanh | Unary::Sqrt)) || node.op() == Some(&Binary::Pow)
     };
@@ -21,7 +21,7 @@ pub(super) fn recognize(program: Program) -> Result<Program> {
     let uses = program.uses();
     // The layer norms that have been found, and how many of their scale and shift have been.
     let mut norms = HashMap::<Value, usize>::new();
-    let recognized = rewrite(&program, |b, node, inputs| {
+    let recognized = program.rewrite(|b, node, inputs| {
         let Some(&op) = node.op::<Binary>().filter(|_| b.dtype(inputs[0]).is_float()) else { return Ok(None) };
         let [left, right] = [inputs[0], inputs[1]];
         for (own, other) in [(0, 1), (1, 0)] {
@@ -54,16 +54,20 @@ pub(super) fn recognize(program: Program) -> Result<Program> {
     recognized.map(prune)
 }
 
+fn is_single(b: &Builder, value: Value) -> bool {
+    b.ty(value).shape.iter().all(|dim| dim.fixed() == Some(1))
+}
+
 /// The value of one element that is known already. Exporters compute some of their constants.
 fn number(b: &Builder, value: Value) -> Option<f64> {
-    Some(value).filter(|&value| b.ty(value).elements() == 1).and_then(|value| evaluate(b, value, None, 4))
+    Some(value).filter(|&value| is_single(b, value)).and_then(|value| evaluate(b, value, None, 4))
 }
 
 /// What `value` is where `input` has the given number, if at most `depth` smooth ops lie between.
 fn evaluate(b: &Builder, value: Value, input: Option<(Value, f64)>, depth: usize) -> Option<f64> {
     match (input, b.as_constant(value)) {
         (Some((input, number)), _) if input == value => return Some(number),
-        (_, Some(array)) => return (b.ty(value).elements() == 1).then(|| array.to_f64s()[0]),
+        (_, Some(array)) => return is_single(b, value).then(|| array.to_f64s()[0]),
         _ => {}
     }
     let node = b.producer(value).filter(|_| depth > 0 && b.dtype(value).is_float())?;
@@ -128,7 +132,8 @@ fn mean_of(b: &Builder, mean: Value) -> Option<Value> {
     let [total, count] = b.operands(mean, Binary::Div)?;
     let (Reduce { reduction, axes, .. }, x) = b.made_by(total)?;
     let over_rows = axes.len() == 1 && axes.end == b.rank(x) && b.rank(mean) == b.rank(x);
-    (reduction == Reduction::Sum && over_rows && number(b, count)? == b.sizes(x)[axes.start] as f64).then_some(x)
+    (reduction == Reduction::Sum && over_rows && number(b, count)? == b.shape(x)[axes.start].fixed()? as f64)
+        .then_some(x)
 }
 
 /// `(x - mean(x)) / sqrt(mean((x - mean(x))²) + epsilon)`, as a layer norm that neither scales nor shifts.
@@ -143,7 +148,7 @@ fn layer_norm(b: &mut Builder, centred: Value, deviation: Value) -> Result<Optio
         (factors.map(uncentred) == [Some(x); 2]).then_some((x, number(b, epsilon)?))
     };
     let Some((x, epsilon)) = found() else { return Ok(None) };
-    let (dtype, features) = (b.dtype(x), b.sizes(x).split_off(b.rank(x) - 1));
+    let (dtype, features) = (b.dtype(x), [b.shape(x)[b.rank(x) - 1]]);
     let (ones, zeros) = (b.fill(dtype, &features, 1.0)?, b.fill(dtype, &features, 0.0)?);
     b.apply(LayerNorm { epsilon }, &[x, ones, zeros]).map(Some)
 }

@@ -5,10 +5,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{rewrite, sink};
+use super::sink;
 use crate::device::Device;
-use crate::executor::evaluate;
-use crate::ir::{Builder, Node, Operation, Program, Value};
+use crate::evaluate;
+use crate::ir::{Builder, Dim, Node, Operation, Program, Value};
 use crate::ops::{
     Binary, Cast, Compare, Concat, Identity, MatMul, MaxPool, Op, Reduce, Reshape, Select, Slice, Split, Transpose,
     Unary,
@@ -18,9 +18,9 @@ use crate::{Array, Result};
 /// Folding stops at results of more bytes than this and than their inputs: those are cheaper to compute than to keep.
 const FOLDED_BYTES: usize = 1 << 16;
 
-pub(super) fn simplify(program: &Program, device: &dyn Device) -> Result<Program> {
+pub(crate) fn simplify(program: &Program, device: &dyn Device) -> Result<Program> {
     let (uses, mut cuts) = (program.uses(), cuts(program));
-    rewrite(program, |b, node, inputs| {
+    program.rewrite(|b, node, inputs| {
         let Operation::Compute(op) = &node.operation else { return Ok(None) };
         if let Some(folded) = fold(b, program, node, &**op, inputs, device) {
             return Ok(Some(folded));
@@ -34,7 +34,7 @@ pub(super) fn simplify(program: &Program, device: &dyn Device) -> Result<Program
         let simpler = if let Some(op) = op.downcast::<Transpose>() {
             Some(sink::transpose(b, inputs[0], op)?)
         } else if op.downcast::<Reshape>().is_some() {
-            Some(sink::reshape(b, inputs[0], &program.ty(node.outputs[0]).shape.sizes())?)
+            Some(sink::reshape(b, inputs[0], &program.ty(node.outputs[0]).shape)?)
         } else if let Some(op) = op.downcast::<MatMul>() {
             Some(sink::absorb_transposes(b, *op, inputs)?)
         } else if let Some(op) = op.downcast::<Reduce>() {
@@ -48,7 +48,7 @@ pub(super) fn simplify(program: &Program, device: &dyn Device) -> Result<Program
                 None => sink::past_slice(b, op, inputs[0])?,
             }
         } else if is_elementwise(&**op) {
-            sink::past_elementwise(b, op, inputs, &program.ty(node.outputs[0]).shape.sizes())?
+            sink::past_elementwise(b, op, inputs, &program.ty(node.outputs[0]).shape)?
         } else {
             None
         };
@@ -60,7 +60,7 @@ pub(super) fn simplify(program: &Program, device: &dyn Device) -> Result<Program
 struct Cut {
     axis: usize,
     /// The length and the output of each, in the order of their positions.
-    slices: Vec<(usize, Value)>,
+    slices: Vec<(Dim, Value)>,
     /// The parts of the split, once the first is needed.
     parts: Vec<Value>,
 }
@@ -86,15 +86,16 @@ type Key = (Value, usize, Option<usize>);
 fn cuts(program: &Program) -> HashMap<Key, Cut> {
     let mut groups = HashMap::<_, Vec<(Slice, Value)>>::new();
     for node in &program.main().nodes {
-        if let Some(&slice) = node.op::<Slice>().filter(|slice| slice.step == 1) {
+        if let Some(&slice) = node.op::<Slice>().filter(|slice| slice.step == 1 && slice.start.fixed().is_some()) {
             groups.entry((node.inputs[0], slice.axis, node.place)).or_default().push((slice, node.outputs[0]));
         }
     }
     let cut = |(key @ (whole, axis, _), mut slices): (Key, Vec<(Slice, Value)>)| {
-        slices.sort_by_key(|own| own.0.start);
-        let end = slices.iter().try_fold(0, |end, (slice, _)| (slice.start == end).then_some(end + slice.len));
+        slices.sort_by_key(|own| own.0.start.size());
+        let end =
+            slices.iter().try_fold(Dim::Fixed(0), |end, (slice, _)| (slice.start == end).then(|| end.plus(slice.len)));
         let slices: Vec<_> = slices.into_iter().map(|(slice, output)| (slice.len, output)).collect();
-        (slices.len() > 1 && end == program.ty(whole).shape[axis].fixed())
+        (slices.len() > 1 && end == Some(program.ty(whole).shape[axis]))
             .then(|| (key, Cut { axis, slices, parts: Vec::new() }))
     };
     groups.into_iter().filter_map(cut).collect()
@@ -118,6 +119,9 @@ fn fold(
     device: &dyn Device,
 ) -> Option<Vec<Value>> {
     let arrays: Vec<Array> = inputs.iter().map(|&input| b.as_constant(input).cloned()).collect::<Option<_>>()?;
+    if arrays.is_empty() || node.outputs.iter().any(|&output| !program.ty(output).shape.is_fixed()) {
+        return None;
+    }
     let bytes = |values: &[Value]| values.iter().map(|&value| program.ty(value).bytes()).sum::<usize>();
     if op.downcast::<Identity>().is_some() || bytes(&node.outputs) > bytes(&node.inputs).max(FOLDED_BYTES) {
         return None;

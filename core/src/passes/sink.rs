@@ -6,15 +6,17 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::ir::{Builder, Operation, Value};
+use crate::ir::{Builder, Dim, Operation, Value};
 use crate::ops::{Concat, MatMul, Op, Reduce, Reshape, Slice, Split, Transpose};
 
-pub(super) fn reshape(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Value> {
+const ONE: Dim = Dim::Fixed(1);
+
+pub(super) fn reshape(b: &mut Builder, x: Value, sizes: &[Dim]) -> Result<Value> {
     let x = b.made_by::<Reshape>(x).map_or(x, |(_, source)| source);
-    let Some((order, source)) = b.made_by::<Transpose>(x).filter(|_| b.sizes(x) != sizes) else {
+    let Some((order, source)) = b.made_by::<Transpose>(x).filter(|_| *b.shape(x) != *sizes) else {
         return b.reshape(x, sizes);
     };
-    let Some(places) = places_in_source(&b.sizes(source), &order, sizes) else { return b.reshape(x, sizes) };
+    let Some(places) = places_in_source(&b.shape(source), &order, sizes) else { return b.reshape(x, sizes) };
     let mut axes: Vec<usize> = (0..sizes.len()).collect();
     axes.sort_by_key(|&axis| places[axis]);
     let source = reshape(b, source, &axes.iter().map(|&axis| sizes[axis]).collect::<Vec<_>>())?;
@@ -22,15 +24,15 @@ pub(super) fn reshape(b: &mut Builder, x: Value, sizes: &[usize]) -> Result<Valu
 }
 
 /// For each axis of a reshape of a transpose, the axis of the source that it is a factor of. `None` if it joins some.
-fn places_in_source(source: &[usize], order: &Transpose, sizes: &[usize]) -> Option<Vec<usize>> {
-    let mut axes = order.axes.iter().copied().filter(|&axis| source[axis] != 1);
-    let (mut place, mut left) = (0, 1);
-    let factor = |&size: &usize| {
-        if left == 1 && size != 1 {
+fn places_in_source(source: &[Dim], order: &Transpose, sizes: &[Dim]) -> Option<Vec<usize>> {
+    let mut axes = order.axes.iter().copied().filter(|&axis| source[axis] != ONE);
+    let (mut place, mut left) = (0, ONE);
+    let factor = |&size: &Dim| {
+        if left == ONE && size != ONE {
             place = axes.next()?;
             left = source[place];
         }
-        left = left.checked_div(size).filter(|_| left % size == 0)?;
+        left = left.over(size)?;
         Some(place)
     };
     sizes.iter().map(factor).collect()
@@ -38,8 +40,8 @@ fn places_in_source(source: &[usize], order: &Transpose, sizes: &[usize]) -> Opt
 
 pub(super) fn transpose(b: &mut Builder, x: Value, op: &Transpose) -> Result<Value> {
     let (op, x) = b.made_by::<Transpose>(x).map_or((op.clone(), x), |(first, source)| (first.then(op), source));
-    let sizes = b.sizes(x);
-    if op.axes.iter().filter(|&&axis| sizes[axis] != 1).is_sorted() {
+    let sizes = b.shape(x);
+    if op.axes.iter().filter(|&&axis| sizes[axis] != ONE).is_sorted() {
         return reshape(b, x, &op.axes.iter().map(|&axis| sizes[axis]).collect::<Vec<_>>());
     }
     b.apply(op, &[x])
@@ -63,20 +65,20 @@ pub(super) fn past_elementwise(
     b: &mut Builder,
     op: &Arc<dyn Op>,
     inputs: &[Value],
-    sizes: &[usize],
+    sizes: &[Dim],
 ) -> Result<Option<Value>> {
-    let orders = inputs.iter().filter(|&&input| b.sizes(input) == sizes).map(|&input| b.made_by::<Transpose>(input));
+    let orders = inputs.iter().filter(|&&input| *b.shape(input) == *sizes).map(|&input| b.made_by::<Transpose>(input));
     let Some(orders) = orders.collect::<Option<Vec<_>>>() else { return Ok(None) };
     let Some((order, _)) = orders.first().filter(|first| orders.iter().all(|other| other.0 == first.0)) else {
         return Ok(None);
     };
     let mut sources = Vec::new();
     for &input in inputs {
-        let own = b.sizes(input);
+        let own = b.shape(input);
         sources.push(if own.is_empty() {
             input
         } else {
-            let padded = b.reshape(input, &[vec![1; sizes.len() - own.len()], own].concat())?;
+            let padded = b.reshape(input, &[vec![ONE; sizes.len() - own.len()], own.to_vec()].concat())?;
             transpose(b, padded, &order.inverse())?
         });
     }

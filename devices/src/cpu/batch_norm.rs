@@ -145,7 +145,7 @@ fn sums<T: Float>(isa: Isa, columns: Columns, op: Standardize) -> Offer {
 }
 
 fn gradient<T: Float>(isa: Isa, columns: Columns, op: Standardize) -> Offer {
-    let count = T::from_f64(op.rows.max(1) as f64);
+    let count = T::from_f64(op.rows.bound().max(1) as f64);
     kernel(Lines::<T>::bytes(columns), move |launch| {
         let [x, scale, means, variances, to_scale, to_shift] =
             std::array::from_fn(|index| launch.input::<T>(index + 1));

@@ -37,6 +37,7 @@ pub(super) fn offer_gather(request: Request) -> Offer {
 
 pub(super) fn offer_scatter<T: Float>(request: Request) -> Offer {
     let &ScatterAdd { gather, size } = request.op.downcast()?;
+    let size = size.size();
     let row: usize = request.output_sizes(0)[gather.axis + 1..].iter().product();
     // A part owns rows of the output and scans all positions for them, so there are few parts to a table.
     let rows = rows_per_chunk(row).max(size.div_ceil(16));

@@ -22,7 +22,7 @@ pub(super) fn offer(request: Request) -> Offer {
     } else if let Some(slice) = op.downcast() {
         gather(size, vec![walk_of(slice, &request.input_sizes(0))])
     } else if let Some(Split { axis, sizes }) = op.downcast() {
-        gather(size, parts(*axis, sizes.iter().copied(), &request.input_sizes(0)))
+        gather(size, parts(*axis, sizes.iter().map(|size| size.size()), &request.input_sizes(0)))
     } else if let Some(&Concat { axis }) = op.downcast() {
         let lens = (0..request.inputs.len()).map(|index| request.input_sizes(index)[axis]);
         let walks = parts(axis, lens, &request.output_sizes(0));
@@ -40,9 +40,11 @@ pub(super) fn offer(request: Request) -> Offer {
 fn walk_of(slice: &Slice, sizes: &[usize]) -> Walk {
     let mut axes: Vec<(usize, isize)> = sizes.iter().copied().zip(strides(sizes)).collect();
     let stride = axes[slice.axis].1;
+    let start = slice.start.size();
+    let len = slice.len.size();
     // With fewer than two positions the step is never taken, and may be anything.
-    axes[slice.axis] = (slice.len, if slice.len > 1 { stride * slice.step } else { stride });
-    Walk::new(if slice.len > 0 { slice.start as isize * stride } else { 0 }, axes)
+    axes[slice.axis] = (len, if len > 1 { stride * slice.step } else { stride });
+    Walk::new(if len > 0 { start as isize * stride } else { 0 }, axes)
 }
 
 fn parts(axis: usize, lens: impl Iterator<Item = usize>, whole: &[usize]) -> Vec<Walk> {

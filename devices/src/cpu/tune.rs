@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use polyreme_core::ir::{Builder, Node, Operation, Program, Value};
 use polyreme_core::ops::{Binary, Cast, Formula, MatMul, Reduce, Reduction, Reshape, Standardize, Transpose, Unary};
-use polyreme_core::passes::{Pass, Passes, fuse, prune, rewrite};
+use polyreme_core::passes::{Pass, Passes, fuse, prune};
 use polyreme_core::{DType, Result};
 
 use super::matmul::Product;
@@ -29,7 +29,7 @@ fn absorb(isa: Isa, program: &Program) -> Result<Program> {
     let uses = program.uses();
     // For the old values that are a product, or a view or cast of one with no other use on the way: that product.
     let mut products = HashMap::<Value, Value>::new();
-    rewrite(program, |b, node, inputs| {
+    program.rewrite(|b, node, inputs| {
         let Some(&output) = node.outputs.first() else { return Ok(None) };
         let sole_product = |index: usize| {
             let input = node.inputs[index];
@@ -129,7 +129,7 @@ fn start(b: &mut Builder, isa: Isa, op: MatMul, inputs: &[Value]) -> Result<Opti
 /// Spells out batch norm's last pass where it can join the elementwise ops after it, and joins softmax's gradient.
 fn prepare_chains(program: &Program) -> Result<Program> {
     let mut spelled = HashMap::<Value, Value>::new();
-    rewrite(program, |b, node, inputs| {
+    program.rewrite(|b, node, inputs| {
         let Operation::Compute(op) = &node.operation else { return Ok(None) };
         if let Some(operands) = softmax_gradient(b, node, inputs) {
             return b.apply_all(SoftmaxGrad, &operands).map(Some);

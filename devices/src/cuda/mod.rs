@@ -24,7 +24,7 @@ use polyreme_core::accelerator::{Accelerator, Allocation, Replay, Stream};
 use polyreme_core::device::{Device, Kernel};
 use polyreme_core::ir::{Program, Type};
 use polyreme_core::ops::{Binary, Conv, MatMul, Op};
-use polyreme_core::passes::{Pass, Passes, fuse, rewrite};
+use polyreme_core::passes::{Pass, Passes, fuse};
 use polyreme_core::{Result, bail, ensure};
 use polyreme_profiler::{LabelId, Track};
 
@@ -118,7 +118,7 @@ impl Device for Cuda {
         if !passes.has(Pass::Fuse) {
             return Ok(program);
         }
-        fuse(&rewrite(&program, |b, node, inputs| match inputs {
+        fuse(&program.rewrite(|b, node, inputs| match inputs {
             &[left, right, bias] if node.op::<MatMul>().is_some() || node.op::<Conv>().is_some() => {
                 let product = b.add(node.operation.clone(), &[left, right], Vec::new())?[0];
                 b.apply_all(Binary::Add, &[product, bias]).map(Some)

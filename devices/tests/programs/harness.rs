@@ -5,7 +5,7 @@ use std::sync::Arc;
 use polyreme_core::executor::{Engine, Executor, Setup};
 use polyreme_core::ir::{Builder, Type, Value};
 use polyreme_core::ops::Reduction;
-
+use polyreme_core::passes::Passes;
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Result, Scope};
 use polyreme_devices::cpu::{Cpu, Isa};
@@ -22,12 +22,19 @@ pub fn executor(isa: Isa, engine: Engine) -> Executor {
     Executor::new(Setup::new(Arc::new(Cpu { isa }), engine)).unwrap()
 }
 
+pub fn executor_with(isa: Isa, engine: Engine, passes: Passes) -> Executor {
+    let mut setup = Setup::new(Arc::new(Cpu { isa }), engine);
+    setup.compiler.passes = passes;
+    Executor::new(setup).unwrap()
+}
+
 /// The first GPU's sequential engine, in which each tensor has memory of its own, and its streamed one; or none.
 pub fn gpu_executors() -> Vec<Executor> {
     thread_local!(static GPU: Option<Cuda> = std::env::var_os("TEST_GPU").map(|_| Cuda::new(Gpu::get(0).unwrap(), false).unwrap()));
     let on = |gpu: &Cuda, engine| {
-        Executor::new(Setup { device: Arc::new(gpu.clone()), ..Setup::new(Arc::new(Cpu { isa: Isa::best() }), engine) })
-            .unwrap()
+        let mut setup = Setup::new(Arc::new(Cpu { isa: Isa::best() }), engine);
+        setup.compiler.device = Arc::new(gpu.clone());
+        Executor::new(setup).unwrap()
     };
     GPU.with(|gpu| gpu.iter().flat_map(|gpu| [on(gpu, Engine::Sequential), on(gpu, Engine::parallel(1))]).collect())
 }

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use insta::assert_snapshot;
+use polyreme_core::compiler::{Compiler, Request};
 use polyreme_core::device::Device;
-use polyreme_core::executor::{Engine, Executor, Setup};
+use polyreme_core::executor::Engine;
 use polyreme_core::ir::{Builder, Dim, Program, Type, Value};
 use polyreme_core::ops::*;
-use polyreme_core::passes::{Compiled, Pass, Passes, Target, compile};
+use polyreme_core::passes::{Pass, Passes};
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Result};
 use polyreme_devices::cpu::{Cpu, Isa};
 
-use crate::harness::{assert_close, eager_threads, executor, run_on};
+use crate::harness::{assert_close, eager_threads, executor, executor_with, run_on};
 
 fn noise(shape: &[usize]) -> Array {
     let count = shape.iter().product::<usize>() as u64;
@@ -25,17 +26,8 @@ fn compiled(inputs: &[Array], build: impl FnOnce(&mut Builder, &[Value]) -> Resu
     let values: Vec<Value> = inputs.iter().enumerate().map(feed).collect();
     let y = build(&mut b, &values).unwrap();
     let inputs: Vec<Option<Type>> = inputs.iter().map(|input| Some(Type::of(input))).collect();
-    let target = Target {
-        inputs: &inputs,
-        decisions: &[],
-        position: Default::default(),
-        device: &Cpu { isa: Isa::best() },
-        passes: Passes::default(),
-        placer: None,
-    };
-    let compiled = compile(b.finish(&[y]).unwrap(), target);
-    let Ok(Compiled::Whole(program)) = compiled else { panic!("it does not compile") };
-    program
+    let request = Request { program: &b.finish(&[]).unwrap(), fetch: &[y], inputs: &inputs, rows: None, branches: &[] };
+    Compiler::new(Arc::new(Cpu { isa: Isa::best() })).compile_replica(request).unwrap().program
 }
 
 fn names(program: &Program) -> String {
@@ -97,8 +89,7 @@ fn check_passes(inputs: &[Array], build: Build) {
             inputs.iter().map(|x| Array::from_f64s(dtype, x.shape(), &x.to_f64s()).unwrap()).collect();
         let under = |passes: &[Pass]| {
             let passes = Passes { skipped: Pass::ALL.map(|pass| !passes.contains(&pass)), bf16 };
-            let mut executor =
-                Executor::new(Setup { passes, ..Setup::new(Arc::new(Cpu { isa }), eager_threads(2)) }).unwrap();
+            let mut executor = executor_with(isa, eager_threads(2), passes);
             let results = run_on(&mut executor, &inputs, |b, x| {
                 let y = build(b, x)?;
                 let loss = b.reduce_all(Reduction::SumSquares, y)?;
@@ -257,8 +248,7 @@ fn random_movements_keep_every_element_in_its_place() {
     for seed in 0..300 {
         let results = [true, false].map(|skipped| {
             let passes = Passes { skipped: [skipped; Pass::ALL.len()], bf16: false };
-            let setup = Setup { passes, ..Setup::new(Arc::new(Cpu { isa: Isa::best() }), Engine::parallel(1)) };
-            run_on(&mut Executor::new(setup).unwrap(), &[noise(&[4, 1, 6, 2])], |b, x| {
+            run_on(&mut executor_with(Isa::best(), Engine::parallel(1), passes), &[noise(&[4, 1, 6, 2])], |b, x| {
                 let mut draws = (0..).map(|at| Key::new(seed).uniform(at));
                 let mut below = |bound: usize| (draws.next().unwrap() * bound as f32) as usize;
                 let mut y = x[0];

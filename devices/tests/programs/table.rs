@@ -119,11 +119,11 @@ fn movement() {
 #[test]
 fn slices() {
     for (axis, start, len, step) in [(1, 1, 3, 2), (2, 4, 3, -2), (0, 1, 1, 1), (1, 0, 0, 1)] {
-        let slice = Slice { axis, start, len, step };
-        let source = |index: usize| start.wrapping_add_signed(index as isize * step);
+        let slice = Slice { step, ..Slice::run(axis, start, len) };
+        let source = |index: usize| usize::wrapping_add_signed(start, index as isize * step);
         let shape = with(&[3, 7, 5], axis, len);
         op(slice, &[Any(&[3, 7, 5])], |x| Plain::new(&shape, |at| x[0].at(&with(at, axis, source(at[axis])))));
-        op(Unslice { slice, size: [3, 7, 5][axis] }, &[Any(&shape)], |x| {
+        op(Unslice { slice, size: [3, 7, 5][axis].into() }, &[Any(&shape)], |x| {
             Plain::new(&[3, 7, 5], |at| {
                 (0..len).find(|&own| source(own) == at[axis]).map_or(0.0, |own| x[0].at(&with(at, axis, own)))
             })
@@ -132,7 +132,8 @@ fn slices() {
     op(Concat { axis: 1 }, &[Any(&[2, 3, 4]), Any(&[2, 0, 4]), Any(&[2, 2, 4])], |x| {
         Plain::new(&[2, 5, 4], |at| if at[1] < 3 { x[0].at(at) } else { x[2].at(&with(at, 1, at[1] - 3)) })
     });
-    let middle = |b: &mut Builder, x: &[Value]| Ok(b.apply_all(Split { axis: 1, sizes: vec![2, 3, 1] }, x)?[1]);
+    let middle =
+        |b: &mut Builder, x: &[Value]| Ok(b.apply_all(Split { axis: 1, sizes: Shape::fixed(&[2, 3, 1]) }, x)?[1]);
     check("split", &[Any(&[4, 6])], middle, |x| Plain::new(&[4, 3], |at| x[0].at(&[at[0], at[1] + 2])));
 }
 
@@ -146,7 +147,7 @@ fn gathers() {
     op(Gather { axis: 0, from_end: false }, &[Any(&[300, 130]), Integers(&[200], 0, 300)], |x| {
         Plain::new(&[200, 130], |at| x[0].at(&[x[1].data[at[0]] as usize, at[1]]))
     });
-    op(ScatterAdd { gather, size: 5 }, &[Any(&[3, 9]), Integers(&[9], -5, 5)], |x| {
+    op(ScatterAdd { gather, size: 5.into() }, &[Any(&[3, 9]), Integers(&[9], -5, 5)], |x| {
         Plain::new(&[3, 5], |at| {
             (0..9).filter(|&own| place(x[1].data[own]) == at[1]).map(|own| x[0].at(&[at[0], own])).sum()
         })

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use polyreme_core::ir::{Block, Builder, Input, Node, Operation, Program, Type, Value, VariableId};
+use polyreme_core::compiler::Request;
+use polyreme_core::ir::{Block, Builder, Images, Input, Node, Operation, Program, Type, Value, VariableId};
 use polyreme_core::ops::{
     Across, Binary, Combine, Concat, Join, Pattern, Random, Reduction, Rows, Slice, Spread, Transpose,
 };
-use polyreme_core::passes::rewrite;
 use polyreme_core::{DType, Result, ensure};
 
 use super::batch_axis;
@@ -23,24 +23,16 @@ pub(super) struct Copy<'a> {
     /// `None` if it stands in for a replica without rows, and adds nothing to any sum.
     pub shard: Option<usize>,
     rows: Range<usize>,
-    pub images: HashMap<Value, Value>,
+    pub images: Images,
 }
 
 impl<'a> Copy<'a> {
     pub fn new(program: &'a Program, shard: Option<usize>, rows: Range<usize>) -> Self {
-        Self { program, shard, rows, images: HashMap::new() }
-    }
-
-    pub fn images_of(&self, values: &[Value]) -> Vec<Value> {
-        values.iter().map(|value| self.images[value]).collect()
+        Self { program, shard, rows, images: Images::default() }
     }
 
     pub fn has(&self, node: &Node) -> bool {
-        node.outputs.first().is_some_and(|output| self.images.contains_key(output))
-    }
-
-    pub fn bind(&mut self, old: &[Value], new: &[Value]) {
-        self.images.extend(old.iter().copied().zip(new.iter().copied()));
+        node.outputs.first().is_some_and(|&output| self.images.get(output).is_some())
     }
 }
 
@@ -58,24 +50,15 @@ pub(super) struct Merger<'a> {
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(
-        seat: &'a Seat,
-        source: &'a Program,
-        given: &[Option<Type>],
-        rows: usize,
-        copies: Vec<Copy<'a>>,
-    ) -> Self {
-        let input = |(input, given): (&Input, &Option<Type>)| Input {
-            ty: given.as_ref().unwrap_or(&input.ty).clone(),
-            ..input.clone()
-        };
-        let b = Builder::like(copies[0].program, source.inputs().iter().zip(given).map(input).collect());
-        Self { b, seat, copies, declared: source.inputs(), rows, computed: HashMap::new(), loaded: HashMap::new() }
+    pub fn new(seat: &'a Seat, request: Request<'a>, rows: usize, copies: Vec<Copy<'a>>) -> Self {
+        let b = Builder::like(copies[0].program).with_inputs(request.inputs, Arc::default());
+        let declared = request.program.inputs();
+        Self { b, seat, copies, declared, rows, computed: HashMap::new(), loaded: HashMap::new() }
     }
 
     /// Adds one shard's copy of a node that does not meet.
     pub fn emit(&mut self, copy: usize, node: &Node) -> Result<()> {
-        let (inputs, rows) = (self.copies[copy].images_of(&node.inputs), self.copies[copy].rows.clone());
+        let (inputs, rows) = (self.copies[copy].images.of(&node.inputs), self.copies[copy].rows.clone());
         let is_own = |node: &Node| node.op::<Random>().is_some_and(|random| random.rows.is_some());
         let key =
             (!self.b.is_nested() && !node.contains(&is_own)).then(|| (std::ptr::from_ref(node).addr(), inputs.clone()));
@@ -101,13 +84,13 @@ impl<'a> Merger<'a> {
                 }
             },
         };
-        self.copies[copy].bind(&node.outputs, &outputs);
+        self.copies[copy].images.bind(&node.outputs, &outputs);
         Ok(())
     }
 
     /// Adds a node once more, though it has been computed.
     pub fn repeat(&mut self, copy: usize, node: &Node) -> Result<()> {
-        self.computed.remove(&(std::ptr::from_ref(node).addr(), self.copies[copy].images_of(&node.inputs)));
+        self.computed.remove(&(std::ptr::from_ref(node).addr(), self.copies[copy].images.of(&node.inputs)));
         self.emit(copy, node)
     }
 
@@ -143,30 +126,30 @@ impl<'a> Merger<'a> {
             })
             .collect();
         let passed: Vec<Value> =
-            operands.iter().map(|&(copy, node, at)| self.copies[copy].images[&node.inputs[skip + at]]).collect();
+            operands.iter().map(|&(copy, node, at)| self.copies[copy].images.one(node.inputs[skip + at])).collect();
         let mut blocks = Vec::new();
         for index in 0..lead.blocks.len() {
             for (&(copy, node, at), argument) in operands.iter().zip(self.b.open(&passed)?) {
-                self.copies[copy].bind(&node.blocks[index].arguments[at..=at], &[argument]);
+                self.copies[copy].images.bind(&node.blocks[index].arguments[at..=at], &[argument]);
             }
             self.in_step(&nodes.iter().map(|&(copy, node)| (copy, &node.blocks[index])).collect::<Vec<_>>())?;
             // The shards agree on whether a loop goes on.
             let speakers = if index == 0 && skip == 0 { &nodes[..1] } else { nodes };
             let results = speakers
                 .iter()
-                .flat_map(|&(copy, node)| self.copies[copy].images_of(&node.blocks[index].results))
+                .flat_map(|&(copy, node)| self.copies[copy].images.of(&node.blocks[index].results))
                 .collect();
             blocks.push(Block { results, ..self.b.close() });
         }
         self.b.inherit(lead);
-        let inputs = [self.copies[first].images_of(&lead.inputs[..skip]), passed].concat();
+        let inputs = [self.copies[first].images.of(&lead.inputs[..skip]), passed].concat();
         let outputs = self.b.add(lead.operation.clone(), &inputs, blocks)?;
         let mut next = outputs.iter();
         for later in [false, true] {
             for &(copy, node) in nodes {
                 let (state, rest) = node.outputs.split_at(groups(node)[0].len());
                 let own = if later { rest } else { state };
-                self.copies[copy].bind(own, &next.by_ref().take(own.len()).copied().collect::<Vec<_>>());
+                self.copies[copy].images.bind(own, &next.by_ref().take(own.len()).copied().collect::<Vec<_>>());
             }
         }
         Ok(outputs.into_vec())
@@ -209,7 +192,7 @@ impl<'a> Merger<'a> {
         }
         self.b.inherit(lead);
         let inputs: Vec<Value> =
-            nodes.iter().zip(&self.copies).map(|(node, copy)| copy.images[&node.inputs[0]]).collect();
+            nodes.iter().zip(&self.copies).map(|(node, copy)| copy.images.one(node.inputs[0])).collect();
         let output = if let Some(&Combine(reduction)) = lead.op() {
             let mut terms = self.terms();
             inputs.iter().enumerate().try_for_each(|(copy, &input)| self.add(&mut terms, reduction, copy, input))?;
@@ -227,7 +210,7 @@ impl<'a> Merger<'a> {
         } else {
             across(&mut self.b, self.seat, lead, inputs[0], self.copies[0].program.ty(lead.outputs[0]))?
         };
-        nodes.iter().zip(&mut self.copies).for_each(|(node, copy)| copy.bind(&node.outputs, &[output]));
+        nodes.iter().zip(&mut self.copies).for_each(|(node, copy)| copy.images.bind(&node.outputs, &[output]));
         Ok(())
     }
 
@@ -361,7 +344,7 @@ pub(super) fn collectives(program: &Program, seat: &Seat) -> Result<Program> {
         Invalid,
         "go blocks run in no fixed order, so they cannot hold a collective; move it out of the block"
     );
-    rewrite(program, |b, node, inputs| {
+    program.rewrite(|b, node, inputs| {
         node.op::<Across>()
             .map(|_| Ok(vec![across(b, seat, node, inputs[0], program.ty(node.outputs[0]))?]))
             .transpose()

@@ -14,11 +14,12 @@ mod spread;
 mod stages;
 mod survey;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::ops::Range;
 
-use polyreme_core::executor::Distribution;
+use polyreme_core::compiler::{BATCH, Partitioner, Request, Share};
 use polyreme_core::ir::{Dim, Input, Operation, Position, Program, Shard, Type, Value, VariableId};
-use polyreme_core::passes::{Compiled, Target, compile, prune, purify, rewrite};
+use polyreme_core::passes::{prune, purify};
 use polyreme_core::{Result, ensure};
 
 use crate::mesh::Seat;
@@ -27,12 +28,13 @@ pub(crate) use stages::Homes;
 
 /// The axis along which a value is shared out.
 fn batch_axis(ty: &Type) -> Option<usize> {
-    ty.shape.iter().position(|&dim| dim == Dim::Named("batch"))
+    ty.shape.iter().position(|&dim| dim == Dim::Named(BATCH))
 }
 
 /// The rows of the whole batch, if an input has them. A reader has given only this replica's, and a feed all.
-fn batch_rows(inputs: &[Input], given: &[Option<Type>], mut rows: Option<usize>) -> Result<Option<usize>> {
-    for (Input { name, ty, reader }, given) in inputs.iter().zip(given) {
+fn batch_rows(request: Request) -> Result<Option<usize>> {
+    let mut rows = request.rows;
+    for (Input { name, ty, reader }, given) in request.program.inputs().iter().zip(request.inputs) {
         let (Some(given), Some(axis), None) = (given, batch_axis(ty), reader) else { continue };
         ensure!(ty.agrees_with(given), Invalid, "the input {name:?} must be {ty}, but it was given {given}");
         let (own, first) = (given.shape.sizes()[axis], *rows.get_or_insert(given.shape.sizes()[axis]));
@@ -46,63 +48,83 @@ fn batch_rows(inputs: &[Input], given: &[Option<Type>], mut rows: Option<usize>)
     Ok(rows)
 }
 
-impl Distribution for Seat {
-    fn compile(&self, program: Program, target: Target, read: Option<usize>) -> Result<Compiled> {
-        let position = Position { replica: self.replicas.own, replicas: self.replica_count(), shard: None };
-        let homes = || self.homes.lock().expect("nothing panics under it");
-        let placer = |program| stages::place_forward(program, self, &mut homes());
-        let (program, target) =
-            (prune(program), Target { position, placer: (self.stage_count() > 1).then_some(&placer), ..target });
-        let own_piece = |program: Program| {
-            if self.stage_count() == 1 {
-                return Ok(prune(program));
-            }
-            // A replica without rows has few nodes left after pruning, too few to agree with the others on places.
-            let placed = prune(stages::place_rest(program, &mut homes()));
-            pieces::piece(&placed, &self.chain, &homes())
-        };
-        let Some(all) = batch_rows(program.inputs(), target.inputs, read)? else {
-            return compile(program, target)?.try_map(|program| own_piece(merge::collectives(&program, self)?));
-        };
-        let marked = spread::spread(&program)?;
-        let mut shards: Vec<_> =
-            self.shards().map(|shard| (Some(shard), self.share(shard..shard + 1).rows(all))).collect();
-        shards.retain(|(_, rows)| !rows.is_empty());
+impl Seat {
+    /// Each of this replica's shards that has rows of a batch, with those rows.
+    fn shards_with_rows(&self, batch: usize) -> Vec<(Option<usize>, Range<usize>)> {
+        let shards = self.shards().map(|shard| (Some(shard), self.share(shard..shard + 1).rows(batch)));
+        let mut shards = Vec::from_iter(shards.filter(|(_, rows)| !rows.is_empty()));
         // A replica without rows still takes part in every sum, and updates its weights. It learns how from one row.
         if shards.is_empty() {
             shards.push((None, 0..1));
         }
-        let (mut programs, mut is_question) = (BTreeMap::new(), false);
+        shards
+    }
+}
+
+impl Partitioner for Seat {
+    fn shares(&self, request: Request) -> Result<Vec<Share>> {
+        let position = Position { replica: self.replicas.own, replicas: self.replica_count(), shard: None };
+        let Some(batch) = batch_rows(request)? else {
+            return Ok(vec![Share { position, inputs: request.inputs.to_vec() }]);
+        };
+        let mut sizes = Vec::new();
         // The first program gives the variables their places, so it must be the same on all replicas.
-        let first = (self.stage_count() > 1 && homes().is_empty()).then(|| all.div_ceil(self.shard_count()));
-        for rows in first.into_iter().chain(shards.iter().map(|(_, rows)| rows.len())) {
-            if programs.contains_key(&rows) {
-                continue;
-            }
-            let narrow = |(input, given): (&Input, &Option<Type>)| {
-                let given = given.as_ref()?;
-                Some(
-                    batch_axis(&input.ty)
-                        .map_or_else(|| given.clone(), |axis| Type::new(given.dtype, given.shape.with(axis, rows))),
-                )
-            };
-            let inputs: Vec<Option<Type>> = program.inputs().iter().zip(target.inputs).map(narrow).collect();
-            let position = Position { shard: Some(Shard { rows, of: all, local_norm: self.local_norm }), ..position };
-            let compiled = compile(marked.clone(), Target { inputs: &inputs, position, ..target });
-            let compiled = compiled.map_err(|error| {
-                if rows == all {
-                    error
-                } else {
-                    error.context(format!("cannot run on {rows} of the batch's {all} rows"))
-                }
-            })?;
-            is_question = matches!(compiled, Compiled::Question(_));
-            let (Compiled::Whole(compiled) | Compiled::Question(compiled)) = compiled;
-            programs.insert(rows, forward_stores(&purify(&compiled)?)?);
+        if self.stage_count() > 1 && self.homes.is_empty() {
+            sizes.push(batch.div_ceil(self.shard_count()));
         }
-        let copies = shards.into_iter().map(|(shard, rows)| Copy::new(&programs[&rows.len()], shard, rows)).collect();
-        let merged = own_piece(order::merge(Merger::new(self, &program, target.inputs, all, copies))?)?;
-        Ok(if is_question { Compiled::Question(merged) } else { Compiled::Whole(merged) })
+        for (_, rows) in self.shards_with_rows(batch) {
+            if !sizes.contains(&rows.len()) {
+                sizes.push(rows.len());
+            }
+        }
+        let share = |rows: usize| {
+            let narrow = |(input, given): (&Input, &Option<Type>)| {
+                let mut ty = given.clone()?;
+                if let Some(axis) = batch_axis(&input.ty) {
+                    ty.shape[axis] = rows.into();
+                }
+                Some(ty)
+            };
+            let shard = Shard { rows, of: batch, local_norm: self.local_norm };
+            Share {
+                position: Position { shard: Some(shard), ..position },
+                inputs: request.program.inputs().iter().zip(request.inputs).map(narrow).collect(),
+            }
+        };
+        Ok(sizes.into_iter().map(share).collect())
+    }
+
+    fn mark(&self, program: Program) -> Result<Program> {
+        if program.position().shard.is_some() { spread::spread(&program) } else { Ok(program) }
+    }
+
+    fn place(&mut self, program: Program) -> Result<Program> {
+        if self.stage_count() > 1 { stages::place_forward(purify(program)?, self) } else { Ok(program) }
+    }
+
+    fn merge(&mut self, request: Request, programs: Vec<Program>) -> Result<Program> {
+        let mut merged = match batch_rows(request)? {
+            None => merge::collectives(&programs[0], self)?,
+            Some(batch) => {
+                let mut by_rows = HashMap::new();
+                for program in programs {
+                    let shard = program.position().shard.expect("it was compiled for one");
+                    by_rows.insert(shard.rows, forward_stores(&purify(program)?)?);
+                }
+                let shards = self.shards_with_rows(batch).into_iter();
+                let copies = shards.map(|(shard, rows)| Copy::new(&by_rows[&rows.len()], shard, rows)).collect();
+                order::merge(Merger::new(self, request, batch, copies))?
+            }
+        };
+        // Before pruning: a replica without rows has too few nodes left after it to agree with the others on places.
+        if self.stage_count() > 1 {
+            merged = stages::place_rest(merged, &mut self.homes);
+        }
+        Ok(prune(merged))
+    }
+
+    fn cut(&self, program: Program) -> Result<Program> {
+        if self.stage_count() > 1 { pieces::piece(&program, &self.chain, &self.homes) } else { Ok(program) }
     }
 }
 
@@ -120,7 +142,7 @@ fn forward_stores(program: &Program) -> Result<Program> {
             *left.entry(id).or_default() += 1;
         }
     }
-    rewrite(program, |b, node, inputs| match node.operation {
+    program.rewrite(|b, node, inputs| match node.operation {
         Operation::Load(id) => {
             let value = contents.get(&id).map_or_else(|| b.load(id), |&value| Ok(value))?;
             Ok(Some(vec![*contents.entry(id).or_insert(value)]))

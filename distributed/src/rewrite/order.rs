@@ -119,35 +119,33 @@ impl<'a> Step<'a, '_> {
         let seat = self.merger.seat;
         for Turn { stage, batch, backward } in turns(seat.stage_count(), self.surveys.len()) {
             let survey = self.surveys[batch];
-            let of_turn = |backward: bool| {
-                let is_own = move |(node, phase): &(&Node, &Phase)| {
-                    (node.place, node.is_backward(), **phase) == (Some(stage), backward, Phase::Shard)
-                };
-                survey.nodes.iter().zip(&survey.phases).filter(is_own).map(|(node, _)| node)
-            };
             // The last stage turns back at once.
             if backward && seat.recompute && stage + 1 < seat.stage_count() {
-                of_turn(false).try_for_each(|node| self.merger.repeat(batch, node))?;
+                for node in survey.turn(stage, false) {
+                    self.merger.repeat(batch, node)?;
+                }
             }
-            self.missing(batch, of_turn(backward).flat_map(|node| node.outputs.clone()))
-                .into_iter()
-                .try_for_each(|at| self.emit(batch, at))?;
+            let wanted = survey.turn(stage, backward).flat_map(|node| node.outputs.clone());
+            for at in self.missing(batch, wanted) {
+                self.emit(batch, at)?;
+            }
         }
         Ok(())
     }
 
     /// The positions of the nodes that a copy still needs for these values.
     fn missing(&self, copy: usize, values: impl IntoIterator<Item = Value>) -> Vec<usize> {
-        let (copy, mut missing, mut needed) =
-            (&self.merger.copies[copy], Vec::new(), values.into_iter().collect::<HashSet<_>>());
-        for (at, node) in copy.program.main().nodes.iter().enumerate().rev() {
-            if node.outputs.iter().any(|output| needed.contains(output) && !copy.images.contains_key(output)) {
-                needed.extend(&node.inputs);
-                missing.push(at);
+        let survey = self.surveys[copy];
+        let images = &self.merger.copies[copy].images;
+        let mut missing = BTreeSet::new();
+        let mut needed = Vec::from_iter(values);
+        while let Some(value) = needed.pop() {
+            let at = survey.makers[&value];
+            if images.get(value).is_none() && missing.insert(at) {
+                needed.extend(&survey.nodes[at].inputs);
             }
         }
-        missing.reverse();
-        missing
+        missing.into_iter().collect()
     }
 
     fn meet(&mut self, number: usize) -> Result<()> {
@@ -165,13 +163,13 @@ impl<'a> Step<'a, '_> {
             .flat_map(|output| survey.sums.get(output).into_iter().flatten().map(move |number| (output, number)))
         {
             let (&Combine(reduction), term) =
-                (survey.meeting(number).op().expect("only sums wait"), self.merger.copies[copy].images[output]);
+                (survey.meeting(number).op().expect("only sums wait"), self.merger.copies[copy].images.one(*output));
             self.merger.b.place = survey.meeting(number).place;
             self.merger.add(&mut self.terms[number], reduction, copy, term)?;
             // A stand-in's sums are complete from the start, but its buckets must keep their place among the meetings.
             let has_come = |step: &Self, number: usize| {
                 step.terms[number].shards() == step.merger.seat.shards().len()
-                    && step.merger.copies[0].images.contains_key(&step.surveys[0].meeting(number).inputs[0])
+                    && step.merger.copies[0].images.get(step.surveys[0].meeting(number).inputs[0]).is_some()
             };
             while self
                 .buckets
@@ -202,12 +200,7 @@ impl<'a> Step<'a, '_> {
             survey.nodes.iter().rposition(|node| node.outputs.iter().any(|output| terms.contains(output)))
         };
         let between = filled(&self.buckets[bucket])? + 1..filled(self.buckets.get(bucket + 1)?)?;
-        let flops = |at: usize| match &survey.nodes[at] {
-            Node { operation: Operation::Compute(op), inputs, outputs, .. } => {
-                op.flops(&program.types_of(inputs), &program.types_of(outputs))
-            }
-            _ => 0,
-        };
+        let flops = |at: usize| program.flops(&survey.nodes[at]);
         let mut left = between.clone().map(flops).sum::<u64>() / 2;
         between.into_iter().find(|&at| {
             left = left.saturating_sub(flops(at));
@@ -228,7 +221,7 @@ impl<'a> Step<'a, '_> {
         let terms: Vec<_> = sums.iter().zip(&types).map(|(&sum, &ty)| (&self.terms[sum], ty.clone())).collect();
         if updates.is_empty() {
             let whole = merger.all_reduce(&terms, *reduction, format!("bucket {number}"))?;
-            merger.copies[0].bind(&outputs, &whole);
+            merger.copies[0].images.bind(&outputs, &whole);
             return Ok(());
         }
         let (cuts, own) =
@@ -280,7 +273,7 @@ impl<'a> Step<'a, '_> {
                 &own,
                 types,
             )?;
-            merger.copies[0].bind(&old, &all);
+            merger.copies[0].images.bind(&old, &all);
         }
         Ok(())
     }
@@ -294,7 +287,7 @@ impl<'a> Step<'a, '_> {
         for (((update, node), cuts), gradient) in updates.iter().zip(&nodes).zip(&cuts).zip(gradients) {
             b.inherit(node);
             b.place = place;
-            let [weight, settings] = [0, node.inputs.len() - 1].map(|index| copies[0].images[&node.inputs[index]]);
+            let [weight, settings] = [0, node.inputs.len() - 1].map(|index| copies[0].images.one(node.inputs[index]));
             let (elements, all) = (cuts[own]..cuts[own + 1], b.ty(weight).elements());
             let flat = b.reshape(weight, &[all])?;
             let mut inputs = vec![if elements.len() == all {
@@ -318,7 +311,7 @@ impl<'a> Step<'a, '_> {
         for ((node, slice), gathered) in nodes.iter().zip(slices).zip(gathered) {
             let sizes = copies[0].program.ty(node.outputs[0]).shape.sizes();
             let weight = b.reshape(if b.ty(gathered).elements() == 0 { slice } else { gathered }, &sizes)?;
-            copies[0].bind(&node.outputs[..1], &[weight]);
+            copies[0].images.bind(&node.outputs[..1], &[weight]);
         }
         Ok(())
     }
@@ -330,7 +323,7 @@ impl<'a> Step<'a, '_> {
             main.nodes.iter().filter(|node| matches!(node.operation, Operation::Store(id) if !sliced.contains(&id)));
         self.demand(stores.clone().map(|store| store.inputs[0]).chain(main.results.iter().copied()))?;
         stores.into_iter().try_for_each(|store| self.merger.emit(0, store))?;
-        let results = self.merger.copies[0].images_of(&main.results);
+        let results = self.merger.copies[0].images.of(&main.results);
         self.merger.b.finish(&results)
     }
 }

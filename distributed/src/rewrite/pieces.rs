@@ -3,100 +3,119 @@
 //! A value is sent as soon as it is made, and its receive starts at the same point of the program. So all places keep
 //! to one order, and none can wait for something that comes later.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use polyreme_core::ir::{Block, Builder, Node, Operation, Program, Type, Value};
+use polyreme_core::ir::{Node, Operation, Program, Rewriter, Type, Value};
 use polyreme_core::{DType, Result};
 
 use super::stages::{Homes, is_everywhere};
 use crate::collective::{Collective, Group, Kind};
 
+/// A place that uses a value.
+#[derive(Clone, Copy)]
+struct Route {
+    place: usize,
+    /// The position of its first use there.
+    needed: usize,
+}
+
+/// The empty output of a send, which holds its tensor until that output is used.
+struct Receipt {
+    output: Value,
+    /// The position by which the tensor must have arrived. The first transfer after it uses the output.
+    needed: usize,
+}
+
 struct Cutter<'a> {
-    b: Builder,
-    images: HashMap<Value, Value>,
+    program: &'a Program,
+    chain: &'a Arc<Group>,
     /// The nodes that each place makes for itself, when it needs them.
     everywhere: HashMap<Value, &'a Node>,
+    receipts: Vec<Receipt>,
 }
 
 /// The piece of `chain`'s own place. Every place gets all results.
 pub(super) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Result<Program> {
-    let Block { nodes, results, .. } = program.main();
+    let nodes = &program.main().nodes;
     let everywhere = nodes.iter().filter(|node| is_everywhere(node)).map(|node| (node.outputs[0], node)).collect();
-    let mut cutter =
-        Cutter { b: Builder::like(program, program.inputs().to_vec()), images: HashMap::new(), everywhere };
-    cutter.b.disown(|name| homes.get(name).is_some_and(|&home| home != chain.own));
-    // For each value, the places that use it, and where each first does.
-    let (mut routes, mut seen) = (HashMap::<Value, Vec<(usize, usize)>>::new(), HashSet::new());
-    let uses = nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(at, node)| node.inputs.iter().map(move |&input| (input, node.place.unwrap_or(0), at)));
-    let fetches =
-        results.iter().flat_map(|&result| (0..chain.places.len()).map(move |place| (result, place, nodes.len())));
-    for (value, place, at) in uses.chain(fetches).filter(|&(value, place, _)| seen.insert((value, place))) {
-        routes.entry(value).or_default().push((place, at));
-    }
-    // A send holds its tensor until its empty output is used. The first transfer after it must have arrived does that.
-    let mut receipts: Vec<(usize, Value)> = Vec::new();
-    for (at, node) in nodes.iter().enumerate().filter(|(_, node)| !is_everywhere(node)) {
-        let from = node.place.expect("all are placed");
-        if from == chain.own {
-            cutter.copy(node)?;
-        }
-        for &value in &node.outputs {
-            for &(to, needed) in routes
-                .get(&value)
-                .into_iter()
-                .flatten()
-                .filter(|&&(to, _)| to != from && [from, to].contains(&chain.own))
-            {
-                let (ty, sends) = (program.ty(value), from == chain.own);
-                let due = receipts.extract_if(.., |(needed, _)| *needed < at).map(|(_, receipt)| receipt);
-                let inputs: Vec<Value> = cutter.images.get(&value).copied().into_iter().chain(due).collect();
-                let (kind, output) = if sends {
-                    (Kind::Send(to), Type::fixed(DType::U8, &[0]))
-                } else {
-                    (Kind::Receive(from), ty.clone())
-                };
-                let transfer = Collective {
-                    kind,
-                    subject: format!("{ty}{}", node.origin),
-                    group: chain.clone(),
-                    outputs: vec![output],
-                };
-                cutter.b.inherit(node);
-                let output = cutter.b.add(Operation::Collective(Arc::new(transfer)), &inputs, Vec::new())?[0];
-                if sends { receipts.push((needed, output)) } else { _ = cutter.images.insert(value, output) }
+    let mut cutter = Cutter { program, chain, everywhere, receipts: Vec::new() };
+    let routes = routes(program, chain.places.len());
+    program.rebuild(|rewriter| {
+        rewriter.b.disown(|name| homes.get(name).is_some_and(|&home| home != chain.own));
+        for (at, node) in nodes.iter().enumerate().filter(|(_, node)| !is_everywhere(node)) {
+            let from = node.place.expect("all are placed");
+            if from == chain.own {
+                cutter.make_locally(rewriter, &node.inputs)?;
+                rewriter.copy(node)?;
+            }
+            for &value in &node.outputs {
+                for &route in &routes[value.index()] {
+                    if route.place != from && (from == chain.own || route.place == chain.own) {
+                        cutter.transfer(rewriter, node, at, value, route)?;
+                    }
+                }
             }
         }
+        let results = &program.main().results;
+        cutter.make_locally(rewriter, results)?;
+        Ok(rewriter.images.of(results))
+    })
+}
+
+/// For each value, the places that use it.
+fn routes(program: &Program, places: usize) -> Vec<Vec<Route>> {
+    let mut routes = vec![Vec::<Route>::new(); program.value_count()];
+    let mut note = |value: &Value, route: Route| {
+        let known = &mut routes[value.index()];
+        if known.iter().all(|other| other.place != route.place) {
+            known.push(route);
+        }
+    };
+    let main = program.main();
+    for (needed, node) in main.nodes.iter().enumerate() {
+        for input in &node.inputs {
+            note(input, Route { place: node.place.unwrap_or(0), needed });
+        }
     }
-    let results = cutter.images_of(results)?;
-    cutter.b.finish(&results)
+    for result in &main.results {
+        for place in 0..places {
+            note(result, Route { place, needed: main.nodes.len() });
+        }
+    }
+    routes
 }
 
 impl Cutter<'_> {
-    fn images_of(&mut self, values: &[Value]) -> Result<Vec<Value>> {
+    fn make_locally(&mut self, rewriter: &mut Rewriter, values: &[Value]) -> Result<()> {
         for value in values {
             if let Some(node) = self.everywhere.remove(value) {
-                self.copy(node)?;
+                rewriter.copy(node)?;
             }
         }
-        Ok(values.iter().map(|value| self.images[value]).collect())
+        Ok(())
     }
 
-    fn copy(&mut self, node: &Node) -> Result<()> {
-        let (inputs, mut blocks) = (self.images_of(&node.inputs)?, Vec::new());
-        for block in &node.blocks {
-            self.images.extend(
-                block.arguments.iter().copied().zip(self.b.open(&inputs[inputs.len() - block.arguments.len()..])?),
-            );
-            block.nodes.iter().try_for_each(|inner| self.copy(inner))?;
-            let results = self.images_of(&block.results)?;
-            blocks.push(Block { results, ..self.b.close() });
+    /// Adds this place's end of the transfer of a value, which `node` has made at position `at`.
+    fn transfer(&mut self, rewriter: &mut Rewriter, node: &Node, at: usize, value: Value, route: Route) -> Result<()> {
+        let ty = self.program.ty(value);
+        let from = node.place.expect("all are placed");
+        let sends = from == self.chain.own;
+        let due = self.receipts.extract_if(.., |receipt| receipt.needed < at).map(|receipt| receipt.output);
+        let inputs: Vec<Value> = rewriter.images.get(value).into_iter().chain(due).collect();
+        let transfer = Collective {
+            kind: if sends { Kind::Send(route.place) } else { Kind::Receive(from) },
+            subject: format!("{ty}{}", node.origin),
+            group: self.chain.clone(),
+            outputs: vec![if sends { Type::fixed(DType::U8, &[0]) } else { ty.clone() }],
+        };
+        rewriter.b.inherit(node);
+        let output = rewriter.b.add(Operation::Collective(Arc::new(transfer)), &inputs, Vec::new())?[0];
+        if sends {
+            self.receipts.push(Receipt { output, needed: route.needed });
+        } else {
+            rewriter.images.bind(&[value], &[output]);
         }
-        self.b.inherit(node);
-        self.images.extend(node.outputs.iter().copied().zip(self.b.add(node.operation.clone(), &inputs, blocks)?));
         Ok(())
     }
 }

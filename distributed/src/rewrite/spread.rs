@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use polyreme_core::ir::{Block, Builder, Dim, Node, Operation, Program, Value, describe};
+use polyreme_core::ir::{Block, Builder, Dim, Node, Operation, Program, Rewriter, Value, describe};
 use polyreme_core::ops::{
     Across, BatchExtent, BatchNorm, Binary, Combine, Compare, Concat, Dropout, Extent, Join, MatMul, MeanOfShards, Op,
     Reduce, Reduction, Reshape, Spread,
@@ -28,8 +28,6 @@ enum Kind {
 
 struct Spreader<'a> {
     program: &'a Program,
-    b: Builder,
-    images: HashMap<Value, Value>,
     kinds: HashMap<Value, Kind>,
     /// The values whose axis with the batch in it has another axis outside that, so that a row is in several runs.
     interleaved: HashSet<Value>,
@@ -48,30 +46,30 @@ pub(super) fn spread(program: &Program) -> Result<Program> {
     let gradients = program.main().nodes.iter().filter(|node| matches!(node.operation, Operation::Gradients));
     let mut spreader = Spreader {
         program,
-        b: Builder::like(program, program.inputs().to_vec()),
-        images: HashMap::new(),
         kinds: HashMap::new(),
         interleaved: HashSet::new(),
         spread: HashMap::new(),
         wanted: gradients.flat_map(|node| &node.inputs[1..]).copied().collect(),
         sources: HashSet::new(),
     };
-    let results = spreader.block(program.main())?;
-    let results: Vec<Value> = results.into_iter().map(|result| spreader.fetch(result)).collect::<Result<_>>()?;
-    spreader.b.finish(&results)
+    program.rebuild(|rewriter| {
+        let results = spreader.block(rewriter, program.main())?;
+        results.into_iter().map(|result| spreader.fetch(rewriter.b, result)).collect()
+    })
 }
 
 impl Spreader<'_> {
-    fn block(&mut self, block: &Block) -> Result<Vec<Value>> {
+    fn block(&mut self, rewriter: &mut Rewriter, block: &Block) -> Result<Vec<Value>> {
         for node in &block.nodes {
-            let inputs: Vec<Value> = node.inputs.iter().map(|input| self.images[input]).collect();
-            self.b.inherit(node);
-            for (&old, new) in node.outputs.iter().zip(self.node(node, &inputs)?) {
-                self.images.insert(old, new);
-                self.sources.extend(self.wanted.contains(&old).then_some(new));
+            let inputs = rewriter.images.of(&node.inputs);
+            rewriter.b.inherit(node);
+            let outputs = self.node(rewriter, node, &inputs)?;
+            rewriter.images.bind(&node.outputs, &outputs);
+            for (old, new) in node.outputs.iter().zip(outputs) {
+                self.sources.extend(self.wanted.contains(old).then_some(new));
             }
         }
-        Ok(block.results.iter().map(|result| self.images[result]).collect())
+        Ok(rewriter.images.of(&block.results))
     }
 
     fn rows(&self, value: Value) -> Option<usize> {
@@ -79,8 +77,8 @@ impl Spreader<'_> {
     }
 
     /// Notes that a value belongs to the shards. If it comes `from_rows`, an axis without a name may hide the batch.
-    fn claim(&mut self, value: Value, from_rows: bool) {
-        let ty = self.b.ty(value);
+    fn claim(&mut self, b: &Builder, value: Value, from_rows: bool) {
+        let ty = b.ty(value);
         let hidden = || ty.shape.iter().position(|&dim| from_rows && dim == Dim::Unknown);
         self.kinds.insert(value, batch_axis(ty).or_else(hidden).map_or(Kind::Own, Kind::Rows));
     }
@@ -93,10 +91,10 @@ impl Spreader<'_> {
         )
     }
 
-    fn mixes(&self, node: &Node, op: &dyn Op, inputs: &[Value]) -> bool {
-        let along = |&input: &Value| self.rows(input).is_some_and(|axis| op.along(self.b.rank(input)) == Some(axis));
+    fn mixes(&self, b: &Builder, node: &Node, op: &dyn Op, inputs: &[Value]) -> bool {
+        let along = |&input: &Value| self.rows(input).is_some_and(|axis| op.along(b.rank(input)) == Some(axis));
         let from_end: Vec<Option<usize>> =
-            inputs.iter().map(|&input| self.rows(input).map(|axis| self.b.rank(input) - axis)).collect();
+            inputs.iter().map(|&input| self.rows(input).map(|axis| b.rank(input) - axis)).collect();
         let pairs_all = match op.downcast::<MatMul>() {
             Some(op) => {
                 from_end[..2] == [Some(2 - usize::from(op.transpose_left)), Some(1 + usize::from(op.transpose_right))]
@@ -115,14 +113,14 @@ impl Spreader<'_> {
     }
 
     /// Follows a batch axis that a reshape has joined with the axes before it.
-    fn follow(&mut self, node: &Node, inputs: &[Value], output: Value) -> Result<()> {
+    fn follow(&mut self, b: &Builder, node: &Node, inputs: &[Value], output: Value) -> Result<()> {
         let outer = |value: Value| {
-            Some(self.b.shape(value)[..self.rows(value)?].iter().map(|dim| dim.fixed()).product::<Option<usize>>())
+            Some(b.shape(value)[..self.rows(value)?].iter().map(|dim| dim.fixed()).product::<Option<usize>>())
         };
         let moved = node.op::<Reshape>().is_some()
             && outer(inputs[0]).zip(outer(output)).is_some_and(|(before, after)| before != after);
         let (was, is_named) =
-            (inputs.iter().any(|input| self.interleaved.contains(input)), batch_axis(self.b.ty(output)).is_some());
+            (inputs.iter().any(|input| self.interleaved.contains(input)), batch_axis(b.ty(output)).is_some());
         if (moved && is_named && !was) || (was && node.op::<Dropout>().is_some()) {
             return Err(self.refusal(
                 node,
@@ -133,7 +131,7 @@ impl Spreader<'_> {
         Ok(())
     }
 
-    fn node(&mut self, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn node(&mut self, rewriter: &mut Rewriter, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
         let makes_rows = |node: &Node| node.outputs.iter().any(|&output| batch_axis(self.program.ty(output)).is_some());
         let shared = !inputs.iter().any(|input| self.kinds.contains_key(input))
             && !node.contains(&|node| makes_rows(node) || node.op::<BatchNorm>().is_some());
@@ -142,14 +140,14 @@ impl Spreader<'_> {
             inputs.iter().any(|&input| self.rows(input).is_some()),
         );
         match &node.operation {
-            _ if shared => return self.copy(node, inputs, false),
-            Operation::Gradients => return self.gradients(node, inputs),
+            _ if shared => return self.copy(rewriter, node, inputs, false),
+            Operation::Gradients => return self.gradients(rewriter.b, node, inputs),
             Operation::Store(_) if from_rows => {
                 return Err(self.refusal(node, "a variable cannot hold one shard's rows"));
             }
-            Operation::Store(_) => return self.copy(node, inputs, false),
+            Operation::Store(_) => return self.copy(rewriter, node, inputs, false),
             Operation::Compute(op) => {
-                if self.mixes(node, &**op, inputs) {
+                if self.mixes(rewriter.b, node, &**op, inputs) {
                     return Err(self.refusal(node, "it mixes the rows of a batch, and a shard has only its own"));
                 }
                 if from_rows && op.downcast::<Across>().is_some() {
@@ -161,7 +159,7 @@ impl Spreader<'_> {
         let combined = match (node.op::<Reduce>(), node.op::<MatMul>(), rows) {
             (Some(Reduce { reduction, axes, .. }), _, Some(axis)) if axes.contains(&axis) => Some(reduction.of_parts()),
             (_, Some(product), Some(axis))
-                if axis + 1 + usize::from(product.transpose_left) == self.b.rank(inputs[0]) =>
+                if axis + 1 + usize::from(product.transpose_left) == rewriter.b.rank(inputs[0]) =>
             {
                 Some(Reduction::Sum)
             }
@@ -172,50 +170,46 @@ impl Spreader<'_> {
         }
         if let Some(extent) = node.op::<Extent>().filter(|extent| rows.is_some_and(|axis| extent.axes.contains(&axis)))
         {
-            return self.b.apply_all(BatchExtent(extent.clone()), inputs);
+            return rewriter.b.apply_all(BatchExtent(extent.clone()), inputs);
         }
         if node.op::<Extent>().is_some() || node.op::<BatchExtent>().is_some() {
-            return self.copy(node, inputs, false);
+            return self.copy(rewriter, node, inputs, false);
         }
-        let inputs: Vec<Value> = inputs.iter().map(|&input| self.enter(input, REPEATED)).collect::<Result<_>>()?;
-        self.b.inherit(node);
+        let inputs: Vec<Value> =
+            inputs.iter().map(|&input| self.enter(rewriter.b, input, REPEATED)).collect::<Result<_>>()?;
+        rewriter.b.inherit(node);
         let outputs = match node.op::<Dropout>() {
-            Some(&dropout) => self.b.apply_all(Dropout { batch_axis: rows, ..dropout }, &inputs)?,
-            None => self.copy(node, &inputs, true)?,
+            Some(&dropout) => rewriter.b.apply_all(Dropout { batch_axis: rows, ..dropout }, &inputs)?,
+            None => self.copy(rewriter, node, &inputs, true)?,
         };
         if let Some(reduction) = combined {
-            return self.b.apply_all(Combine(reduction), &outputs);
+            return rewriter.b.apply_all(Combine(reduction), &outputs);
         }
         for &output in &outputs {
-            self.claim(output, from_rows);
-            self.follow(node, &inputs, output)?;
+            self.claim(rewriter.b, output, from_rows);
+            self.follow(rewriter.b, node, &inputs, output)?;
         }
         Ok(outputs)
     }
 
     /// Adds a node as it is. With `own`, its blocks run in each shard.
-    fn copy(&mut self, node: &Node, inputs: &[Value], own: bool) -> Result<Vec<Value>> {
-        let mut blocks = Vec::new();
-        for block in &node.blocks {
-            let passed = &inputs[inputs.len() - block.arguments.len()..];
-            for ((&old, new), &passed) in block.arguments.iter().zip(self.b.open(passed)?).zip(passed) {
-                self.images.insert(old, new);
-                if own {
-                    self.claim(new, self.rows(passed).is_some());
-                }
+    fn copy(&mut self, rewriter: &mut Rewriter, node: &Node, inputs: &[Value], own: bool) -> Result<Vec<Value>> {
+        rewriter.copy_with(node, inputs, |rewriter, block| {
+            if !own {
+                return self.block(rewriter, block);
             }
-            let results =
-                self.block(block)?.into_iter().map(|result| if own { self.enter(result, 0) } else { Ok(result) });
-            let results = results.collect::<Result<_>>()?;
-            blocks.push(Block { results, ..self.b.close() });
-        }
-        self.b.inherit(node);
-        Ok(self.b.add(node.operation.clone(), inputs, blocks)?.into_vec())
+            let passed = &inputs[inputs.len() - block.arguments.len()..];
+            for (argument, &passed) in rewriter.images.of(&block.arguments).into_iter().zip(passed) {
+                self.claim(rewriter.b, argument, self.rows(passed).is_some());
+            }
+            let results = self.block(rewriter, block)?;
+            results.into_iter().map(|result| self.enter(rewriter.b, result, 0)).collect()
+        })
     }
 
     /// The shards' own form of a value. They repeat up to `depth` of the ops that have made it.
-    fn enter(&mut self, value: Value, depth: usize) -> Result<Value> {
-        if self.kinds.contains_key(&value) || !self.b.dtype(value).is_float() || self.b.as_constant(value).is_some() {
+    fn enter(&mut self, b: &mut Builder, value: Value, depth: usize) -> Result<Value> {
+        if self.kinds.contains_key(&value) || !b.dtype(value).is_float() || b.as_constant(value).is_some() {
             return Ok(value);
         }
         if let Some(&spread) = self.spread.get(&value) {
@@ -226,35 +220,31 @@ impl Spreader<'_> {
                 node.op::<Combine>().is_some() || node.op::<MeanOfShards>().is_some() || node.op::<Across>().is_some();
             matches!(node.operation, Operation::Compute(_)) && node.outputs.len() == 1 && !meets
         };
-        let own = match self
-            .b
-            .producer(value)
-            .filter(|_| depth > 0 && !self.sources.contains(&value))
-            .filter(repeatable)
-            .cloned()
-        {
-            Some(node) => {
-                let inputs: Vec<Value> =
-                    node.inputs.iter().map(|&input| self.enter(input, depth - 1)).collect::<Result<_>>()?;
-                self.b.inherit(&node);
-                self.b.add(node.operation, &inputs, Vec::new())?[0]
-            }
-            None => self.b.apply(Spread, &[value])?,
-        };
+        let own =
+            match b.producer(value).filter(|_| depth > 0 && !self.sources.contains(&value)).filter(repeatable).cloned()
+            {
+                Some(node) => {
+                    let inputs: Vec<Value> =
+                        node.inputs.iter().map(|&input| self.enter(b, input, depth - 1)).collect::<Result<_>>()?;
+                    b.inherit(&node);
+                    b.add(node.operation, &inputs, Vec::new())?[0]
+                }
+                None => b.apply(Spread, &[value])?,
+            };
         self.kinds.insert(own, Kind::Own);
         self.spread.insert(value, own);
         Ok(own)
     }
 
-    fn gradients(&mut self, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
-        if self.b.is_nested() {
+    fn gradients(&mut self, b: &mut Builder, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
+        if b.is_nested() {
             return Err(self.refusal(node, "gradients are summed over shards only outside of cond and while"));
         }
-        let loss = self.fetch(inputs[0])?;
-        let mut gradients = self.b.gradients(loss, &inputs[1..])?;
+        let loss = self.fetch(b, inputs[0])?;
+        let mut gradients = b.gradients(loss, &inputs[1..])?;
         for (gradient, source) in gradients.iter_mut().zip(&inputs[1..]) {
             match self.kinds.get(source) {
-                Some(Kind::Own) => *gradient = self.b.apply(Combine(Reduction::Sum), &[*gradient])?,
+                Some(Kind::Own) => *gradient = b.apply(Combine(Reduction::Sum), &[*gradient])?,
                 Some(&rows) => _ = self.kinds.insert(*gradient, rows),
                 None => {}
             }
@@ -263,16 +253,16 @@ impl Spreader<'_> {
     }
 
     /// A value as the whole batch has it. A number that each shard has by itself is taken to be a mean over rows.
-    fn fetch(&mut self, value: Value) -> Result<Value> {
+    fn fetch(&mut self, b: &mut Builder, value: Value) -> Result<Value> {
         ensure!(
             !self.interleaved.contains(&value),
             Invalid,
             "cannot fetch {} from several shards: a reshape has put rows of the batch between one another; reshape it back first",
-            self.b.ty(value)
+            b.ty(value)
         );
         match self.kinds.get(&value) {
-            Some(Kind::Own) if self.b.dtype(value).is_float() => self.b.apply(MeanOfShards, &[value]),
-            Some(&Kind::Rows(axis)) => self.b.apply(Join(axis), &[value]),
+            Some(Kind::Own) if b.dtype(value).is_float() => b.apply(MeanOfShards, &[value]),
+            Some(&Kind::Rows(axis)) => b.apply(Join(axis), &[value]),
             _ => Ok(value),
         }
     }

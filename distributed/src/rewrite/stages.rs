@@ -35,14 +35,14 @@ pub(super) fn is_everywhere(node: &Node) -> bool {
 }
 
 /// Places the nodes before the first gradient: as the user has said, or else in stages of equal cost.
-pub(super) fn place_forward(mut program: Program, seat: &Seat, homes: &mut Homes) -> Result<Program> {
+pub(super) fn place_forward(mut program: Program, seat: &mut Seat) -> Result<Program> {
     let (nodes, stages) = (&program.main().nodes, seat.stage_count());
     let end = nodes.iter().position(|node| matches!(node.operation, Operation::Gradients)).unwrap_or(nodes.len());
     let mut places: Vec<Option<usize>> = nodes.iter().map(|node| node.place.map(|place| place % stages)).collect();
     if places.iter().all(Option::is_none) && !program.main().communicates() {
-        Line::new(&program, end, homes, seat).cut(seat)?.into_iter().for_each(|(at, stage)| places[at] = Some(stage));
+        Line::new(&program, end, seat).cut(seat)?.into_iter().for_each(|(at, stage)| places[at] = Some(stage));
     }
-    follow(&program, &mut places[..end], homes, false);
+    follow(&program, &mut places[..end], &mut seat.homes, false);
     program.place(&places);
     Ok(program)
 }
@@ -76,7 +76,7 @@ fn follow(program: &Program, places: &mut [Option<usize>], homes: &mut Homes, al
             node.inputs
                 .iter()
                 .filter(|input| made.contains_key(input))
-                .max_by_key(|&&input| program.ty(input).bytes())
+                .max_by_key(|&&input| program.bytes(input))
                 .map(|input| made[input])
         };
         *place = match variable(program, node) {
@@ -119,7 +119,7 @@ struct Line {
 }
 
 impl Line {
-    fn new(program: &Program, end: usize, homes: &Homes, seat: &Seat) -> Self {
+    fn new(program: &Program, end: usize, seat: &Seat) -> Self {
         let (mut line, nodes) = (
             Self { positions: Vec::new(), costs: vec![0.0], live: Vec::new(), held: vec![[0; 2]], pins: Vec::new() },
             &program.main().nodes[..end],
@@ -137,7 +137,7 @@ impl Line {
                     Some((
                         output,
                         variable(program, node)
-                            .map(|name| (name, program.ty(output).bytes()))
+                            .map(|name| (name, program.bytes(output)))
                             .or(weights.first().copied())?,
                     ))
                 }));
@@ -145,8 +145,8 @@ impl Line {
             }
             let number = line.positions.len();
             weights.retain(|&(name, _)| used.insert(name));
-            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *homes.get(name)?))));
-            let made = node.outputs.iter().filter(|_| program.cost(node) > 0).map(|&output| program.ty(output).bytes());
+            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *seat.homes.get(name)?))));
+            let made = node.outputs.iter().filter(|_| program.cost(node) > 0).map(|&output| program.bytes(output));
             line.held.push([
                 line.held[number][0] + weights.iter().map(|weight| weight.1).sum::<usize>(),
                 line.held[number][1] + made.sum::<usize>(),
@@ -158,8 +158,8 @@ impl Line {
         }
         let mut changes = vec![0isize; line.costs.len() + 1];
         for (value, [first, last]) in spans {
-            changes[first + 1] += program.ty(value).bytes() as isize;
-            changes[last + 1] -= program.ty(value).bytes() as isize;
+            changes[first + 1] += program.bytes(value) as isize;
+            changes[last + 1] -= program.bytes(value) as isize;
         }
         line.live = changes
             .into_iter()

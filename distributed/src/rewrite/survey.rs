@@ -30,6 +30,10 @@ pub(super) struct Survey<'a> {
     pub meetings: Vec<usize>,
     /// For a value, the numbers of the late meetings that sum it.
     pub sums: HashMap<Value, Vec<usize>>,
+    /// The position of the node that makes each value.
+    pub makers: HashMap<Value, usize>,
+    /// The shards' nodes, by their stage and whether they are part of a gradient.
+    turns: HashMap<(Option<usize>, bool), Vec<&'a Node>>,
 }
 
 impl<'a> Survey<'a> {
@@ -67,7 +71,20 @@ impl<'a> Survey<'a> {
         for (number, &at) in meetings.iter().enumerate().filter(|&(_, &at)| phases[at] == Phase::Late) {
             sums.entry(nodes[at].inputs[0]).or_default().push(number);
         }
-        Self { nodes, phases, meetings, sums }
+        let mut makers = HashMap::new();
+        let mut turns = HashMap::<_, Vec<&Node>>::new();
+        for (at, node) in nodes.iter().enumerate() {
+            makers.extend(node.outputs.iter().map(|&output| (output, at)));
+            if phases[at] == Phase::Shard {
+                turns.entry((node.place, node.is_backward())).or_default().push(node);
+            }
+        }
+        Self { nodes, phases, meetings, sums, makers, turns }
+    }
+
+    /// The nodes of one stage's forward or backward pass over a shard.
+    pub fn turn(&self, stage: usize, backward: bool) -> impl Iterator<Item = &'a Node> {
+        self.turns.get(&(Some(stage), backward)).into_iter().flatten().copied()
     }
 
     pub fn meeting(&self, number: usize) -> &'a Node {

@@ -1,132 +1,147 @@
 //! Frees a model from a batch size that its exporter has baked into a `Reshape`.
 //!
-//! The model is first imported with a batch of [`PROBE`] rows, a prime, so that an axis has the batch in it exactly if
-//! its size is a multiple of that. A reshape that loses the batch is mended if the batch is its leading axis, and
-//! refused otherwise: elsewhere, equal sizes do not tell where the batch belongs.
+//! The model is first *surveyed*: imported with the batch as a symbol, which shows where the batch goes. A reshape that
+//! loses it is mended if the batch is its leading axis, and refused otherwise: elsewhere, equal sizes do not tell where
+//! the batch belongs.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use polyreme_core::ir::{Node, Operation, Program};
+use polyreme_core::compiler::BATCH;
+use polyreme_core::ir::{Dim, Node, Operation, Program, Size};
 use polyreme_core::ops::{Concat, CumSum, MatMul, Slice, Softmax};
 use polyreme_core::{Result, bail};
 
-pub(super) const PROBE: usize = 7919;
+use super::call::size;
 
-pub(super) fn has_batch(size: usize) -> bool {
-    size > 0 && size.is_multiple_of(PROBE)
+/// The batch axis of a survey.
+pub(super) fn batch() -> Dim {
+    Size::free(BATCH).dim().expect("a symbol is not negative")
 }
 
-/// Whether a node of a probe compares rows with one another. Picking from an axis that has more than the batch in
+/// Whether an axis is so many positions for each row of the batch.
+pub(super) fn has_batch(dim: Dim) -> bool {
+    dim.fixed().is_none() && dim.over(batch()).is_some()
+}
+
+/// Whether a node of a survey compares rows with one another. Picking from an axis that has more than the batch in
 /// it mostly keeps rows apart.
 pub(super) fn mixes_rows(program: &Program, node: &Node) -> bool {
     let (Operation::Compute(op), Some(&input)) = (&node.operation, node.inputs.first()) else { return false };
-    let (sizes, made) = (program.ty(input).shape.sizes(), program.ty(node.outputs[0]).shape.sizes());
-    match op.downcast::<MatMul>() {
-        Some(product) => {
-            has_batch(sizes[sizes.len() - 1 - usize::from(product.transpose_left)])
-                || made.into_iter().filter(|&size| has_batch(size)).count() > 1
-        }
-        None => op.along(sizes.len()).is_some_and(|axis| {
-            let keeps_all = node.op::<Concat>().is_some()
-                || node.op::<Slice>().is_some_and(|slice| slice.step == 1 && slice.len == PROBE);
-            if node.op::<Softmax>().is_some() || node.op::<CumSum>().is_some() {
-                has_batch(sizes[axis])
-            } else {
-                sizes[axis] == PROBE && !keeps_all
-            }
-        }),
+    let sizes = &program.ty(input).shape;
+    if let Some(product) = op.downcast::<MatMul>() {
+        let inner = sizes[sizes.len() - 1 - usize::from(product.transpose_left)];
+        let made = &program.ty(node.outputs[0]).shape;
+        return has_batch(inner) || made.iter().filter(|&&dim| has_batch(dim)).count() > 1;
     }
+    let Some(axis) = op.along(sizes.len()) else { return false };
+    if node.op::<Softmax>().is_some() || node.op::<CumSum>().is_some() {
+        return has_batch(sizes[axis]);
+    }
+    let keeps_all = node.op::<Concat>().is_some()
+        || node.op::<Slice>().is_some_and(|slice| slice.step == 1 && slice.len == batch());
+    sizes[axis] == batch() && !keeps_all
 }
 
-fn product(sizes: &[Option<usize>]) -> usize {
-    sizes.iter().flatten().fold(1, |product, &size| product.saturating_mul(size))
+/// The product of the sizes of a reshape's target, but for its open axis.
+fn given_product(target: &[Dim]) -> Dim {
+    Dim::product(&Vec::from_iter(target.iter().copied().filter(|&dim| dim != Dim::Unknown)))
 }
 
-#[derive(Debug, Default)]
+/// What a survey has found.
+#[derive(Clone, Debug, Default)]
+struct Findings {
+    /// For the output of each mended reshape, its leading size for one row.
+    mended: HashMap<String, usize>,
+    /// For the output of each node that has asked, the axis of its input that has the batch in it.
+    axes: HashMap<String, usize>,
+}
+
+/// What one import knows of the batch.
+#[derive(Debug)]
 pub(super) struct Rebatch {
     /// The batch size that the file declares.
     pub declared: Option<usize>,
-    /// The batch size of this import.
-    pub rows: usize,
-    /// For the output of each mended reshape, its leading size for one row.
-    pub mended: Mutex<HashMap<String, usize>>,
-    /// For the output of each node that has asked, the axis of its input that has the batch in it.
-    pub axes: Mutex<HashMap<String, usize>>,
+    /// The batch axis of this import.
+    rows: Dim,
     /// Whether a reduction over the batch takes in all shards. A model's own loss is combined afterwards instead.
     pub pools: bool,
-    pub probing: bool,
+    pub is_survey: bool,
+    findings: Mutex<Findings>,
 }
 
 impl Rebatch {
-    /// The same findings, for a real batch.
-    pub fn for_rows(&self, rows: usize) -> Self {
-        Self {
-            declared: self.declared,
-            rows,
-            mended: self.mended.lock().expect("nothing panics under it").clone().into(),
-            axes: self.axes.lock().expect("nothing panics under it").clone().into(),
-            pools: self.pools,
-            probing: false,
-        }
+    pub fn survey(declared: Option<usize>, pools: bool) -> Self {
+        Self { declared, rows: batch(), pools, is_survey: true, findings: Mutex::default() }
+    }
+
+    /// One that leaves the model as it is written.
+    pub fn as_written() -> Self {
+        Self { is_survey: false, ..Self::survey(None, false) }
+    }
+
+    /// The same findings, for an import that runs.
+    pub fn for_rows(&self, rows: Dim) -> Self {
+        Self { rows, is_survey: false, findings: self.findings().clone().into(), ..*self }
+    }
+
+    fn findings(&self) -> std::sync::MutexGuard<'_, Findings> {
+        self.findings.lock().expect("nothing panics under it")
     }
 
     /// The axis of `sizes` that has the batch in it, for the node that makes `output`.
-    pub fn axis(&self, output: &str, sizes: &[usize]) -> Option<usize> {
-        let mut axes = self.axes.lock().expect("nothing panics under it");
-        if self.probing {
-            axes.extend(sizes.iter().position(|&size| has_batch(size)).map(|axis| (output.to_owned(), axis)));
+    pub fn axis(&self, output: &str, sizes: &[Dim]) -> Option<usize> {
+        let mut findings = self.findings();
+        if self.is_survey
+            && let Some(axis) = sizes.iter().position(|&dim| has_batch(dim))
+        {
+            findings.axes.insert(output.to_owned(), axis);
         }
-        axes.get(output).copied().filter(|&axis| axis < sizes.len())
+        findings.axes.get(output).copied().filter(|&axis| axis < sizes.len())
     }
 
-    /// Mends the `target` of a reshape of `sizes`. `None` stands for the axis that takes what is left.
-    pub fn mend(&self, output: &str, sizes: &[usize], target: &mut [Option<usize>]) -> Result<()> {
-        let mut mended = self.mended.lock().expect("nothing panics under it");
-        if self.probing
+    /// Mends the `target` of a reshape of `sizes`.
+    pub fn mend(&self, output: &str, sizes: &[Dim], target: &mut [Dim]) -> Result<()> {
+        let mut findings = self.findings();
+        if self.is_survey
             && let Some(per_row) = self.examine(sizes, target)?
         {
-            mended.insert(output.to_owned(), per_row);
+            findings.mended.insert(output.to_owned(), per_row);
         }
-        if let (Some(per_row), Some(leading)) = (mended.get(output), target.first_mut()) {
-            *leading = Some(per_row.saturating_mul(self.rows));
+        if let (Some(&per_row), Some(leading)) = (findings.mended.get(output), target.first_mut()) {
+            *leading = self.rows.times(per_row);
         }
         Ok(())
     }
 
     /// Whether an open axis after those of sizes `before` can be meant for the batch, which is in `axis` of the input.
-    fn takes_batch(&self, sizes: &[usize], axis: usize, before: &[Option<usize>]) -> bool {
-        let outer: usize = sizes[..axis].iter().product();
+    fn takes_batch(&self, sizes: &[Dim], axis: usize, before: &[Dim]) -> bool {
+        let divides = |dims: &[Dim]| Dim::product(dims).over(Dim::product(before)).is_some();
         match self.declared {
             // A vector may be meant to become a row.
-            Some(_) => before.is_empty() || sizes.len() == 1 || (axis > 0 && outer.is_multiple_of(product(before))),
+            Some(_) => before.is_empty() || sizes.len() == 1 || (axis > 0 && divides(&sizes[..axis])),
             // The batch may have been joined with an axis before it, from which this parts it again.
-            None => (outer * (sizes[axis] / PROBE)).is_multiple_of(product(before)),
+            None => divides(&sizes[..=axis]),
         }
     }
 
-    fn examine(&self, sizes: &[usize], target: &[Option<usize>]) -> Result<Option<usize>> {
-        let Some(axis) = sizes.iter().position(|&size| has_batch(size)) else { return Ok(None) };
-        if target.iter().flatten().any(|&size| has_batch(size)) {
+    /// The leading size for one row, if a reshape has a batch size baked into it.
+    fn examine(&self, sizes: &[Dim], target: &[Dim]) -> Result<Option<usize>> {
+        let Some(axis) = sizes.iter().position(|&dim| has_batch(dim)) else { return Ok(None) };
+        if target.iter().any(|&dim| has_batch(dim)) {
             return Ok(None);
         }
-        let per_row = sizes.iter().product::<usize>() / PROBE;
-        let baked = match target.iter().position(Option::is_none) {
+        let baked = match target.iter().position(|&dim| dim == Dim::Unknown) {
             Some(open) if self.takes_batch(sizes, axis, &target[..open]) => return Ok(None),
             Some(_) => self.declared,
-            None => product(target).checked_div(per_row).filter(|_| product(target).is_multiple_of(per_row)),
+            None => given_product(target).times(batch()).over(Dim::product(sizes)).and_then(Dim::fixed),
         };
-        match (baked, target.first()) {
-            (Some(baked @ 1..), Some(&Some(leading))) if axis == 0 && leading.is_multiple_of(baked) => {
-                Ok(Some(leading / baked))
-            }
-            _ => {
-                let target: Vec<i64> = target.iter().map(|size| size.map_or(-1, |size| size as i64)).collect();
-                bail!(
-                    Setting,
-                    "a batch size is baked into its shape, {target:?}; export the model with a free batch axis"
-                )
-            }
+        let per_row = baked.and_then(|baked| target.first()?.over(baked)?.fixed());
+        if per_row.is_some() && axis == 0 {
+            return Ok(per_row);
         }
+        let shown = |&dim: &Dim| if dim == Dim::Unknown { Size::Number(-1) } else { size(dim) }.to_string();
+        let target = Vec::from_iter(target.iter().map(shown)).join(", ");
+        bail!(Setting, "a batch size is baked into its shape, [{target}]; export the model with a free batch axis")
     }
 }

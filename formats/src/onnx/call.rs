@@ -2,18 +2,21 @@
 
 use std::cell::{RefCell, RefMut};
 
-use polyreme_core::ir::{Builder, Value};
-use polyreme_core::ops::{Binary, Compare, CumSum, Gather, Op, Select, Slice, Transpose};
+use polyreme_core::ir::{Builder, Dim, Shape, Size, Value};
+use polyreme_core::ops::{Binary, Compare, Gather, Op, Select, Slice, Transpose};
 use polyreme_core::{Array, DType, Element, Result, ensure, error};
 
 use super::import::{Importer, Names};
 use super::proto::Node;
+use super::sizes::Known;
 
 /// The most entries of a list of sizes or axes.
 const MAX_LIST: usize = 1 << 16;
 
 /// The longest axis for which a table of positions is made.
 const MAX_POSITIONS: usize = 1 << 24;
+
+pub(super) const ONE: Dim = Dim::Fixed(1);
 
 pub(super) struct Call<'a> {
     /// In a cell, so that ops can be nested in one expression.
@@ -108,32 +111,60 @@ impl<'a> Call<'a> {
 
     /// The elements of a value that decides a shape.
     pub fn known(&self, value: Value) -> Result<Array> {
-        let array = self.importer.known(&self.b.borrow(), value, true)?;
-        let array = array.ok_or_else(|| {
+        self.follow(value)?.pinned(&self.b.borrow())
+    }
+
+    /// The same, but a list of sizes keeps its symbols.
+    pub fn follow(&self, value: Value) -> Result<Known> {
+        let known = self.importer.follow(&self.b.borrow(), value, true)?;
+        let known = known.ok_or_else(|| {
             error!(Data, "a size or axis of it depends on the data, but must follow from shapes and constants")
         })?;
-        ensure!(
-            array.shape().iter().product::<usize>() <= MAX_LIST,
-            Data,
-            "it is given more than {MAX_LIST} sizes or axes"
-        );
-        Ok(array)
+        let count: usize = self.sizes(value).iter().product();
+        ensure!(count <= MAX_LIST, Data, "it is given more than {MAX_LIST} sizes or axes");
+        Ok(known)
     }
 
     /// The number in a value that is one constant.
     pub fn constant_number(&self, value: Value) -> Result<Option<f64>> {
-        if self.sizes(value).iter().any(|&size| size != 1) {
+        if Dim::product(&self.shape(value)) != ONE {
             return Ok(None);
         }
         self.importer.known(&self.b.borrow(), value, false)?.map(|array| array.item()).transpose()
     }
 
-    /// The integers of an input that decides a shape.
+    /// The integers of an input that decides a shape, with the free axes as symbols.
+    pub fn size_list(&self, index: usize) -> Result<Vec<Size>> {
+        Ok(self.follow(self.input(index)?)?.sizes())
+    }
+
+    /// The same, as numbers.
     pub fn list(&self, index: usize) -> Result<Vec<i64>> {
-        let array = self.known(self.input(index)?)?;
-        Ok(array
-            .as_slice()
-            .map_or_else(|_| array.to_f64s().into_iter().map(|number| number as i64).collect(), <[i64]>::to_vec))
+        Ok(self.size_list(index)?.into_iter().map(|size| self.b().axes().pin(size)).collect())
+    }
+
+    /// Sizes that were an attribute in older opsets, and are an input in newer ones.
+    pub fn size_setting(&self, name: &str, index: usize) -> Result<Option<Vec<Size>>> {
+        match self.optional(index) {
+            Some(_) => self.size_list(index).map(Some),
+            None => Ok(self.ints(name).map(|numbers| numbers.into_iter().map(Size::Number).collect())),
+        }
+    }
+
+    /// The axes that have these sizes.
+    pub fn dims(&self, sizes: &[Size]) -> Result<Shape> {
+        let dim = |&size: &Size| match size {
+            Size::Number(number) => Ok(Dim::Fixed(counts(&[number])?[0])),
+            Size::Symbolic(polynomial) => {
+                ensure!(self.is_at_most(0.into(), size), Data, "{size} is negative, and so no size");
+                Ok(Dim::Symbolic(polynomial))
+            }
+        };
+        sizes.iter().map(dim).collect()
+    }
+
+    pub fn is_at_most(&self, small: Size, large: Size) -> bool {
+        self.b().axes().is_at_most(small, large)
     }
 
     /// Integers that were an attribute in older opsets, and are an input in newer ones.
@@ -166,6 +197,10 @@ pub(super) fn positions(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(found)
 }
 
+pub(super) fn size(dim: Dim) -> Size {
+    Size::of(dim).expect("the program is being lowered")
+}
+
 pub(super) fn counts(numbers: &[i64]) -> Result<Vec<usize>> {
     let count = |&number: &i64| usize::try_from(number).ok().filter(|&count| count < 1 << 40);
     numbers.iter().map(count).collect::<Option<_>>().ok_or_else(|| error!(Data, "{numbers:?} are not all sizes"))
@@ -181,13 +216,23 @@ impl<'a> Call<'a> {
         self.b().dtype(x)
     }
 
+    pub fn shape(&self, x: Value) -> Shape {
+        self.b().shape(x)
+    }
+
+    /// The size of an axis as a number, which pins the free axes in it.
+    pub fn pin(&self, dim: Dim) -> usize {
+        self.b().pin(dim)
+    }
+
+    /// The same, for all axes of a value.
     pub fn sizes(&self, x: Value) -> Vec<usize> {
         self.b().sizes(x)
     }
 
     /// In training, the axis of this node's input `x` that has the batch in it.
     pub fn batch_axis(&self, x: Value) -> Option<usize> {
-        self.importer.rebatch?.axis(self.node.output(0), &self.sizes(x))
+        self.importer.rebatch?.axis(self.node.output(0), &self.shape(x))
     }
 
     pub fn rank(&self, x: Value) -> usize {
@@ -195,8 +240,9 @@ impl<'a> Call<'a> {
     }
 
     /// The sizes of a value that must have `N` axes.
-    pub fn exactly<const N: usize>(&self, x: Value) -> Result<[usize; N]> {
-        self.sizes(x).try_into().map_err(|sizes| error!(Data, "an input has shape {sizes:?}, but needs {N} axes"))
+    pub fn exactly<const N: usize>(&self, x: Value) -> Result<[Dim; N]> {
+        let sizes = self.shape(x);
+        sizes[..].try_into().map_err(|_| error!(Data, "an input has shape {sizes:?}, but needs {N} axes"))
     }
 
     pub fn op(&self, op: impl Op, inputs: &[Value]) -> Result<Value> {
@@ -244,7 +290,7 @@ impl<'a> Call<'a> {
         self.b().cast(x, dtype)
     }
 
-    pub fn reshape(&self, x: Value, sizes: &[usize]) -> Result<Value> {
+    pub fn reshape(&self, x: Value, sizes: &[Dim]) -> Result<Value> {
         self.b().reshape(x, sizes)
     }
 
@@ -256,12 +302,10 @@ impl<'a> Call<'a> {
         self.permute(x, &Transpose::moving(self.rank(x), from, to).axes)
     }
 
-    pub fn narrow(&self, x: Value, axis: usize, start: usize, len: usize) -> Result<Value> {
-        if start == 0 && self.sizes(x).get(axis) == Some(&len) {
-            Ok(x)
-        } else {
-            self.op(Slice::run(axis, start, len), &[x])
-        }
+    pub fn narrow(&self, x: Value, axis: usize, start: impl Into<Dim>, len: impl Into<Dim>) -> Result<Value> {
+        let slice = Slice::run(axis, start, len);
+        let is_whole = slice.start == Dim::Fixed(0) && self.shape(x).get(axis) == Some(&slice.len);
+        if is_whole { Ok(x) } else { self.op(slice, &[x]) }
     }
 
     pub fn gather(&self, x: Value, axis: usize, positions: Value) -> Result<Value> {
@@ -270,14 +314,18 @@ impl<'a> Call<'a> {
 
     /// A vector as a tensor of `rank` axes that varies along `axis`.
     pub fn along(&self, vector: Value, axis: usize, rank: usize) -> Result<Value> {
-        let len = self.sizes(vector).iter().product();
-        self.reshape(vector, &(0..rank).map(|own| if own == axis { len } else { 1 }).collect::<Vec<_>>())
+        let len = Dim::product(&self.shape(vector));
+        self.reshape(vector, &(0..rank).map(|own| if own == axis { len } else { ONE }).collect::<Vec<_>>())
     }
 
     /// 0, 1, .. as `i64`. It takes no memory until it is needed.
-    pub fn iota(&self, len: usize) -> Result<Value> {
-        let ones = self.b().fill(DType::I64, &[len], 1.0)?;
-        self.op(CumSum { axis: 0, reverse: false, exclusive: true }, &[ones])
+    pub fn iota(&self, len: impl Into<Dim>) -> Result<Value> {
+        self.b().iota(len.into())
+    }
+
+    /// The size of an axis as a scalar.
+    pub fn scalar_of(&self, dim: Dim) -> Result<Value> {
+        self.b().size(DType::I64, size(dim))
     }
 
     /// A constant vector.

@@ -1,17 +1,19 @@
-//! Walks a graph and adds its nodes to a program whose axes are all fixed.
+//! Walks a graph and adds its nodes to a program that is being lowered.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 
 use polyreme_core::device::Device;
-use polyreme_core::executor::evaluate;
-use polyreme_core::ir::{Builder, Operation, Origin, Value};
+use polyreme_core::evaluate;
+use polyreme_core::ir::{self, Builder, Operation, Origin, Value};
+use polyreme_core::ops::{Op, SizeOf};
 use polyreme_core::{Array, Result, ensure, error};
 
 use super::batch::Rebatch;
 use super::call::Call;
 use super::check::free_names;
 use super::proto::{Graph, Node};
+use super::sizes::{self, Known};
 use super::{Network, operators};
 
 /// The most elements of a tensor that is computed from constants in order to find a shape.
@@ -57,7 +59,7 @@ pub(super) struct Importer<'a> {
     pub mode: Mode<'a>,
     pub random_key: Cell<Value>,
     next_stream: Cell<u64>,
-    known: RefCell<HashMap<Value, Array>>,
+    known: RefCell<HashMap<Value, Known>>,
     /// Whether the values of the inputs are among the known ones.
     knows_inputs: bool,
     /// Whether those decide every branch and loop, so that shapes can depend on what these give.
@@ -89,7 +91,8 @@ impl<'a> Importer<'a> {
 
     /// Lets shapes depend on these values of the inputs. The program is then right for them alone.
     pub fn knowing(self, inputs: HashMap<Value, Array>, follows_inputs: bool) -> Self {
-        Self { known: inputs.into(), knows_inputs: true, follows_inputs, ..self }
+        let known = inputs.into_iter().map(|(value, array)| (value, Known::Array(array)));
+        Self { known: RefCell::new(known.collect()), knows_inputs: true, follows_inputs, ..self }
     }
 
     /// Adds the nodes that `outputs` need. What is in `names` already stands for inputs and initializers.
@@ -133,11 +136,19 @@ impl<'a> Importer<'a> {
     }
 
     /// The elements of a value that follows from constants and shapes alone, or with `inputs` from known inputs too.
+    /// It pins the free axes that they depend on.
     pub fn known(&self, b: &Builder, value: Value, inputs: bool) -> Result<Option<Array>> {
-        if self.knows_inputs && !inputs && !is_constant(b, value) {
+        self.follow(b, value, inputs)?.map(|known| known.pinned(b)).transpose()
+    }
+
+    /// The same, but a list of sizes keeps its symbols.
+    pub fn follow(&self, b: &Builder, value: Value, inputs: bool) -> Result<Option<Known>> {
+        let sees_inputs = self.knows_inputs && inputs;
+        if !sees_inputs && !is_constant(b, value) {
             return Ok(None);
         }
-        let (mut known, mut pending) = (self.known.borrow_mut(), vec![value]);
+        let mut known = self.known.borrow_mut();
+        let mut pending = vec![value];
         while let Some(&next) = pending.last() {
             if known.contains_key(&next) {
                 pending.pop();
@@ -146,22 +157,33 @@ impl<'a> Importer<'a> {
             let Some(node) = b.definition(next) else { return Ok(None) };
             let missing = node.inputs.iter().find(|input| !known.contains_key(input));
             match (&node.operation, missing) {
-                (Operation::Constant(array), _) => _ = known.insert(next, array.clone()),
+                (Operation::Constant(array), _) => _ = known.insert(next, Known::Array(array.clone())),
                 (Operation::Compute(_), Some(&input)) => pending.push(input),
                 (Operation::Compute(op), None) => {
-                    let largest = node.outputs.iter().map(|&output| b.ty(output).elements()).max().unwrap_or(0);
-                    ensure!(
-                        largest <= MAX_KNOWN || self.knows_inputs,
-                        Data,
-                        "a shape depends on a tensor of {largest} elements"
-                    );
-                    let arrays: Vec<Array> = node.inputs.iter().map(|input| known[input].clone()).collect();
-                    known.extend(node.outputs.iter().copied().zip(evaluate(self.device, &**op, &arrays)?));
+                    let operands: Vec<&Known> = node.inputs.iter().map(|input| &known[input]).collect();
+                    let outputs = match sizes::evaluate(b, node, &operands) {
+                        Some(lists) => lists,
+                        None => self.compute(b, node, &**op, &operands)?,
+                    };
+                    known.extend(node.outputs.iter().copied().zip(outputs));
                 }
                 _ => return Ok(None),
             }
         }
         Ok(known.get(&value).cloned())
+    }
+
+    /// Runs a node's kernel, which takes numbers.
+    fn compute(&self, b: &Builder, node: &ir::Node, op: &dyn Op, operands: &[&Known]) -> Result<Vec<Known>> {
+        if let Some(&SizeOf { size, .. }) = op.downcast() {
+            b.axes().pin(size);
+        }
+        let elements = |&output: &Value| b.sizes(output).iter().product::<usize>();
+        let largest = node.outputs.iter().map(elements).max().unwrap_or(0);
+        ensure!(largest <= MAX_KNOWN || self.knows_inputs, Data, "a shape depends on a tensor of {largest} elements");
+        let arrays: Vec<Array> = operands.iter().map(|operand| operand.pinned(b)).collect::<Result<_>>()?;
+        b.check_unpinned()?;
+        Ok(evaluate(self.device, op, &arrays)?.into_iter().map(Known::Array).collect())
     }
 }
 

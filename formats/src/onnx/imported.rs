@@ -1,16 +1,17 @@
-//! A model as one op of a program whose batch size is still open. Its nodes replace it once that is known.
+//! A model as one op of a recorded program. Its nodes replace it when the program is lowered.
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use polyreme_core::compiler::BATCH;
 use polyreme_core::device::Device;
-use polyreme_core::ir::{Builder, Dim, Shape, Type, Value};
+use polyreme_core::ir::{Axes, AxisSizes, Builder, Dim, Shape, Size, Type, Value};
 use polyreme_core::ops::Op;
 use polyreme_core::passes::prune;
-use polyreme_core::{Error, ErrorKind, Result, ensure};
+use polyreme_core::{DType, Error, ErrorKind, Result, ensure};
 
-use super::batch::{PROBE, Rebatch, has_batch, mixes_rows};
+use super::batch::{Rebatch, mixes_rows};
 use super::import::{Importer, Mode, Names};
 use super::{Axis, Network};
 
@@ -21,7 +22,7 @@ pub struct Wanted {
     /// Whether that is the loss.
     pub is_loss: bool,
     /// The op's inputs, but for the last, which is the key of random draws: the model's inputs, and then weights.
-    /// The only open axis is the batch, the first of each of the model's inputs.
+    /// The first axis of each of the model's inputs is the batch. Any other may have a name too.
     pub inputs: Vec<(String, Type)>,
     /// In training, the weights that learn.
     pub learning: Option<HashSet<String>>,
@@ -40,106 +41,117 @@ pub struct Imported {
     wanted: Wanted,
     rebatch: Rebatch,
     outputs: Vec<Type>,
-    /// A node whose result for one row depends on the other rows, in a way that shards cannot follow.
-    pub mixing: OnceLock<String>,
+    /// Why its result for one row depends on the other rows, in a way that shards cannot follow.
+    pub mixing: Option<String>,
 }
+
+/// What a trial import has shown.
+struct Trial {
+    /// With a name or nothing where a size depends on what is fed.
+    outputs: Vec<Type>,
+    mixing: Option<String>,
+}
+
+/// The size of a free axis in a trial. It only decides comparisons, such as that of a length with a table of positions.
+const EXAMPLE: usize = 2;
 
 impl Imported {
     /// How many streams of random draws it may use.
     pub const STREAMS: u64 = 1 << 32;
 
-    /// Imports the model once without running it, to learn the type of its output and what is wrong with it.
+    /// Imports the model without running it, to learn the type of its output and what is wrong with it.
     pub fn new(network: Arc<Network>, device: Arc<dyn Device>, wanted: Wanted) -> Result<Self> {
         let declared = network.inputs().iter().find_map(|input| match input.shape.as_ref()?.first()? {
             Axis::Fixed(rows) => Some(*rows),
             Axis::Free(_) => None,
         });
-        let pools = !wanted.is_loss;
-        let rebatch = Rebatch { declared, pools, rows: PROBE, probing: true, ..Rebatch::default() };
-        let mut op = Self { network, device, wanted, rebatch, outputs: Vec::new(), mixing: OnceLock::new() };
-        let keeps_batch = |probed: &Result<Vec<Type>>| {
-            probed.as_ref().is_ok_and(|types| types[0].shape.sizes().first().is_none_or(|&size| has_batch(size)))
+        let rebatch = Rebatch::survey(declared, !wanted.is_loss);
+        let mut op = Self { network, device, wanted, rebatch, outputs: Vec::new(), mixing: None };
+        let trial = match op.survey() {
+            Ok(trial) => trial,
+            Err(error) => op.without_survey(error)?,
         };
-        let mut probed = op.probe(&op.rebatch);
-        if declared.is_none() && !keeps_batch(&probed) {
+        Ok(Self { outputs: trial.outputs, mixing: trial.mixing, ..op })
+    }
+
+    fn survey(&mut self) -> Result<Trial> {
+        let keeps_batch = |trial: &Result<Trial>| {
+            trial.as_ref().is_ok_and(|trial| trial.outputs[0].shape.first().is_none_or(|dim| dim.fixed().is_none()))
+        };
+        let trial = self.trial(&self.rebatch, None);
+        if self.rebatch.declared.is_none() && !keeps_batch(&trial) {
             // A shape such as [1, -1] may be meant as it is. Since that does not work out, its 1 is a batch.
-            let as_one = Rebatch { declared: Some(1), pools, rows: PROBE, probing: true, ..Rebatch::default() };
-            let again = op.probe(&as_one);
+            let as_one = Rebatch::survey(Some(1), self.rebatch.pools);
+            let again = self.trial(&as_one, None);
             if keeps_batch(&again) {
-                (op.rebatch, probed) = (as_one, again);
+                self.rebatch = as_one;
+                return again;
             }
         }
-        let (batch, sizes) = (op.batch_axis(), &op.wanted.batch_sizes);
-        let open = |size: usize| {
-            if size == PROBE {
-                batch
-            } else if has_batch(size) {
-                Dim::Unknown
-            } else {
-                size.into()
-            }
-        };
-        op.outputs = match probed {
-            Ok(types) => types
-                .iter()
-                .map(|ty| Type::new(ty.dtype, ty.shape.sizes().into_iter().map(open).collect::<Shape>()))
-                .collect(),
-            Err(_) if sizes.iter().all(|&size| Some(size) == declared) => {
-                op.rebatch = Rebatch { declared, rows: sizes[0], ..Rebatch::default() };
-                let mut types = op.probe(&op.rebatch)?;
-                types[0]
-                    .shape
-                    .iter_mut()
-                    .take(1)
-                    .for_each(|leading| *leading = if *leading == sizes[0].into() { batch } else { Dim::Unknown });
-                types
-            }
-            Err(error) => return Err(op.explain(error)),
-        };
-        Ok(op)
+        trial
     }
 
-    fn batch_axis(&self) -> Dim {
-        self.wanted
-            .inputs
-            .iter()
-            .flat_map(|(_, ty)| ty.shape.iter())
-            .copied()
-            .find(|dim| dim.fixed().is_none())
-            .unwrap_or(Dim::Unknown)
+    /// For a model that cannot keep its batch free, because its survey has failed with `error`. It may still run on
+    /// the sizes that batches will have.
+    fn without_survey(&mut self, error: Error) -> Result<Trial> {
+        let sizes = &self.wanted.batch_sizes;
+        let as_declared = !sizes.is_empty() && sizes.iter().all(|&size| Some(size) == self.rebatch.declared);
+        if as_declared {
+            self.rebatch = Rebatch::as_written();
+        } else if error.kind() == ErrorKind::Setting {
+            return Err(self.with_hint(error));
+        }
+        let on_rows = |&rows: &usize| self.trial(&self.rebatch.for_rows(rows.into()), Some(rows));
+        let trials = sizes.iter().map(on_rows).collect::<Result<Vec<_>>>();
+        let mut trial = trials.map_err(|error| self.with_hint(error))?.into_iter().next().ok_or(error.clone())?;
+        if let Some(leading) = trial.outputs[0].shape.first_mut() {
+            *leading = if *leading == sizes[0].into() { Dim::Named(BATCH) } else { Dim::Unknown };
+        }
+        if !as_declared {
+            trial.mixing = Some("the model computes with the number of a batch's rows".to_owned());
+        }
+        Ok(trial)
     }
 
-    /// The error as a real batch would meet it, whose sizes the user knows.
-    fn explain(&self, error: Error) -> Error {
-        let real = self.wanted.batch_sizes.iter().find_map(|&rows| self.probe(&self.rebatch.for_rows(rows)).err());
-        let error = real.filter(|_| error.kind() != ErrorKind::Setting).unwrap_or(error);
-        let works = |&rows: &usize| self.probe(&Rebatch { rows, ..Rebatch::default() }).is_ok();
-        let hint = |rows| {
-            format!(
-                "\n  the file is made for batches of {rows}, which it can still train on: --batch-size {rows} \
-                 --drop-last"
-            )
-        };
-        Error::new(
-            if error.kind() == ErrorKind::Setting { ErrorKind::Data } else { error.kind() },
-            format!("{error}{}", self.rebatch.declared.filter(works).map_or(String::new(), hint)),
-        )
+    fn with_hint(&self, error: Error) -> Error {
+        let works = |&rows: &usize| self.trial(&Rebatch::as_written(), Some(rows)).is_ok();
+        let mut message = error.to_string();
+        if let Some(rows) = self.rebatch.declared.filter(works) {
+            message += &format!(
+                "\n  the file is made for batches of {rows}, which it can still train on: --batch-size {rows} --drop-last"
+            );
+        }
+        Error::new(if error.kind() == ErrorKind::Setting { ErrorKind::Data } else { error.kind() }, message)
     }
 
-    fn probe(&self, rebatch: &Rebatch) -> Result<Vec<Type>> {
-        let mut b = Builder::fixed();
-        let fixed = |ty: &Type| {
-            Type::fixed(ty.dtype, &ty.shape.iter().map(|dim| dim.fixed().unwrap_or(rebatch.rows)).collect::<Vec<_>>())
-        };
-        let mut inputs: Vec<Value> =
-            self.wanted.inputs.iter().map(|(name, ty)| b.feed(name, fixed(ty))).collect::<Result<_>>()?;
-        inputs.push(b.feed("", Type::fixed(polyreme_core::DType::I64, &[2]))?);
+    /// Imports the model for batches of `rows`, or else of any size. Other named axes stay free if they can.
+    fn trial(&self, rebatch: &Rebatch, rows: Option<usize>) -> Result<Trial> {
+        let dims = self.wanted.inputs.iter().flat_map(|(_, ty)| ty.shape.iter());
+        let names = dims.filter_map(|dim| if let Dim::Named(name) = *dim { Some(name) } else { None });
+        let mut example: AxisSizes = names.map(|name| (name, EXAMPLE)).collect();
+        let largest_batch = self.wanted.batch_sizes.iter().fold(EXAMPLE, |largest, &size| largest.max(size));
+        example.insert(BATCH, rows.unwrap_or(largest_batch));
+        let axes = Arc::new(Axes::new(example, |name| name != BATCH || rows.is_none()));
+
+        let mut b = Builder::lowering(axes.clone());
+        let mut inputs = Vec::new();
+        for (name, ty) in &self.wanted.inputs {
+            inputs.push(b.feed(name, Type::new(ty.dtype, b.resolve_shape(&ty.shape)?))?);
+        }
+        inputs.push(b.feed("", Type::fixed(DType::I64, &[2]))?);
         let outputs = self.import(&mut b, &inputs, rebatch)?;
         let program = prune(b.finish(&outputs)?);
-        if let Some(node) = program.main().nodes.iter().find(|node| rebatch.probing && mixes_rows(&program, node)) {
-            self.mixing.get_or_init(|| format!("{}{}", node.operation.name(), node.origin));
-        }
-        Ok(program.types_of(&outputs).into_iter().cloned().collect())
+
+        let mixing = program.main().nodes.iter().find(|node| mixes_rows(&program, node));
+        let recorded = |&dim: &Dim| {
+            let name = axes.free().iter().find(|&&name| Size::of(dim) == Some(Size::free(name)));
+            name.map_or(dim.fixed().map_or(Dim::Unknown, Dim::Fixed), |&name| Dim::Named(name))
+        };
+        let recorded_type = |ty: &Type| Type::new(ty.dtype, ty.shape.iter().map(recorded).collect::<Shape>());
+        Ok(Trial {
+            outputs: program.types_of(&outputs).into_iter().map(recorded_type).collect(),
+            mixing: mixing.map(|node| format!("{}{} mixes the rows of a batch", node.operation.name(), node.origin)),
+        })
     }
 
     fn import(&self, b: &mut Builder, inputs: &[Value], rebatch: &Rebatch) -> Result<Vec<Value>> {
@@ -175,7 +187,7 @@ impl Op for Imported {
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         let batched = self.wanted.inputs.iter().position(|(_, ty)| !ty.shape.is_fixed());
-        let rows = batched.map_or(1, |input| b.sizes(inputs[input])[0]);
+        let rows = batched.map_or(Dim::Fixed(1), |input| b.shape(inputs[input])[0]);
         self.import(b, inputs, &self.rebatch.for_rows(rows)).map(Some)
     }
 

@@ -1,6 +1,6 @@
 //! ONNX models: reading, running, training and writing them.
 //!
-//! A [`Network`] is a checked file. Its nodes become ops only once the shapes of the inputs are known, so the
+//! A [`Network`] is a checked file. Its nodes become ops when a program is lowered, with the free axes as symbols. The
 //! arithmetic on shapes that exporters write is done then, and never runs.
 
 mod batch;
@@ -14,6 +14,7 @@ mod network;
 mod operators;
 mod proto;
 mod save;
+mod sizes;
 mod tensor;
 
 pub use export::export;

@@ -36,6 +36,8 @@ impl View {
     }
 
     fn sliced(at: At, ty: &Type, Slice { axis, start, len, step }: Slice) -> Self {
+        let start = start.size();
+        let len = len.size();
         let mut strides = strides(&ty.shape.sizes());
         let at = at.plus(if len > 0 { start * strides[axis] as usize * ty.dtype.size() } else { 0 });
         strides[axis] *= if len > 1 { step } else { 1 };
@@ -228,7 +230,7 @@ pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
         let body = "const A inverse = inverse_deviation(wide(AT(T, 4)), REAL(EXTRA)), rows = (A)REAL(EXTRA + 1); \
                     const A slope = wide(AT(T, 5)) * inverse / rows, offset = wide(AT(T, 6)) / rows; \
                     AT(T, 7) = STORED((wide(AT(T, 0)) - offset - (wide(AT(T, 1)) - wide(AT(T, 3))) * slope) * (wide(AT(T, 2)) * inverse));";
-        recipe.elementwise(inputs[0].dtype, body, &[*epsilon, *rows as f64]);
+        recipe.elementwise(inputs[0].dtype, body, &[*epsilon, rows.bound() as f64]);
     }
     Some(())
 }

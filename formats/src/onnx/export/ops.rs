@@ -117,13 +117,15 @@ impl Exporter<'_> {
             operator = "Expand".into();
             inputs.push(self.shape(shape, false)?);
         } else if let Some(&Slice { axis, start, len, step }) = node.op() {
+            let start = start.size();
+            let len = len.size();
             let end = start as i64 + len as i64 * step as i64;
             inputs.extend(
                 [start as i64, if end < 0 { i64::MIN } else { end }, axis as i64, step as i64]
                     .map(|number| self.list([number])),
             );
         } else if let Some(op) = node.op::<Split>() {
-            inputs.push(self.list(op.sizes.iter().map(|&size| size as i64)));
+            inputs.push(self.list(op.sizes.iter().map(|size| size.size() as i64)));
             let outputs = self.outputs(node);
             self.graph.nodes.push(Node::new("Split", inputs, outputs.clone(), vec![axis(op.axis)]));
             return Ok(outputs[0].clone());

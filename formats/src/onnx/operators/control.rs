@@ -2,11 +2,12 @@
 //!
 //! Those need one type for each value. A node whose types depend on the data can only be run, with its inputs known.
 
-use polyreme_core::ir::{Builder, Value};
+use polyreme_core::ir::{Builder, Shape, Value};
 use polyreme_core::ops::{Binary, Compare, Concat};
 use polyreme_core::{Array, DType, Result, ensure, error};
 
 use super::{Call, Operator, several};
+use crate::onnx::call::ONE;
 use crate::onnx::import::{Mode, Names};
 use crate::onnx::proto::{Graph, ValueInfo};
 use crate::onnx::{Axis, Port};
@@ -146,7 +147,7 @@ fn record(c: &Call, body: &Graph, state: &[Value], statistics: &Statistics) -> R
         let results = call(c, b, body, &statistics.restore(state));
         c.importer.random_key.set(outer);
         let mut results = results?;
-        results[0] = if going.is_some() { b.reshape(results[0], &[])? } else { state[1] };
+        results[0] = if going.is_some() { b.reshape(results[0], &Shape::default())? } else { state[1] };
         statistics.after([vec![b.with_number(state[0], Binary::Add, 1.0)?], results].concat())
     };
     Ok(statistics.restore(&b.while_loop(&initial, condition, trip)?[2..]))
@@ -174,7 +175,7 @@ fn unroll(c: &Call, body: &Graph, mut state: Vec<Value>, inputs: bool) -> Result
         let counter = c.b().constant(Array::scalar(trip));
         let mut results = call(c, &mut c.b(), body, &[&[counter, going], &state[..]].concat())?;
         for (scan, row) in scans.iter_mut().zip(results.split_off(1 + state.len())) {
-            scan.push(c.reshape(row, &[&[1], &c.sizes(row)[..]].concat())?);
+            scan.push(c.reshape(row, &[&[ONE], &c.shape(row)[..]].concat())?);
         }
         (going, state) = (results.remove(0), results);
     }

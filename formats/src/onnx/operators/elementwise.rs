@@ -147,7 +147,7 @@ fn dropout(c: &Call) -> Result<Vec<Value>> {
     };
     let rate = if active { number(1)?.unwrap_or(c.float("ratio", 0.5)) } else { 0.0 };
     if rate == 0.0 {
-        let sizes = c.sizes(x);
+        let sizes = c.shape(x);
         return Ok(vec![x, c.b().fill(DType::Bool, &sizes, 1.0)?]);
     }
     let (key, stream) = c.importer.random();

@@ -1,11 +1,11 @@
 //! Operators that pick and place elements by position. Each turns its positions into those of one flat axis.
 
-use polyreme_core::ir::Value;
+use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{Compare, Gather, ScatterAdd};
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one};
-use crate::onnx::call::{counts, position};
+use crate::onnx::call::{ONE, counts, position, size};
 
 pub(super) const ALL: &[Operator] = &[
     one("Gather", "axis", |c| c.gather(c.x()?, c.axis(0)?, c.input(1)?)).weights(&[0]),
@@ -17,32 +17,36 @@ pub(super) const ALL: &[Operator] = &[
 ];
 
 /// Positions from 0. One out of range is an error when it runs, instead of a position on a neighbouring axis.
-fn checked(c: &Call, positions: Value, size: usize) -> Result<Value> {
+fn checked(c: &Call, positions: Value, size: Dim) -> Result<Value> {
     c.gather(c.iota(size)?, 0, positions)
 }
 
 pub(super) fn gather_elements(c: &Call, x: Value, axis: usize, picks: Value) -> Result<Value> {
-    let (sizes, shape) = (c.sizes(x), c.sizes(picks));
-    let fits = sizes.len() == shape.len() && (0..sizes.len()).all(|own| own == axis || shape[own] <= sizes[own]);
+    let sizes = c.shape(x);
+    let shape = c.shape(picks);
+    let fits = sizes.len() == shape.len()
+        && (0..sizes.len()).all(|own| own == axis || c.is_at_most(size(shape[own]), size(sizes[own])));
     ensure!(fits, Data, "indices of shape {shape:?} do not fit an input of shape {sizes:?}");
     let mut flat = c.b().scalar(DType::I64, 0.0);
     for (own, &size) in sizes.iter().enumerate() {
         let positions =
             if own == axis { checked(c, picks, size)? } else { c.along(c.iota(shape[own])?, own, sizes.len())? };
-        flat = c.add(c.mul(flat, size as f64)?, positions)?;
+        flat = c.add(c.mul(flat, c.scalar_of(size)?)?, positions)?;
     }
-    c.gather(c.reshape(x, &[sizes.iter().product()])?, 0, flat)
+    c.gather(c.reshape(x, &[Dim::product(&sizes)])?, 0, flat)
 }
 
 /// The first input with its addressed axes as one, and for each tuple of the second input its position on that axis.
 fn addressed(c: &Call, shared: usize) -> Result<(Value, Value)> {
-    let (sizes, mut shape, tuples) = (c.sizes(c.x()?), c.sizes(c.input(1)?), c.input(1)?);
+    let sizes = c.shape(c.x()?);
+    let tuples = c.input(1)?;
+    let mut shape = c.shape(tuples).to_vec();
     let depth = shape
         .pop()
-        .map(|len| shared + len)
+        .map(|len| shared + c.pin(len))
         .filter(|&depth| depth <= sizes.len() && shape.get(..shared) == sizes.get(..shared));
     let Some(depth) = depth else {
-        polyreme_core::bail!(Data, "indices of shape {:?} do not fit an input of shape {sizes:?}", c.sizes(tuples))
+        polyreme_core::bail!(Data, "indices of shape {:?} do not fit an input of shape {sizes:?}", c.shape(tuples))
     };
     let mut flat = c.b().fill(DType::I64, &shape, 0.0)?;
     for (axis, &size) in sizes[..depth].iter().enumerate() {
@@ -50,9 +54,9 @@ fn addressed(c: &Call, shared: usize) -> Result<(Value, Value)> {
             None => c.along(c.iota(size)?, axis, shape.len())?,
             Some(entry) => checked(c, c.reshape(c.narrow(tuples, shape.len(), entry, 1)?, &shape)?, size)?,
         };
-        flat = c.add(c.mul(flat, size as f64)?, positions)?;
+        flat = c.add(c.mul(flat, c.scalar_of(size)?)?, positions)?;
     }
-    Ok((c.reshape(c.x()?, &[&[sizes[..depth].iter().product()], &sizes[depth..]].concat())?, flat))
+    Ok((c.reshape(c.x()?, &[&[Dim::product(&sizes[..depth])], &sizes[depth..]].concat())?, flat))
 }
 
 fn gather_nd(c: &Call) -> Result<Value> {
@@ -62,7 +66,7 @@ fn gather_nd(c: &Call) -> Result<Value> {
 
 fn scatter_nd(c: &Call) -> Result<Value> {
     let ((rows, flat), updates) = (addressed(c, 0)?, c.input(2)?);
-    let (size, tuples) = (c.sizes(rows)[0], c.sizes(flat));
+    let (size, tuples) = (c.shape(rows)[0], c.shape(flat));
     let scatter = |terms| c.op(ScatterAdd { gather: Gather { axis: 0, from_end: false }, size }, &[terms, flat]);
     let dtype = if c.dtype(updates).is_float() { c.dtype(updates) } else { DType::F64 };
     let placed = c.cast(scatter(c.cast(updates, dtype)?)?, c.dtype(updates))?;
@@ -72,16 +76,16 @@ fn scatter_nd(c: &Call) -> Result<Value> {
         let ones = c.b().fill(DType::F32, &tuples, 1.0)?;
         c.select(c.along(c.less(0.0, scatter(ones)?)?, 0, c.rank(rows))?, placed, rows)?
     };
-    c.reshape(result, &c.sizes(c.x()?))
+    c.reshape(result, &c.shape(c.x()?))
 }
 
 /// For each element of a matrix, how far it lies above the diagonal.
-pub(super) fn above_diagonal(c: &Call, rows: usize, columns: usize) -> Result<Value> {
+pub(super) fn above_diagonal(c: &Call, rows: Dim, columns: Dim) -> Result<Value> {
     c.sub(c.iota(columns)?, c.along(c.iota(rows)?, 0, 2)?)
 }
 
 fn trilu(c: &Call) -> Result<Value> {
-    let sizes = c.sizes(c.x()?);
+    let sizes = c.shape(c.x()?);
     let rows = position(-2, sizes.len())?;
     let above = above_diagonal(c, sizes[rows], sizes[rows + 1])?;
     let diagonal = c.optional(1).map_or_else(|| Ok(c.b().scalar(DType::I64, 0.0)), |k| c.reshape(k, &[]))?;
@@ -90,9 +94,9 @@ fn trilu(c: &Call) -> Result<Value> {
 }
 
 fn one_hot(c: &Call) -> Result<Value> {
-    let (mut sizes, depth) = (c.sizes(c.x()?), c.known(c.input(1)?)?.item()? as usize);
+    let (mut sizes, depth) = (c.shape(c.x()?).to_vec(), c.known(c.input(1)?)?.item()? as usize);
     let (axis, picks) = (position(c.int("axis", -1), sizes.len() + 1)?, c.cast(c.x()?, DType::I64)?);
-    sizes.insert(axis, 1);
+    sizes.insert(axis, ONE);
     let picks = c.reshape(c.select(c.less(picks, 0.0)?, c.add(picks, depth as f64)?, picks)?, &sizes)?;
     let hot = c.equal(picks, c.along(c.iota(depth)?, axis, sizes.len())?)?;
     let level = |index| c.narrow(c.input(2)?, 0, index, 1);

@@ -1,10 +1,11 @@
 //! Products of matrices and of tensors.
 
-use polyreme_core::ir::Value;
+use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{MatMul, Reduction};
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one};
+use crate::onnx::call::ONE;
 
 pub(super) const ALL: &[Operator] = &[
     one("MatMul", "", |c| matmul(c, c.x()?, c.input(1)?)).weights(&[0, 1]),
@@ -19,7 +20,7 @@ fn matmul(c: &Call, left: Value, right: Value) -> Result<Value> {
         c.cast(if is_vector { c.along(x, axis, 2)? } else { x }, if dtype.is_float() { c.dtype(x) } else { DType::F64 })
     };
     let product = c.op(MatMul::default(), &[matrix(left, is_row, 1)?, matrix(right, is_column, 0)?])?;
-    let mut sizes = c.sizes(product);
+    let mut sizes = c.shape(product).to_vec();
     if is_row {
         sizes.remove(sizes.len() - 2);
     }
@@ -32,7 +33,7 @@ fn gemm(c: &Call) -> Result<Value> {
     let (left, right, alpha) = (c.x()?, c.input(1)?, c.float("alpha", 1.0));
     let (_, columns) = (c.exactly::<2>(left)?, c.exactly::<2>(right)?[usize::from(!op.transpose_right)]);
     match c.optional(2).map(|addend| c.scale(addend, c.float("beta", 1.0))).transpose()? {
-        Some(bias) if alpha == 1.0 && c.sizes(bias) == [columns] => c.op(op, &[left, right, bias]),
+        Some(bias) if alpha == 1.0 && *c.shape(bias) == [columns] => c.op(op, &[left, right, bias]),
         addend => {
             let product = c.scale(c.op(op, &[left, right])?, alpha)?;
             addend.map_or(Ok(product), |addend| c.add(product, addend))
@@ -65,7 +66,7 @@ fn einsum(c: &Call) -> Result<Value> {
         None => ellipsis.chars().chain(('A'..='z').filter(|letter| count(&all, letter) == 1)).collect(),
     };
     for (x, letters) in &operands {
-        ensure!(letters.len() == c.rank(*x), Data, "{equation:?} does not fit an operand of shape {:?}", c.sizes(*x));
+        ensure!(letters.len() == c.rank(*x), Data, "{equation:?} does not fit an operand of shape {:?}", c.shape(*x));
     }
     let operands: Vec<Lettered> = operands.into_iter().map(|operand| diagonals(c, operand)).collect::<Result<_>>()?;
     let mut product = operands[0].clone();
@@ -81,7 +82,7 @@ fn einsum(c: &Call) -> Result<Value> {
 fn diagonals(c: &Call, (mut x, mut letters): Lettered) -> Result<Lettered> {
     for second in (0..letters.len()).rev() {
         if let Some(first) = letters[..second].iter().position(|&letter| letter == letters[second]) {
-            let index = |axis: usize| c.along(c.iota(c.sizes(x)[axis])?, axis, letters.len());
+            let index = |axis: usize| c.along(c.iota(c.shape(x)[axis])?, axis, letters.len());
             let diagonal = c.select(c.equal(index(first)?, index(second)?)?, x, 0.0)?;
             x = c.b().reduce(Reduction::Sum, diagonal, &[second], false)?;
             letters.remove(second);
@@ -92,7 +93,7 @@ fn diagonals(c: &Call, (mut x, mut letters): Lettered) -> Result<Lettered> {
 
 /// Sums over the letters that are in no group, and orders the rest. With `join`, each group but the first is one axis.
 fn arrange(c: &Call, (x, letters): &Lettered, groups: &[&[char]], join: bool) -> Result<Value> {
-    let (order, sizes) = (groups.concat(), c.sizes(*x));
+    let (order, sizes) = (groups.concat(), c.shape(*x));
     let (kept, summed): (Vec<usize>, Vec<usize>) = (0..letters.len()).partition(|&axis| order.contains(&letters[axis]));
     let axes: Vec<usize> =
         order.iter().filter_map(|letter| kept.iter().position(|&axis| letters[axis] == *letter)).collect();
@@ -102,8 +103,8 @@ fn arrange(c: &Call, (x, letters): &Lettered, groups: &[&[char]], join: bool) ->
     if !join {
         return Ok(x);
     }
-    let size = |letter: &char| letters.iter().position(|own| own == letter).map_or(1, |axis| sizes[axis]);
-    let joined = groups[1..].iter().map(|group| group.iter().map(size).product());
+    let size = |letter: &char| letters.iter().position(|own| own == letter).map_or(ONE, |axis| sizes[axis]);
+    let joined = groups[1..].iter().map(|group| Dim::product(&Vec::from_iter(group.iter().map(size))));
     c.reshape(x, &groups[0].iter().map(size).chain(joined).collect::<Vec<_>>())
 }
 
@@ -127,9 +128,11 @@ fn contract(c: &Call, left: &Lettered, right: &Lettered, later: &[char]) -> Resu
         arrange(c, left, &[&stack, &rows, &inner], true)?,
         arrange(c, right, &[&stack, &inner, &columns], true)?,
     )?;
-    let mut sizes = c.sizes(product)[..stack.len()].to_vec();
+    let mut sizes = c.shape(product)[..stack.len()].to_vec();
     for ((x, letters), own) in [(left, &rows), (right, &columns)] {
-        sizes.extend(letters.iter().zip(c.sizes(*x)).filter(|(letter, _)| own.contains(letter)).map(|(_, size)| size));
+        sizes.extend(
+            letters.iter().zip(c.shape(*x).to_vec()).filter(|(letter, _)| own.contains(letter)).map(|(_, size)| size),
+        );
     }
     Ok((c.reshape(product, &sizes)?, [stack, rows, columns].concat()))
 }

@@ -6,7 +6,7 @@ use polyreme_core::{DType, Result};
 
 use super::index::gather_elements;
 use super::{Call, Operator, one, several};
-use crate::onnx::call::position;
+use crate::onnx::call::{ONE, position};
 
 const ATTRIBUTES: &str = "ignore_index reduction=none|sum|mean";
 
@@ -24,9 +24,9 @@ fn operands(c: &Call) -> Result<[Value; 3]> {
 
 fn likelihood(c: &Call) -> Result<Value> {
     let [scores, ignored, labels] = operands(c)?;
-    let (sizes, classes) = (c.sizes(labels), c.rank(scores) - 1);
-    let checked = c.op(Gather { axis: 0, from_end: false }, &[c.iota(c.sizes(scores)[classes])?, labels])?;
-    let picked = gather_elements(c, scores, classes, c.reshape(checked, &[&sizes[..], &[1]].concat())?)?;
+    let (sizes, classes) = (c.shape(labels), c.rank(scores) - 1);
+    let checked = c.op(Gather { axis: 0, from_end: false }, &[c.iota(c.shape(scores)[classes])?, labels])?;
+    let picked = gather_elements(c, scores, classes, c.reshape(checked, &[&sizes[..], &[ONE]].concat())?)?;
     combine(c, c.select(ignored, 0.0, c.op(Unary::Neg, &[c.reshape(picked, &sizes)?])?)?, ignored, labels)
 }
 

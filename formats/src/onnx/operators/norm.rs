@@ -1,12 +1,12 @@
 //! Operators that standardise.
 
-use polyreme_core::ir::Value;
+use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{LayerNorm, Normalize, Unary};
 use polyreme_core::{Result, ensure};
 
 use super::shape::flatten;
 use super::{Call, Operator, one, several};
-use crate::onnx::call::{counts, position};
+use crate::onnx::call::{ONE, counts, position};
 use crate::onnx::import::Mode;
 
 pub(super) const ALL: &[Operator] = &[
@@ -56,7 +56,7 @@ fn batch_norm(c: &Call) -> Result<Vec<Value>> {
 
 /// Standardises the rows of a matrix. It also gives their means and variances.
 fn standardize(c: &Call, rows: Value, scale: Option<Value>, shift: Option<Value>) -> Result<Vec<Value>> {
-    let (dtype, width) = (c.dtype(rows), c.sizes(rows)[1]);
+    let (dtype, width) = (c.dtype(rows), c.shape(rows)[1]);
     let part = |given: Option<Value>, neutral| {
         given.map_or_else(|| c.b().fill(dtype, &[width], neutral), |given| c.reshape(given, &[width]))
     };
@@ -65,15 +65,15 @@ fn standardize(c: &Call, rows: Value, scale: Option<Value>, shift: Option<Value>
 }
 
 fn layer_norm(c: &Call) -> Result<Vec<Value>> {
-    let (axis, mut sizes, scale, shift) = (c.axis(-1)?, c.sizes(c.x()?), c.input(1)?, c.optional(2));
-    let whole = [Some(scale), shift].into_iter().flatten().all(|part| c.sizes(part) == sizes[axis..]);
+    let (axis, mut sizes, scale, shift) = (c.axis(-1)?, c.shape(c.x()?), c.input(1)?, c.optional(2));
+    let whole = [Some(scale), shift].into_iter().flatten().all(|part| *c.shape(part) == sizes[axis..]);
     let normed =
         standardize(c, flatten(c, c.x()?, axis as i64)?, Some(scale).filter(|_| whole), shift.filter(|_| whole))?;
     let mut y = c.reshape(normed[0], &sizes)?;
     if !whole {
         y = c.add(c.mul(y, scale)?, shift.map_or(0.0.into(), crate::onnx::call::Term::Value))?;
     }
-    sizes[axis..].fill(1);
+    sizes[axis..].fill(ONE);
     let inverse = c.div(1.0, c.op(Unary::Sqrt, &[c.add(normed[2], epsilon(c))?])?)?;
     let moment = |moment| c.cast(c.reshape(moment, &sizes)?, polyreme_core::DType::F32);
     Ok(vec![y, moment(normed[1])?, moment(inverse)?])
@@ -88,14 +88,15 @@ fn rms_norm(c: &Call) -> Result<Value> {
 
 /// Without `groups`, each channel is one.
 fn group_norm(c: &Call, groups: Option<usize>) -> Result<Value> {
-    let sizes = c.sizes(c.x()?);
-    let channels = sizes[position(1, sizes.len())?];
+    let sizes = c.shape(c.x()?);
+    let channels = c.pin(sizes[position(1, sizes.len())?]);
     let groups = groups.unwrap_or(channels);
     ensure!(channels.checked_rem(groups) == Some(0), Data, "{channels} channels do not fall into {groups} groups");
-    let width = sizes[1..].iter().product::<usize>() / groups;
-    let normed = standardize(c, c.reshape(c.x()?, &[sizes[0].saturating_mul(groups), width])?, None, None)?[0];
+    let width = Dim::product(&sizes[2..]).times(channels / groups);
+    let normed = standardize(c, c.reshape(c.x()?, &[sizes[0].times(groups), width])?, None, None)?[0];
     // Before opset 21, group norm had a scale and a shift for each group instead of each channel.
-    let shape = if c.sizes(c.input(1)?) == [channels] { sizes.clone() } else { vec![sizes[0], groups, width] };
+    let shape =
+        if *c.shape(c.input(1)?) == [channels.into()] { sizes.to_vec() } else { vec![sizes[0], groups.into(), width] };
     let part = |index| c.along(c.input(index)?, 1, shape.len());
     c.reshape(c.add(c.mul(c.reshape(normed, &shape)?, part(1)?)?, part(2)?)?, &sizes)
 }

@@ -1,10 +1,11 @@
 //! Recurrent layers with their default activations, unrolled over the sequence.
 
-use polyreme_core::ir::Value;
-use polyreme_core::ops::{Concat, MatMul, Split, Unary};
+use polyreme_core::ir::{Dim, Node, Value};
+use polyreme_core::ops::{Broadcast, Cast, Concat, MatMul, Split, Unary};
 use polyreme_core::{Result, ensure};
 
 use super::{Call, Operator, several};
+use crate::onnx::call::ONE;
 
 macro_rules! recurrent {
     ($more:literal) => {
@@ -46,7 +47,7 @@ fn linear(c: &Call, x: Value, weights: Value, bias: Option<Value>) -> Result<Val
 
 /// Cuts an axis into equal parts.
 fn parts(c: &Call, x: Value, axis: usize, count: usize) -> Result<Vec<Value>> {
-    let sizes = vec![c.sizes(x)[axis] / count; count];
+    let sizes = std::iter::repeat_n(Dim::Fixed(c.pin(c.shape(x)[axis]) / count), count).collect();
     c.b().apply_all(Split { axis, sizes }, &[x])
 }
 
@@ -85,27 +86,34 @@ fn long(cell: &Cell) -> Result<Vec<Value>> {
     Ok(vec![c.mul(output?, c.op(Unary::Tanh, &[memory])?)?, memory])
 }
 
+fn all_have_length(c: &Call, mut lengths: Value, steps: usize) -> Result<bool> {
+    // One length that is repeated for each row says all, and leaves the batch free.
+    let keeps_numbers =
+        |node: &&Node| node.is_view() || node.op::<Broadcast>().is_some() || node.op::<Cast>().is_some();
+    while let Some(node) = c.b().producer(lengths).filter(keeps_numbers) {
+        lengths = node.inputs[0];
+    }
+    Ok(c.known(lengths)?.to_f64s().iter().all(|&len| len == steps as f64))
+}
+
 fn unroll(c: &Call, states: usize, step: fn(&Cell) -> Result<Vec<Value>>) -> Result<Vec<Value>> {
     let ([steps, batch, _], [directions, gates, width]) = (c.exactly(c.x()?)?, c.exactly(c.input(2)?)?);
+    let [steps, directions] = [steps, directions].map(|dim| c.pin(dim));
     ensure!(
         (1..=MAX_STEPS).contains(&steps) && (1..=2).contains(&directions),
         Data,
         "it must have 1 to {MAX_STEPS} steps and 1 or 2 directions"
     );
     if c.optional(4).is_some() {
-        ensure!(
-            c.list(4)?.iter().all(|&len| len == steps as i64),
-            Data,
-            "sequences shorter than the input are not supported"
-        );
+        ensure!(all_have_length(c, c.input(4)?, steps)?, Data, "sequences shorter than the input are not supported");
     }
     let (mut sequences, mut ends, dtype) = (Vec::new(), vec![Vec::new(); states], c.dtype(c.x()?));
-    let stack = |values: &[Value], axis, sizes: &[usize]| {
+    let stack = |values: &[Value], axis, sizes: &[Dim]| {
         c.op(Concat { axis }, &values.iter().map(|&value| c.reshape(value, sizes)).collect::<Result<Vec<_>>>()?)
     };
     for direction in 0..directions {
-        let own = |x: Value| c.reshape(c.narrow(x, 0, direction, 1)?, c.sizes(x).get(1..).unwrap_or_default());
-        let biases = c.optional(3).map(|both| parts(c, c.reshape(own(both)?, &[2 * gates])?, 0, 2)).transpose()?;
+        let own = |x: Value| c.reshape(c.narrow(x, 0, direction, 1)?, c.shape(x).get(1..).unwrap_or_default());
+        let biases = c.optional(3).map(|both| parts(c, c.reshape(own(both)?, &[gates.times(2)])?, 0, 2)).transpose()?;
         let bias = |index: usize| biases.as_ref().map(|biases| biases[index]);
         let first = |index: usize| {
             c.optional(5 + index).map_or_else(
@@ -127,11 +135,11 @@ fn unroll(c: &Call, states: usize, step: fn(&Cell) -> Result<Vec<Value>>) -> Res
             })?;
             sequence[time] = state[0];
         }
-        sequences.push(stack(&sequence, 0, &[1, batch, width])?);
+        sequences.push(stack(&sequence, 0, &[ONE, batch, width])?);
         ends.iter_mut().zip(state).for_each(|(ends, last)| ends.push(last));
     }
-    [stack(&sequences, 1, &[steps, 1, batch, width])]
+    [stack(&sequences, 1, &[steps.into(), ONE, batch, width])]
         .into_iter()
-        .chain(ends.iter().map(|ends| stack(ends, 0, &[1, batch, width])))
+        .chain(ends.iter().map(|ends| stack(ends, 0, &[ONE, batch, width])))
         .collect()
 }

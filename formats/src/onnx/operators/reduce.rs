@@ -80,7 +80,7 @@ fn log_sum_exp(c: &Call) -> Result<Value> {
     let top = c.op(Identity { differentiable: false }, &[top])?;
     let top = c.select(c.less(c.op(Unary::Abs, &[top])?, f64::INFINITY)?, top, 0.0)?;
     let sum = reduce(c, Reduction::Sum, c.op(Unary::Exp, &[c.sub(x, top)?])?)?;
-    c.add(c.op(Unary::Log, &[sum])?, c.reshape(top, &c.sizes(sum))?)
+    c.add(c.op(Unary::Log, &[sum])?, c.reshape(top, &c.shape(sum))?)
 }
 
 fn normalize(c: &Call) -> Result<Value> {
@@ -112,7 +112,7 @@ fn softmax(c: &Call, log: bool) -> Result<Value> {
     let x = c.x()?;
     if c.opset < 13 {
         // It then took all axes from this one on together.
-        return c.reshape(c.op(Softmax { log }, &[flatten(c, x, c.int("axis", 1))?])?, &c.sizes(x));
+        return c.reshape(c.op(Softmax { log }, &[flatten(c, x, c.int("axis", 1))?])?, &c.shape(x));
     }
     let axis = c.axis(-1)?;
     c.b().on_last_axis(x, axis, |b, x| b.apply(Softmax { log }, &[x]))

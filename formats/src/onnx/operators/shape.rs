@@ -1,21 +1,19 @@
 //! Operators that make constants, or rearrange, cut and join.
 
-use polyreme_core::ir::{Dim, Shape, Value};
+use polyreme_core::ir::{Dim, Shape, Size, Value};
 use polyreme_core::ops::{Concat, Reshape, Slice, Split, Unslice};
-use polyreme_core::{Array, Result, bail, ensure, error};
+use polyreme_core::{Array, DType, Result, bail, ensure, error};
 
 use super::{Call, Operator, one, several};
-use crate::onnx::call::{counts, position, positions};
+use crate::onnx::call::{ONE, counts, position, positions, size};
+use crate::onnx::sizes::{larger, smaller};
 
 pub(super) const ALL: &[Operator] = &[
     one("Constant", "value value_float value_floats value_int value_ints", constant),
     one("ConstantOfShape", "value", constant_of_shape).differentiable(0),
     one("Range", "stash_type", range).differentiable(0),
     one("Shape", "start end", shape).differentiable(0),
-    one("Size", "", |c| {
-        c.reshape(c.table(1, |_| c.x().map_or(0, |x| c.sizes(x).iter().product::<usize>() as i64))?, &[])
-    })
-    .differentiable(0),
+    one("Size", "", |c| c.scalar_of(Dim::product(&c.shape(c.x()?)))).differentiable(0),
     one("Reshape", "allowzero", reshape).differentiable(1).since(5),
     one("Flatten", "axis", |c| flatten(c, c.x()?, c.int("axis", 1))),
     one("Squeeze", "axes", squeeze).differentiable(1),
@@ -44,18 +42,29 @@ fn constant(c: &Call) -> Result<Value> {
 
 fn constant_of_shape(c: &Call) -> Result<Value> {
     let given = c.node.attribute("value").and_then(|attribute| attribute.tensor.as_ref());
-    let (number, sizes) =
-        (given.map_or(Ok(Array::scalar(0f32)), |tensor| tensor.array()?.reshape(&[]))?, counts(&c.list(0)?)?);
+    let number = given.map_or(Ok(Array::scalar(0f32)), |tensor| tensor.array()?.reshape(&[]))?;
+    let sizes = c.dims(&c.size_list(0)?)?;
     let number = c.b().constant(number);
     c.b().broadcast(number, &sizes)
 }
 
 fn range(c: &Call) -> Result<Value> {
+    let steps = c.cast(c.iota(range_len(c)?)?, c.dtype(c.x()?))?;
+    c.add(c.mul(steps, c.reshape(c.input(2)?, &[])?)?, c.reshape(c.x()?, &[])?)
+}
+
+fn range_len(c: &Call) -> Result<Dim> {
+    if !c.dtype(c.x()?).is_float()
+        && let ([start], [limit], [step]) = (&c.size_list(0)?[..], &c.size_list(1)?[..], &c.size_list(2)?[..])
+        && let Some(len @ Size::Symbolic(_)) = (*limit - *start).exactly_over(*step)
+    {
+        let len = larger(&c.b(), len, 0.into());
+        return Ok(c.dims(&[len])?[0]);
+    }
     let [start, limit, step] = [0, 1, 2].map(|index| c.known(c.input(index)?)?.item());
     let len = ((limit? - start?) / step?).ceil();
     ensure!(len.is_finite(), Data, "its step is 0, or a bound is not finite");
-    let steps = c.cast(c.iota(len as usize)?, c.dtype(c.x()?))?;
-    c.add(c.mul(steps, c.reshape(c.input(2)?, &[])?)?, c.reshape(c.x()?, &[])?)
+    Ok(Dim::Fixed(len as usize))
 }
 
 /// A position in `0..=size`, from one that may be counted from the end or lie outside.
@@ -64,52 +73,62 @@ fn bounded(position: i64, size: usize) -> usize {
 }
 
 fn shape(c: &Call) -> Result<Value> {
-    let sizes = c.sizes(c.x()?);
-    let [start, end] = [c.int("start", 0), c.int("end", i64::MAX)].map(|at| bounded(at, sizes.len()));
-    c.table(end.saturating_sub(start), |axis| sizes[start + axis] as i64)
+    let all = c.shape(c.x()?);
+    let [start, end] = [c.int("start", 0), c.int("end", i64::MAX)].map(|at| bounded(at, all.len()));
+    let dims = Shape::from(&all[start..end.max(start)]);
+    if dims.is_fixed() {
+        return c.table(dims.len(), |axis| dims[axis].size() as i64);
+    }
+    let entries = dims.iter().map(|&dim| c.reshape(c.scalar_of(dim)?, &[ONE]));
+    c.op(Concat { axis: 0 }, &entries.collect::<Result<Vec<_>>>()?)
 }
 
 fn reshape(c: &Call) -> Result<Value> {
-    let (x, asked) = (c.x()?, c.list(1)?);
-    let sizes = c.sizes(x);
-    let size = |(axis, &size): (usize, &i64)| match size {
-        -1 => Ok(None),
-        0 if !c.flag("allowzero", false) => Ok(Some(sizes[position(axis as i64, sizes.len())?])),
-        size => Ok(Some(counts(&[size])?[0])),
+    let x = c.x()?;
+    let sizes = c.shape(x);
+    let dim = |(axis, &size): (usize, &Size)| match size {
+        Size::Number(-1) => Ok(Dim::Unknown),
+        Size::Number(0) if !c.flag("allowzero", false) => Ok(sizes[position(axis as i64, sizes.len())?]),
+        Size::Symbolic(_) if !c.is_at_most(1.into(), size) => bail!(Data, "it takes the number that {size} is"),
+        size => Ok(c.dims(&[size])?[0]),
     };
-    let mut target: Vec<Option<usize>> = asked.iter().enumerate().map(size).collect::<Result<_>>()?;
+    let mut shape: Shape = c.size_list(1)?.iter().enumerate().map(dim).collect::<Result<_>>()?;
     if let Some(rebatch) = c.importer.rebatch {
-        rebatch.mend(c.node.output(0), &sizes, &mut target)?;
+        rebatch.mend(c.node.output(0), &sizes, &mut shape)?;
     }
-    c.op(Reshape { shape: target.into_iter().map(|size| size.map_or(Dim::Unknown, Dim::Fixed)).collect() }, &[x])
+    c.op(Reshape { shape }, &[x])
 }
 
 /// `x` as a matrix whose rows are the axes before `axis`.
 pub(super) fn flatten(c: &Call, x: Value, axis: i64) -> Result<Value> {
-    let sizes = c.sizes(x);
+    let sizes = c.shape(x);
     let (rows, columns) =
         sizes.split_at(if axis == sizes.len() as i64 { sizes.len() } else { position(axis, sizes.len())? });
-    c.reshape(x, &[rows.iter().product(), columns.iter().product()])
+    c.reshape(x, &[Dim::product(rows), Dim::product(columns)])
 }
 
 fn squeeze(c: &Call) -> Result<Value> {
-    let sizes = c.sizes(c.x()?);
+    let sizes = c.shape(c.x()?);
     let axes = c.setting("axes", 1)?.map(|axes| positions(&axes, sizes.len())).transpose()?;
+    let is_one = |axis: usize| c.b().axes().are_equal(size(sizes[axis]), 1.into());
     ensure!(
-        axes.iter().flatten().all(|&axis| sizes[axis] == 1),
+        axes.iter().flatten().all(|&axis| is_one(axis)),
         Data,
         "the axes {:?} of {sizes:?} are not all of size 1",
         axes.unwrap_or_default()
     );
-    let kept = |axis: &usize| axes.as_ref().map_or(sizes[*axis] != 1, |axes| !axes.contains(axis));
+    let kept = |axis: &usize| axes.as_ref().map_or_else(|| !is_one(*axis), |axes| !axes.contains(axis));
     c.reshape(c.x()?, &(0..sizes.len()).filter(kept).map(|axis| sizes[axis]).collect::<Vec<_>>())
 }
 
 fn unsqueeze(c: &Call) -> Result<Value> {
-    let (mut sizes, axes) = (c.sizes(c.x()?), c.setting("axes", 1)?.unwrap_or_default());
+    let mut sizes = c.shape(c.x()?).to_vec();
+    let axes = c.setting("axes", 1)?.unwrap_or_default();
     let mut axes = positions(&axes, sizes.len() + axes.len())?;
     axes.sort_unstable();
-    axes.into_iter().for_each(|axis| sizes.insert(axis, 1));
+    for axis in axes {
+        sizes.insert(axis, ONE);
+    }
     c.reshape(c.x()?, &sizes)
 }
 
@@ -119,42 +138,53 @@ fn transpose(c: &Call) -> Result<Value> {
 }
 
 fn expand(c: &Call) -> Result<Value> {
-    let (x, target) = (c.x()?, Shape::fixed(&counts(&c.list(1)?)?));
-    let sizes = Shape::broadcast(&Shape::fixed(&c.sizes(x)), &target)?.sizes();
+    let x = c.x()?;
+    let sizes = Shape::broadcast(&c.shape(x), &c.dims(&c.size_list(1)?)?)?;
     c.b().broadcast(x, &sizes)
 }
 
 fn tile(c: &Call) -> Result<Value> {
-    let (sizes, repeats) = (c.sizes(c.x()?), counts(&c.list(1)?)?);
+    let sizes = c.shape(c.x()?);
+    let repeats = c.dims(&c.size_list(1)?)?;
     ensure!(sizes.len() == repeats.len(), Data, "it has {} repeats for {} axes", repeats.len(), sizes.len());
-    let spread = c.reshape(c.x()?, &sizes.iter().flat_map(|&size| [1, size]).collect::<Vec<_>>())?;
-    let repeated = c
-        .b()
-        .broadcast(spread, &repeats.iter().zip(&sizes).flat_map(|(&times, &size)| [times, size]).collect::<Vec<_>>())?;
-    c.reshape(repeated, &repeats.iter().zip(sizes).map(|(times, size)| times * size).collect::<Vec<_>>())
+    let pairs = || repeats.iter().zip(&*sizes);
+    let spread = c.reshape(c.x()?, &Vec::from_iter(sizes.iter().flat_map(|&size| [ONE, size])))?;
+    let repeated = c.b().broadcast(spread, &Vec::from_iter(pairs().flat_map(|(&times, &size)| [times, size])))?;
+    c.reshape(repeated, &Vec::from_iter(pairs().map(|(&times, &size)| times.times(size))))
 }
 
 fn concat(c: &Call) -> Result<Value> {
     // PyTorch lets an empty vector stand for nothing, beside parts of any shape.
     let mut parts = c.inputs(0)?;
     let widest = parts.iter().map(|&part| c.rank(part)).max().unwrap_or(0);
-    parts.retain(|&part| widest == 1 || c.sizes(part) != [0]);
+    parts.retain(|&part| widest == 1 || *c.shape(part) != [Dim::Fixed(0)]);
     c.op(Concat { axis: position(c.int("axis", 0), widest)? }, &parts)
 }
 
 fn split(c: &Call) -> Result<Vec<Value>> {
     let (x, axis, parts) = (c.x()?, c.axis(0)?, c.node.outputs.len().max(1));
-    let size = c.sizes(x)[axis];
-    let even =
-        || (0..parts).map(|part| size.div_ceil(parts).min(size.saturating_sub(part * size.div_ceil(parts)))).collect();
-    let sizes = c.setting("split", 1)?.map_or_else(|| Ok(even()), |sizes| counts(&sizes))?;
+    let sizes = match c.size_setting("split", 1)? {
+        Some(sizes) => c.dims(&sizes)?,
+        None => even_parts(c, c.shape(x)[axis], parts),
+    };
     c.b().apply_all(Split { axis, sizes }, &[x])
 }
 
+/// Equal parts, of which the last may be shorter.
+fn even_parts(c: &Call, whole: Dim, parts: usize) -> Shape {
+    if let Some(part) = whole.over(parts) {
+        return std::iter::repeat_n(part, parts).collect();
+    }
+    let whole = c.pin(whole);
+    let longest = whole.div_ceil(parts);
+    (0..parts).map(|part| Dim::Fixed(longest.min(whole.saturating_sub(part * longest)))).collect()
+}
+
 fn slice(c: &Call) -> Result<Value> {
-    let (mut x, starts, ends) =
-        (c.x()?, c.setting("starts", 1)?.unwrap_or_default(), c.setting("ends", 2)?.unwrap_or_default());
-    let sizes = c.sizes(x);
+    let mut x = c.x()?;
+    let starts = c.size_setting("starts", 1)?.unwrap_or_default();
+    let ends = c.size_setting("ends", 2)?.unwrap_or_default();
+    let sizes = c.shape(x);
     let axes = positions(&c.setting("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), sizes.len())?;
     let steps = c.setting("steps", 4)?.unwrap_or_else(|| vec![1; axes.len()]);
     ensure!(
@@ -163,26 +193,36 @@ fn slice(c: &Call) -> Result<Value> {
         "it needs a start, an end and a step for each axis"
     );
     for (index, axis) in axes.into_iter().enumerate() {
-        let (size, step) = (sizes[axis] as i64, steps[index]);
-        let [start, end] = [starts[index], ends[index]].map(|at| if at < 0 { at + size } else { at });
-        let (start, span) = match step {
-            0 => bail!(Data, "a step is 0"),
-            1.. => (start.clamp(0, size), end.clamp(0, size) - start.clamp(0, size)),
-            _ => (start.max(0).min(size - 1), start.max(0).min(size - 1) - end.clamp(-1, size - 1)),
-        };
-        let len = (span.max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
-        x = if step == 1 {
-            c.narrow(x, axis, start as usize, len)?
-        } else {
-            c.op(Slice { axis, start: start.max(0) as usize, len, step: step as isize }, &[x])?
-        };
+        let slice = slice_of(c, axis, size(sizes[axis]), [starts[index], ends[index]], steps[index])?;
+        x = if slice.step == 1 { c.narrow(x, axis, slice.start, slice.len)? } else { c.op(slice, &[x])? };
     }
     Ok(x)
 }
 
+/// The positions between two bounds, which may be counted from the end or lie outside an axis of `whole`.
+fn slice_of(c: &Call, axis: usize, whole: Size, bounds: [Size; 2], step: i64) -> Result<Slice> {
+    let [zero, one] = [0, 1].map(Size::Number);
+    let [start, end] = bounds.map(|at| if c.is_at_most(zero, at) { at } else { at + whole });
+    let clamp = |at: Size, low: Size, high: Size| {
+        let b = c.b();
+        smaller(&b, larger(&b, at, low), high)
+    };
+    let start = clamp(start, zero, if step > 0 { whole } else { whole - one });
+    let span = match step {
+        0 => bail!(Data, "a step is 0"),
+        1.. => clamp(end, zero, whole) - start,
+        _ => start - clamp(end, -one, whole - one),
+    };
+    let [start, span] = [start, span].map(|size| larger(&c.b(), size, zero));
+    let [start, span] = c.dims(&[start, span])?[..] else { unreachable!("one for each size") };
+    let stride = step.unsigned_abs() as usize;
+    let len = span.over(stride).unwrap_or_else(|| c.pin(span).div_ceil(stride).into());
+    Ok(Slice { axis, start, len, step: step as isize })
+}
+
 fn pad(c: &Call) -> Result<Value> {
     let (mut x, pads, mode) = (c.x()?, c.setting("pads", 1)?.unwrap_or_default(), c.text("mode", "constant"));
-    let sizes = c.sizes(x);
+    let sizes = c.shape(x);
     let axes = c.setting("axes", 3)?.map_or(Ok((0..sizes.len()).collect()), |axes| positions(&axes, sizes.len()))?;
     ensure!(pads.len() == 2 * axes.len(), Data, "it has {} pads for {} axes", pads.len(), axes.len());
     let filler = c.optional(2).map(|value| c.reshape(value, &[])).transpose()?;
@@ -194,10 +234,11 @@ fn pad(c: &Call) -> Result<Value> {
         let sides = [pads[index], pads[index + axes.len()]];
         let (cut, added) =
             (counts(&sides.map(|side| side.saturating_neg().max(0)))?, counts(&sides.map(|side| side.max(0)))?);
-        let size = (sizes[axis] + added[0] + added[1])
-            .checked_sub(cut[0] + cut[1])
-            .ok_or_else(|| error!(Data, "it cuts more from axis {axis} than there is"))?;
-        let kept = sizes[axis].saturating_sub(cut[0] + cut[1]);
+        let removed = size(Dim::Fixed(cut[0] + cut[1]));
+        let padded = size(sizes[axis].plus(added[0] + added[1]));
+        ensure!(c.is_at_most(removed, padded), Data, "it cuts more from axis {axis} than there is");
+        let kept = larger(&c.b(), size(sizes[axis]) - removed, 0.into());
+        let [size, kept] = c.dims(&[padded - removed, kept])?[..] else { unreachable!("one for each size") };
         x = c.narrow(x, axis, cut[0], kept)?;
         if size == kept {
             continue;
@@ -206,12 +247,13 @@ fn pad(c: &Call) -> Result<Value> {
             let spread = Unslice { slice: Slice::run(axis, added[0], kept), size };
             x = c.op(spread, &[x])?;
             if c.constant_number(filler)? != Some(0.0) {
-                let inside =
-                    c.along(c.table(size, |at| (added[0]..added[0] + kept).contains(&at))?, axis, sizes.len())?;
-                x = c.select(inside, x, filler)?;
+                let trues = c.b().fill(DType::Bool, &[kept], 1.0)?;
+                let inside = c.op(Unslice { slice: Slice::run(0, added[0], kept), size }, &[trues])?;
+                x = c.select(c.along(inside, axis, sizes.len())?, x, filler)?;
             }
             continue;
         }
+        let [size, kept] = [size, kept].map(|dim| c.pin(dim));
         ensure!(kept > 0, Data, "an empty axis cannot be padded from itself");
         let (first, last) = (added[0] as i64, kept as i64 - 1);
         let source = |at: usize| match (mode, at as i64 - first) {
@@ -225,12 +267,13 @@ fn pad(c: &Call) -> Result<Value> {
 }
 
 fn depth_to_space(c: &Call) -> Result<Value> {
-    let ([batch, channels, height, width], side) =
-        (c.exactly(c.x()?)?, c.int("blocksize", 0).clamp(1, 1 << 16) as usize);
-    let depth = channels / (side * side);
+    let [batch, channels, height, width] = c.exactly(c.x()?)?;
+    let side = c.int("blocksize", 0).clamp(1, 1 << 16) as usize;
+    let depth = Dim::Fixed(c.pin(channels) / (side * side));
+    let side = Dim::Fixed(side);
     let (sizes, order) = match c.text("mode", "DCR") {
         "DCR" => ([batch, side, side, depth, height, width], [0, 3, 4, 1, 5, 2]),
         _ => ([batch, depth, side, side, height, width], [0, 1, 4, 2, 5, 3]),
     };
-    c.reshape(c.permute(c.reshape(c.x()?, &sizes)?, &order)?, &[batch, depth, height * side, width * side])
+    c.reshape(c.permute(c.reshape(c.x()?, &sizes)?, &order)?, &[batch, depth, height.times(side), width.times(side)])
 }

@@ -1,11 +1,11 @@
 //! Convolution, pooling and resizing. ONNX's images are channels-first, and the core's channels-last.
 
-use polyreme_core::ir::{Shape, Value};
+use polyreme_core::ir::{Dim, Size, Value};
 use polyreme_core::ops::{AvgPool, Conv, ConvInputGrad, MaxPool, Reduction, Window, WindowAxis};
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one, several};
-use crate::onnx::call::{counts, positions};
+use crate::onnx::call::{counts, positions, size};
 
 macro_rules! sliding {
     ($more:literal) => {
@@ -36,13 +36,13 @@ const RESIZE: &str = "mode=nearest|linear \
 
 /// The sizes of the spatial axes of the first input.
 fn spatial(c: &Call) -> Result<Vec<usize>> {
-    let sizes = c.sizes(c.x()?);
+    let sizes = c.shape(c.x()?);
     ensure!(
         (3..=5).contains(&sizes.len()),
         Data,
         "its input, of shape {sizes:?}, needs a batch, channels and 1 to 3 more axes"
     );
-    Ok(sizes[2..].to_vec())
+    Ok(sizes[2..].iter().map(|&dim| c.pin(dim)).collect())
 }
 
 /// An attribute with `len` entries.
@@ -131,14 +131,12 @@ fn conv_transpose(c: &Call) -> Result<Value> {
     let size = |(index, &axis): (usize, &WindowAxis)| {
         wanted(index, axis).unwrap_or(full(index, axis).saturating_sub(axis.padding[0] + axis.padding[1]))
     };
-    let image: Vec<usize> = [c.sizes(c.x()?)[0]]
-        .into_iter()
-        .chain(window.axes.iter().enumerate().map(size))
-        .chain([weights[1].saturating_mul(groups)])
-        .collect();
-    polyreme_core::ir::Type::fixed(DType::U8, &image).check_size()?;
+    let mut image = vec![c.shape(c.x()?)[0]];
+    image.extend(window.axes.iter().enumerate().map(size).map(Dim::Fixed));
+    image.push(weights[1].saturating_mul(groups).into());
+    polyreme_core::ir::Type::new(DType::U8, &image[..]).check_size()?;
     let y = c.op(
-        ConvInputGrad { conv: Conv { window, groups }, image: Shape::fixed(&image) },
+        ConvInputGrad { conv: Conv { window, groups }, image: image[..].into() },
         &[channels_last(c, c.x()?)?, c.input(1)?],
     )?;
     channels_first(c, c.optional(2).map_or(Ok(y), |bias| c.add(y, bias))?)
@@ -152,10 +150,10 @@ fn average_pool(c: &Call) -> Result<Value> {
     if op.window.ceil && c.ints("pads").is_none() {
         // With no pads, ONNX's cases take a last window's overhang for the padding. PyTorch never counts the overhang,
         // and always writes pads.
-        let (sizes, pooled) = (spatial(c)?, c.sizes(c.op(op.clone(), &[x])?));
+        let (sizes, pooled) = (spatial(c)?, c.shape(c.op(op.clone(), &[x])?));
         for (index, axis) in op.window.axes.iter_mut().enumerate() {
             axis.padding[1] =
-                (pooled[index + 1].saturating_sub(1) * axis.stride + axis.span()).saturating_sub(sizes[index]);
+                (pooled[index + 1].size().saturating_sub(1) * axis.stride + axis.span()).saturating_sub(sizes[index]);
         }
     }
     channels_first(c, c.op(op, &[x])?)
@@ -174,37 +172,39 @@ fn max_pool(c: &Call) -> Result<Vec<Value>> {
 
 /// The position in the whole input of each tap that has won.
 fn winners(c: &Call, window: &Window, mut taps: Value) -> Result<Value> {
-    let (sizes, pooled) = (c.sizes(c.x()?), c.sizes(taps));
+    let sizes = c.shape(c.x()?);
+    let pooled = c.shape(taps);
+    let extent = |dims: &[Dim]| c.scalar_of(Dim::product(dims));
     let index = |axis: usize| c.along(c.iota(pooled[axis])?, axis, sizes.len());
-    let mut flat =
-        c.mul(c.add(c.mul(index(0)?, sizes[1] as f64)?, index(1)?)?, sizes[2..].iter().product::<usize>() as f64)?;
+    let mut flat = c.mul(c.add(c.mul(index(0)?, extent(&sizes[1..2])?)?, index(1)?)?, extent(&sizes[2..])?)?;
     for (axis, own) in (2..sizes.len()).zip(&window.axes).rev() {
         let outer = c.div(taps, own.size as f64)?;
         let tap = c.sub(taps, c.mul(outer, own.size as f64)?)?;
         let start = c.sub(c.mul(index(axis)?, own.stride as f64)?, own.padding[0] as f64)?;
         let faster = if c.flag("storage_order", false) { &sizes[2..axis] } else { &sizes[axis + 1..] };
-        flat = c.add(
-            flat,
-            c.mul(c.add(start, c.mul(tap, own.dilation as f64)?)?, faster.iter().product::<usize>() as f64)?,
-        )?;
+        flat = c.add(flat, c.mul(c.add(start, c.mul(tap, own.dilation as f64)?)?, extent(faster)?)?)?;
         taps = outer;
     }
     Ok(flat)
 }
 
 fn resize(c: &Call) -> Result<Value> {
-    let (mut x, sizes) = (c.x()?, c.sizes(c.x()?));
+    let (mut x, sizes) = (c.x()?, c.shape(c.x()?));
     let axes = c.ints("axes").map_or(Ok((0..sizes.len()).collect()), |axes| positions(&axes, sizes.len()))?;
     let by_size = c.optional(3).is_some();
-    let targets = c.known(c.input(if by_size { 3 } else { 2 })?)?.to_f64s();
-    ensure!(targets.len() == axes.len(), Data, "it has {} sizes or scales for {} axes", targets.len(), axes.len());
-    for (axis, target) in axes.into_iter().zip(targets) {
-        let old = sizes[axis] as f64;
-        let (scale, len) = if by_size { (target / old, target as usize) } else { (target, (old * target) as usize) };
-        if scale == 1.0 {
+    let targets = if by_size { c.size_list(3)? } else { Vec::new() };
+    let scales = if by_size { Vec::new() } else { c.known(c.input(2)?)?.to_f64s() };
+    let given = targets.len() + scales.len();
+    ensure!(given == axes.len(), Data, "it has {given} sizes or scales for {} axes", axes.len());
+    for (index, axis) in axes.into_iter().enumerate() {
+        let stays = if by_size { targets[index] == size(sizes[axis]) } else { scales[index] == 1.0 };
+        if stays {
             continue;
         }
-
+        let old = c.pin(sizes[axis]) as f64;
+        let target = targets.get(index).map(|&target: &Size| c.b().axes().pin(target) as f64);
+        let scale = target.map_or_else(|| scales[index], |target| target / old);
+        let len = target.unwrap_or(old * scale) as usize;
         let source = |at: usize| {
             let position = match c.text("coordinate_transformation_mode", "half_pixel") {
                 "asymmetric" => at as f64 / scale,

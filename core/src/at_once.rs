@@ -3,11 +3,12 @@
 use std::sync::atomic::AtomicPtr;
 use std::sync::{LazyLock, Mutex};
 
-use super::{Preparer, Run, Workers};
-use crate::crew::Crew;
+use crate::accelerator::Accelerator;
+use crate::crew::{Crew, Workers};
 use crate::device::{Device, Launch, Operand};
 use crate::ir::Type;
 use crate::ops::Op;
+use crate::prepared::Preparer;
 use crate::{Array, Memory, Result};
 
 /// Runs one op that is a view or has a kernel, on the calling thread.
@@ -39,9 +40,20 @@ fn evaluate_with(device: &dyn Device, op: &dyn Op, inputs: &[Array], workers: Wo
     launch(None, prepared.scratch(), inputs, &outputs, workers, |launch| prepared.run(launch, None, None))
 }
 
+/// What [`launch`] needs of the run that it is a part of.
+pub(crate) trait Surroundings {
+    fn accelerator(&self) -> Option<&dyn Accelerator>;
+
+    /// Waits for the accelerator, if there is one.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Gives up all transfers, and says whether another process may still touch their memory.
+    fn abandon(&self) -> bool;
+}
+
 /// Gives `work` fresh outputs and scratch memory. They are an accelerator's, if that is what `run` is on.
-pub(super) fn launch(
-    run: Option<&Run>,
+pub(crate) fn launch(
+    run: Option<&dyn Surroundings>,
     scratch: usize,
     inputs: &[Array],
     types: &[&Type],
@@ -51,7 +63,7 @@ pub(super) fn launch(
     let mut outputs: Vec<Array> =
         types.iter().map(|ty| Array::zeros(ty.dtype, &ty.shape.sizes())).collect::<Result<_>>()?;
     let sizes: Vec<usize> = inputs.iter().chain(&outputs).map(|array| array.bytes().len()).chain([scratch]).collect();
-    let (accelerator, mut spare, mut copies) = (run.and_then(|run| run.accelerator), Memory::zeroed(0)?, Vec::new());
+    let (accelerator, mut spare, mut copies) = (run.and_then(|run| run.accelerator()), Memory::zeroed(0)?, Vec::new());
     let bases: Vec<AtomicPtr<u8>> = if let Some(accelerator) = accelerator {
         let fresh = sizes[inputs.len()..].iter().map(|&bytes| accelerator.allocate(bytes, false));
         copies = inputs.iter().map(|input| accelerator.upload(input)).chain(fresh).collect::<Result<_>>()?;
@@ -76,9 +88,8 @@ pub(super) fn launch(
             workers,
         )
     };
-    let wait = || accelerator.zip(run).map_or(Ok(()), |(accelerator, run)| accelerator.synchronize(&mut run.idler()));
-    if let Err(error) = work(&launch).and_then(|()| wait()) {
-        if run.is_some_and(Run::abandon) {
+    if let Err(error) = work(&launch).and_then(|()| run.map_or(Ok(()), Surroundings::synchronize)) {
+        if run.is_some_and(Surroundings::abandon) {
             std::mem::forget((inputs.to_vec(), outputs, spare));
         }
         return Err(error);

@@ -1,25 +1,22 @@
-//! Copies a block's nodes into the open block, and turns the loads and stores of control flow into plain values.
+//! Turns the loads and stores inside control flow into plain values.
 //!
 //! The backward pass runs a block again, so the block must neither write nor see a variable that has changed since.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::rewrite;
 use crate::Result;
-use crate::ir::{Block, Builder, Effect, Node, Operation, Program, Value, VariableId};
+use crate::ir::{Block, Builder, Effect, Node, Operation, Program, Rewriter, Value, VariableId};
 use crate::ops::Identity;
 
 /// What each variable holds at this point.
 type Contents = BTreeMap<VariableId, Value>;
 
-/// Adds the nodes of a block that has no effects, and gives its results.
-pub(crate) fn inline(b: &mut Builder, block: &Block, arguments: &[Value]) -> Result<Vec<Value>> {
-    copy(b, block, arguments, &mut Contents::new())
-}
-
 /// Makes each `cond` and `while` load its variables before it, pass them through, and store them after it.
-pub fn purify(program: &Program) -> Result<Program> {
-    rewrite(program, |b, node, inputs| {
+pub fn purify(program: Program) -> Result<Program> {
+    if program.main.nodes.iter().all(|node| node.blocks.is_empty()) {
+        return Ok(program);
+    }
+    program.rewrite(|b, node, inputs| {
         if node.blocks.is_empty() || node.effects().is_empty() || node.communicates() || writes_in_condition(node) {
             return Ok(None);
         }
@@ -43,12 +40,12 @@ fn writes_in_condition(node: &Node) -> bool {
 }
 
 fn copy(b: &mut Builder, block: &Block, arguments: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
-    let mut images: HashMap<Value, Value> = block.arguments.iter().copied().zip(arguments.iter().copied()).collect();
-    for node in &block.nodes {
-        let inputs: Vec<Value> = node.inputs.iter().map(|input| images[input]).collect();
-        images.extend(node.outputs.iter().copied().zip(copy_node(b, node, &inputs, contents)?));
-    }
-    Ok(block.results.iter().map(|result| images[result]).collect())
+    let mut rewriter = Rewriter::new(b);
+    rewriter.images.bind(&block.arguments, arguments);
+    rewriter.apply(block, &mut |b: &mut Builder, node: &Node, inputs: &[Value]| {
+        let has_effects = !node.effects().is_empty();
+        has_effects.then(|| copy_node(b, node, inputs, contents)).transpose()
+    })
 }
 
 fn copy_node(b: &mut Builder, node: &Node, inputs: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
@@ -77,13 +74,7 @@ fn copy_node(b: &mut Builder, node: &Node, inputs: &[Value], contents: &mut Cont
             };
             b.while_loop(&initial, |b, state| Ok(trip(b, condition, state)?[0]), |b, state| trip(b, body, state))?
         }
-        (operation, blocks) => {
-            let blocks = blocks
-                .iter()
-                .map(|block| b.nest(inputs, |b, arguments| inline(b, block, arguments)))
-                .collect::<Result<_>>()?;
-            b.add(operation.clone(), inputs, blocks)?.into_vec()
-        }
+        _ => unreachable!("no other node that touches a variable is recorded"),
     };
     contents.extend(written.iter().copied().zip(outputs.split_off(count)));
     Ok(outputs)

@@ -8,12 +8,11 @@ use std::collections::{HashMap, HashSet};
 
 use crate::ir::{Builder, Node, Operation, Program, Value, describe};
 use crate::ops::{Backward, Binary, Gradients};
-use crate::passes::rewrite;
 use crate::{Result, bail, ensure};
 
-/// Expands the `gradients` nodes of a specialised program.
+/// Expands the `gradients` nodes of a lowered program.
 pub(crate) fn differentiate(program: &Program) -> Result<Program> {
-    rewrite(program, |b, node, inputs| match node.operation {
+    program.rewrite(|b, node, inputs| match node.operation {
         Operation::Gradients => backward(b, inputs[0], &inputs[1..]).map(Some),
         _ => Ok(None),
     })

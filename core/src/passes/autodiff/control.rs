@@ -6,7 +6,6 @@ use super::pull_back;
 use crate::Result;
 use crate::ir::{Block, Builder, Node, Operation, Value};
 use crate::ops::{Binary, Gradients, Identity};
-use crate::passes::inline;
 
 /// The gradients of a block's arguments of the numbers `wanted`, given those of its results.
 fn through(
@@ -21,7 +20,7 @@ fn through(
         .iter()
         .map(|&argument| b.apply(Identity { differentiable: true }, &[argument]))
         .collect::<Result<_>>()?;
-    let results = inline(b, block, &arguments)?;
+    let results = b.inline(block, &arguments)?;
     let seeds: Vec<(Value, Value)> =
         results.into_iter().zip(gradients).filter_map(|(result, gradient)| Some((result, (*gradient)?))).collect();
     let sources: Vec<Value> = wanted.iter().map(|&index| arguments[index]).collect();
@@ -33,7 +32,7 @@ fn through(
 }
 
 pub(super) fn or_zeros(b: &mut Builder, gradient: Option<Value>, like: Value) -> Result<Value> {
-    gradient.map_or_else(|| b.fill(b.dtype(like), &b.sizes(like), 0.0), Ok)
+    gradient.map_or_else(|| b.fill(b.dtype(like), &b.shape(like), 0.0), Ok)
 }
 
 /// For each input of `node` from `first` on, the gradient of its number among `wanted`, if it is there.
@@ -111,7 +110,7 @@ pub(super) fn repeat(
     let mut blocks: Vec<Block> = node
         .blocks
         .iter()
-        .map(|block| b.nest(&all, |b, arguments| inline(b, block, arguments)))
+        .map(|block| b.nest(&all, |b, arguments| b.inline(block, arguments)))
         .collect::<Result<_>>()?;
     blocks.push(b.nest(&all, |b, arguments| {
         let (own, carried) = arguments.split_at(inputs.len());

@@ -1,0 +1,168 @@
+//! Takes a program as it was recorded to one that a place can plan and run.
+//!
+//! The work falls in two halves. [`Compiler::template`] does all that needs no numbers for the free axes, and its result
+//! is kept. [`Compiler::compile`] binds a template to the shapes of one run, and does the rest.
+
+mod partitioner;
+mod template;
+
+use std::sync::Arc;
+
+pub use partitioner::{BATCH, Partitioner, Share};
+use template::{Key, Template, Templates};
+
+use crate::Result;
+use crate::device::Device;
+use crate::ir::{Axes, AxisSizes, Operation, Position, Program, Type, Value};
+use crate::passes::{self, Lowered, Pass, Passes, prune, purify};
+
+/// What is asked of the compiler.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// A recorded program.
+    pub program: &'a Program,
+    /// The values that are wanted of it.
+    pub fetch: &'a [Value],
+    /// The type of each of its inputs. Those that nothing needs may be missing.
+    pub inputs: &'a [Option<Type>],
+    /// The rows of the batch of which the readers' inputs hold this place's share.
+    pub rows: Option<usize>,
+    /// The branches that earlier predicate programs have chosen.
+    pub branches: &'a [bool],
+}
+
+/// A program in which all axes are fixed, and every op is a view or has a kernel.
+pub struct Compiled {
+    /// The program.
+    pub program: Program,
+    /// Whether it only gives the predicate of a `cond` whose branches give different types. The rest can be compiled
+    /// once that is known.
+    pub is_predicate: bool,
+}
+
+/// Compiles the programs of one place.
+pub struct Compiler {
+    /// Where their kernels run.
+    pub device: Arc<dyn Device>,
+    /// What folds constants.
+    pub host: Arc<dyn Device>,
+    /// The optional passes.
+    pub passes: Passes,
+    /// The place's part in a larger layout.
+    pub partitioner: Option<Box<dyn Partitioner>>,
+    templates: Templates,
+}
+
+impl Compiler {
+    /// One for a host by itself, with all optional passes.
+    pub fn new(host: Arc<dyn Device>) -> Self {
+        Self {
+            device: host.clone(),
+            host,
+            passes: Passes::default(),
+            partitioner: None,
+            templates: Templates::default(),
+        }
+    }
+
+    /// How many templates it has made. A new size of a free axis makes none.
+    pub fn templates_made(&self) -> usize {
+        self.templates.made
+    }
+
+    /// The place's program for a request.
+    pub fn compile(&mut self, request: Request) -> Result<Compiled> {
+        let Compiled { program, is_predicate } = self.compile_replica(request)?;
+        let program = match &self.partitioner {
+            Some(partitioner) => partitioner.cut(program)?,
+            None => program,
+        };
+        Ok(Compiled { program: self.finish(program)?, is_predicate })
+    }
+
+    /// The program of all the places of a replica together.
+    pub fn compile_replica(&mut self, request: Request) -> Result<Compiled> {
+        let shares = match &self.partitioner {
+            Some(partitioner) => partitioner.shares(request)?,
+            None => vec![Share { position: Position::default(), inputs: request.inputs.to_vec() }],
+        };
+        let mut programs = Vec::new();
+        let mut is_predicate = false;
+        for share in &shares {
+            let bound = self.bound(request, share).map_err(|error| share.explain(error))?;
+            is_predicate = bound.is_predicate;
+            programs.push(bound.program);
+        }
+        let program = match &mut self.partitioner {
+            Some(partitioner) => partitioner.merge(request, programs)?,
+            None => programs.remove(0),
+        };
+        Ok(Compiled { program, is_predicate })
+    }
+
+    /// Makes a place's piece ready for its device.
+    pub fn finish(&self, program: Program) -> Result<Program> {
+        self.device.tune(program, self.passes)
+    }
+
+    /// The stages that work on symbolic sizes.
+    fn template(&mut self, request: Request, share: &Share, axes: Arc<Axes>) -> Result<Template> {
+        let mut program = prune(request.program.fetching(request.fetch)?);
+        program.position = share.position;
+        if let Some(partitioner) = &self.partitioner {
+            program = partitioner.mark(program)?;
+        }
+        let Lowered { program, is_predicate } = passes::lower(&program, &share.inputs, axes.clone(), request.branches)?;
+        let mut program = prune(program);
+        if self.passes.has(Pass::Recognize) {
+            program = passes::recognize(program)?;
+        }
+        if self.passes.has(Pass::Simplify) {
+            program = prune(passes::simplify(&program, &*self.host)?);
+        }
+        if self.passes.bf16 {
+            program = passes::narrow_products(&program)?;
+        }
+        if let Some(partitioner) = &mut self.partitioner {
+            program = partitioner.place(program)?;
+        }
+        if program.contains(|node| matches!(node.operation, Operation::Gradients)) {
+            program = prune(passes::differentiate(&purify(program)?)?);
+        }
+        Ok(Template { program, is_predicate, axes })
+    }
+
+    /// The program for one share of the batch, from a template that is kept or new.
+    fn bound(&mut self, request: Request, share: &Share) -> Result<Compiled> {
+        let sizes = passes::axis_sizes(request.program, &share.inputs)?;
+        let key = Key::new(request, share);
+        if let Some(template) = self.templates.find(&key, &sizes)
+            && let Ok(compiled) = template.bind(&share.inputs, &sizes)
+        {
+            return Ok(compiled);
+        }
+        let (template, compiled) = self.most_general(request, share, &sizes)?;
+        self.templates.keep(key, template);
+        Ok(compiled)
+    }
+
+    /// The template with as many free axes as its ops allow, and that template bound to `sizes`.
+    fn most_general(&mut self, request: Request, share: &Share, sizes: &AxisSizes) -> Result<(Template, Compiled)> {
+        let mut axes = Arc::new(Axes::new(sizes.clone(), |name| share.leaves_free(name)));
+        loop {
+            let attempt = self.template(request, share, axes.clone()).and_then(|template| {
+                let compiled = template.bind(&share.inputs, sizes)?;
+                Ok((template, compiled))
+            });
+            // Branches whose types differ as symbols may have the same types as numbers.
+            let stands = attempt.as_ref().is_ok_and(|(template, _)| !template.is_predicate);
+            if stands || axes.free().is_empty() {
+                return attempt;
+            }
+            // Any other failure may be that of a shape rule which needs numbers. If not, its message then has them.
+            let pinned = axes.pinned();
+            let stays_free = |name| axes.free().contains(name) && !pinned.is_empty() && !pinned.contains(name);
+            axes = Arc::new(Axes::new(sizes.clone(), stays_free));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Records an imported model in a graph: its weights, and one op for its nodes.
+
+use std::collections::HashSet;
+
+use polyreme_core::ir::Type;
+use polyreme_core::{Deferred, bail};
+use polyreme_formats::onnx::{Decision, Float, Imported, Port, Wanted};
+
+use super::{Onnx, inputs};
+use crate::graph::{Role, Weight};
+use crate::host::cpu;
+use crate::{Array, Batch, Graph, Loss, Model, Result, Tensor};
+
+/// What is recorded of a model.
+struct Recording {
+    /// The name of the tensor that is wanted.
+    output: String,
+    /// Whether that is the loss.
+    is_loss: bool,
+    /// The sizes that batches will have, if those are known.
+    batch_sizes: Vec<usize>,
+}
+
+impl Model for Onnx {
+    fn forward(&self, batch: &Batch) -> Result<Tensor> {
+        self.network().check_supported()?;
+        let recording = Recording {
+            output: self.output(batch)?,
+            is_loss: matches!(batch.loss, Loss::Output(_)),
+            batch_sizes: batch.sizes.clone(),
+        };
+        self.record(batch.graph(), recording, |ports| inputs::bind(ports, batch))
+    }
+
+    fn as_onnx(&self) -> Option<&Onnx> {
+        Some(self)
+    }
+}
+
+impl Onnx {
+    /// Records the model on tensors of a graph, by the names of its inputs, and gives its first output. Its weights
+    /// become the graph's. The first axis of each input must be `"batch"`, and any other may have a name too, such as
+    /// `"length"`: one program then serves all lengths.
+    pub fn apply(&self, inputs: &[(&str, &Tensor)]) -> Result<Tensor> {
+        self.network().check_supported()?;
+        let Some((_, first)) = inputs.first() else { bail!(Invalid, "{} needs an input", self.network().file) };
+        first.graph().check_recording("an imported model")?;
+        let (output, _) = self.trainable.output(None, &[])?;
+        let recording = Recording { output, is_loss: false, batch_sizes: Vec::new() };
+        self.record(first.graph(), recording, |ports| ports.iter().map(|port| inputs::find(port, inputs)).collect())
+    }
+
+    /// `bind` gives a tensor for each input that the output needs.
+    fn record(
+        &self,
+        graph: &Graph,
+        recording: Recording,
+        bind: impl FnOnce(&[Port]) -> Result<Vec<Tensor>>,
+    ) -> Result<Tensor> {
+        let sources = self.trainable.sources(&recording.output);
+        let _section = graph.section(&self.network().file);
+        let ports: Vec<_> =
+            self.network().inputs().into_iter().filter(|port| sources.contains_key(&*port.name)).collect();
+        let mut inputs: Vec<(String, Tensor)> = ports.iter().map(|port| port.name.clone()).zip(bind(&ports)?).collect();
+        let mut floats: Vec<&Float> = self
+            .trainable
+            .floats
+            .iter()
+            .filter(|float| float.decision != Decision::Constant && sources.contains_key(&*float.names[0]))
+            .collect();
+        // Gradients are ready in the reverse of this order, and buckets are filled in it.
+        floats.sort_by_key(|float| sources[&*float.names[0]]);
+        let declare = |float: &Float| {
+            let (dtype, shape, stored) = (float.stored.dtype(), float.stored.shape(), float.stored.clone());
+            let first = Deferred::new(Type::fixed(dtype, shape), move || stored.to_array());
+            graph.weight_from(&float.names, dtype, shape, float.decision == Decision::Statistic, || Ok(Some(first)))
+        };
+        let weights: Vec<Weight> = floats.into_iter().map(declare).collect::<Result<_>>()?;
+        inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.tensor.clone())));
+        let training = graph.is_training();
+        let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
+        let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
+        self.warn_of_ties(graph, &learning);
+        if let (true, lost @ [first, ..]) = (training, &self.trainable.lost()[..]) {
+            graph.warn(format!(
+                "{} of the model's parameters, such as {first:?}, are no weights of their own in the \
+                file, and do not learn as in PyTorch; export with optimize=False to keep them",
+                lost.len()
+            ));
+        }
+
+        let (key, stream) =
+            if training { graph.random(Imported::STREAMS)? } else { (Array::new(&[2], &[0i64; 2])?.into(), 0) };
+        let wanted = Wanted {
+            output: recording.output.clone(),
+            is_loss: recording.is_loss,
+            inputs: inputs.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect(),
+            learning: training.then_some(learning),
+            statistics: having(Role::Statistic).map(|weight| weight.names[0].clone()).collect(),
+            stream,
+            batch_sizes: recording.batch_sizes.clone(),
+        };
+        let op = Imported::new(self.network().clone(), cpu()?, wanted)?;
+        graph.state().mixing = op.mixing.clone();
+        let mut outputs = graph
+            .apply(&inputs.iter().map(|(_, tensor)| tensor).chain([&key]).collect::<Vec<_>>(), |b, inputs| {
+                b.apply_all(op, inputs)
+            })?;
+        having(Role::Statistic).zip(&outputs[1..]).try_for_each(|(weight, updated)| weight.variable.store(updated))?;
+        Ok(outputs.remove(0))
+    }
+
+    /// The tensor that the loss is taken of. Both cross-entropies take logits, so they look behind what makes
+    /// probabilities of those.
+    fn output(&self, batch: &Batch) -> Result<String> {
+        let (output, skipped) = match batch.loss {
+            Loss::CrossEntropy => self.trainable.output(None, &["Softmax"])?,
+            Loss::Bce => self.trainable.output(None, &["Sigmoid"])?,
+            Loss::Mse => self.trainable.output(None, &[])?,
+            Loss::Output(name) => self.trainable.output(Some(name), &[])?,
+        };
+        skipped.into_iter().for_each(|node| {
+            batch.graph().warn(format!("the loss takes logits, so it is taken before the last node, {node}"))
+        });
+        Ok(output)
+    }
+
+    fn warn_of_ties(&self, graph: &Graph, learning: &HashSet<String>) {
+        if self.untied || learning.is_empty() {
+            return;
+        }
+        if let Some(float) = self.trainable.stacked().into_iter().find(|float| learning.contains(&float.names[0])) {
+            let name = &float.names[float.names.len() - 1];
+            graph.warn(format!(
+                "several layers of a stack share {name:?}; if they only started out equal, pass --untie '*'"
+            ));
+        }
+        let mut copies = self.trainable.copies();
+        copies.retain(|(copy, original, _)| learning.contains(&copy.names[0]) || learning.contains(&original.names[0]));
+        if let Some((copy, original, _)) = copies.first() {
+            let (copy, original, others) = (&copy.names[0], &original.names[0], copies.len() - 1);
+            let others = if others > 0 { format!(" (inspect shows {others} more)") } else { String::new() };
+            graph.warn(format!(
+                "{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if \
+                they are one weight, pass --tie {original:?}"
+            ));
+        }
+    }
+}
