@@ -55,6 +55,10 @@ family! {
         GeluSlope = "gelu_slope",
         /// The derivative of `gelu_tanh`.
         GeluTanhSlope = "gelu_tanh_slope",
+        /// `x sigmoid(x)`.
+        Silu = "silu",
+        /// The derivative of `silu`.
+        SiluSlope = "silu_slope",
     }
 }
 
@@ -75,6 +79,8 @@ family! {
         Min = "min",
         /// Zero where the second input is not positive, and else the first.
         ReluGrad = "relu_grad",
+        /// The `silu` of the first input, times the second. Of floats only.
+        SwiGlu = "swiglu",
     }
 }
 
@@ -150,7 +156,8 @@ impl Op for Unary {
             Self::Softplus => b.apply(Self::Sigmoid, &[x])?,
             Self::Gelu => b.apply(Self::GeluSlope, &[x])?,
             Self::GeluTanh => b.apply(Self::GeluTanhSlope, &[x])?,
-            Self::GeluSlope | Self::GeluTanhSlope => bail!(Invalid, "it has no gradient"),
+            Self::Silu => b.apply(Self::SiluSlope, &[x])?,
+            Self::GeluSlope | Self::GeluTanhSlope | Self::SiluSlope => bail!(Invalid, "it has no gradient"),
         };
         Ok(vec![Some(b.mul(g, slope)?)])
     }
@@ -167,6 +174,9 @@ impl Op for Binary {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let dtype = same_dtype(&operands::<2>(inputs)?)?;
+        if *self == Self::SwiGlu {
+            same_float(inputs)?;
+        }
         let allowed = dtype != DType::Bool || matches!(self, Self::Max | Self::Min);
         ensure!(allowed, Invalid, "it needs numbers, not bool; cast the inputs");
         broadcast(dtype, inputs)
@@ -211,6 +221,11 @@ impl Op for Binary {
                 };
                 let (to_larger, to_smaller) = (unless_less(left, right)?, unless_less(right, left)?);
                 if *self == Self::Max { (to_larger, to_smaller) } else { (to_smaller, to_larger) }
+            }
+            Self::SwiGlu => {
+                let slope = b.apply(Unary::SiluSlope, &[left])?;
+                let to_gate = b.mul(g, right)?;
+                (b.mul(to_gate, slope)?, b.apply(Self::SwiGlu, &[left, g])?)
             }
             Self::ReluGrad => {
                 let passed = b.apply(Self::ReluGrad, &[g, right])?;

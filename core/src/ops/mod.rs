@@ -2,11 +2,13 @@
 //!
 //! To add one: implement [`Op`] here, give each device a kernel, and add a row to the table in `devices/tests`.
 
+mod attention;
 mod batch_norm;
 mod convolution;
 mod elementwise;
 mod fused;
 mod index;
+mod linear_loss;
 mod matmul;
 mod movement;
 mod norm;
@@ -14,6 +16,7 @@ mod pool;
 mod random;
 mod reduce;
 mod replicas;
+mod rotary;
 mod shards;
 mod slice;
 mod softmax;
@@ -24,18 +27,21 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+pub use attention::{Attention, AttentionGrad, AttentionInputs, Condition, Hiding, PlainAttention, Slots};
 pub use batch_norm::{BatchNorm, Moments, Normalize, Standardize, StandardizeGrad, StandardizeSums};
 pub use convolution::{Conv, ConvInputGrad, ConvWeightGrad};
 pub use elementwise::{Binary, Cast, CastLike, Compare, Select, Unary};
 pub use fused::{Formula, Fused, Link};
 pub use index::{Gather, ScatterAdd};
+pub use linear_loss::{LinearCrossEntropy, LinearGradients};
 pub use matmul::MatMul;
 pub use movement::{Broadcast, Identity, Reshape, Transpose};
-pub use norm::{LayerNorm, LayerNormGrad};
+pub use norm::{LayerNorm, LayerNormGrad, RmsNorm, RmsNormGrad};
 pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
 pub use random::{Distribution, Dropout, Random, Rows};
 pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction, SizeOf};
 pub use replicas::{Across, Pattern, Replica};
+pub use rotary::Rotary;
 pub use shards::{BatchExtent, Combine, Join, MeanOfShards, Spread};
 pub use slice::{Concat, Slice, Split, Unslice};
 pub use softmax::{CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, Softmax};
@@ -67,6 +73,16 @@ pub trait Op: Any + Debug + Send + Sync {
 
     /// Once each size is a number or symbolic: replaces the op by simpler ones, if it has no kernel in its present form.
     fn lower(&self, _b: &mut Builder, _inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        Ok(None)
+    }
+
+    /// Whether it has an [`Self::expand`].
+    fn is_large(&self) -> bool {
+        false
+    }
+
+    /// The same function in smaller ops, for a device that has no kernel for it, or for a second derivative.
+    fn expand(&self, _b: &mut Builder, _inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         Ok(None)
     }
 
@@ -121,6 +137,8 @@ pub struct Backward<'a> {
     pub outputs: &'a [Value],
     /// The gradient of each output, unless it is zero. At least one is not.
     pub gradients: &'a [Option<Value>],
+    /// For each input, whether its gradient is needed. Only an op that computes several at once has to look.
+    pub wanted: &'a [bool],
 }
 
 impl Backward<'_> {

@@ -1,4 +1,4 @@
-//! Layer norm. It sees its input as rows, with the features on the last axis.
+//! Layer norm and RMS norm. Each sees its input as rows, with the features on the last axis.
 
 use super::{Backward, Gradients, Op, expect, operands, same_float};
 use crate::ir::{Builder, Type};
@@ -62,6 +62,58 @@ impl Op for LayerNormGrad {
             expect("what stands for an output of the norm", given, &forward)?;
         }
         Ok(vec![x.clone(), scale.clone(), scale.clone()])
+    }
+
+    fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
+        11 * inputs[0].elements() as u64
+    }
+}
+
+/// Divides each row of its first input by the root of its mean square, and scales each feature by the second.
+#[derive(Clone, Copy, Debug)]
+pub struct RmsNorm {
+    /// Added to the mean square.
+    pub epsilon: f64,
+}
+
+impl Op for RmsNorm {
+    fn name(&self) -> &str {
+        "rms_norm"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x, scale] = operands(inputs)?;
+        check_features(x, &[("the scale", scale)])?;
+        Ok(vec![x.clone()])
+    }
+
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        let inputs = [at.gradient()?, at.inputs[0], at.inputs[1]];
+        Ok(b.apply_all(RmsNormGrad(*self), &inputs)?.into_iter().map(Some).collect())
+    }
+
+    fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
+        4 * inputs[0].elements() as u64
+    }
+
+    fn along(&self, rank: usize) -> Option<usize> {
+        Some(rank - 1)
+    }
+}
+
+/// The gradients of an RMS norm's two inputs, from that of its output and those inputs.
+#[derive(Clone, Copy, Debug)]
+pub struct RmsNormGrad(pub RmsNorm);
+
+impl Op for RmsNormGrad {
+    fn name(&self) -> &str {
+        "rms_norm_grad"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [gradient, x, scale] = operands(inputs)?;
+        expect("the gradient", gradient, &self.0.infer(&[x, scale])?[0])?;
+        Ok(vec![x.clone(), scale.clone()])
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {

@@ -3,6 +3,7 @@
 //! Kernels split their work by shape, never by the number of threads, and each sum has a fixed order. Only the matrix
 //! tile and the transpose are written in intrinsics; the rest are plain loops, compiled once for each instruction set.
 
+mod attention;
 mod batch_norm;
 mod channelwise;
 mod columns;
@@ -11,6 +12,7 @@ mod elementwise;
 mod gemm;
 mod index;
 mod isa;
+mod linear_loss;
 mod math;
 mod matmul;
 mod movement;
@@ -21,6 +23,8 @@ mod phases;
 mod pool;
 mod random;
 mod reduce;
+mod rms_norm;
+mod rotary;
 mod softmax;
 mod transpose;
 mod tune;
@@ -69,7 +73,8 @@ impl Request<'_> {
 type Offer = Option<Box<dyn Kernel>>;
 
 fn offer(request: Request) -> Offer {
-    if let Some(kernel) = [movement::offer, index::offer_gather, elementwise::offer].iter().find_map(|f| f(request)) {
+    let of_any_type = [movement::offer, index::offer_gather, elementwise::offer, linear_loss::offer];
+    if let Some(kernel) = of_any_type.iter().find_map(|f| f(request)) {
         return Some(kernel);
     }
     match request.inputs.first()?.dtype {
@@ -90,6 +95,9 @@ fn offer_float<T: gemm::Multiply>(request: Request) -> Offer {
         convolution::offer::<T>,
         pool::offer::<T>,
         norm::offer::<T>,
+        rms_norm::offer::<T>,
+        rotary::offer::<T>,
+        attention::offer::<T>,
         batch_norm::offer::<T>,
         softmax::offer::<T>,
         index::offer_scatter::<T>,

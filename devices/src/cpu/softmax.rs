@@ -28,7 +28,7 @@ impl Op for SoftmaxGrad {
 
 /// A NaN is passed over here; it reaches the result through the sum.
 #[inline(always)]
-fn largest<T: Float>(row: &[T]) -> T {
+pub(super) fn largest<T: Float>(row: &[T]) -> T {
     fold([row, row], T::LOWEST, |x, _| x, |a, b| if b > a { b } else { a })
 }
 
@@ -41,7 +41,7 @@ fn exponentials<T: Float>(x: &[T], y: &mut [T], top: T, fma: Fma) -> T {
     sum([y, y], |y, _| y)
 }
 
-fn check(labels: &[i64], classes: usize) -> Result<()> {
+pub(super) fn check(labels: &[i64], classes: usize) -> Result<()> {
     let wrong = |label: &i64| *label != IGNORED_LABEL && !(0..classes as i64).contains(label);
     let Some(at) = labels.iter().position(wrong) else { return Ok(()) };
     let label = labels[at];

@@ -74,7 +74,9 @@ fn apply_rule(b: &mut Builder, node: &Node, gradients: &[Option<Value>], active:
         Operation::While => return control::repeat(b, node, gradients, active),
         _ => bail!(Invalid, "it has no gradient"),
     };
-    let parts = op.gradient(b, &Backward { inputs: &node.inputs, outputs: &node.outputs, gradients })?;
+    let wanted = Vec::from_iter(node.inputs.iter().map(|input| active.contains(input)));
+    let parts =
+        op.gradient(b, &Backward { inputs: &node.inputs, outputs: &node.outputs, gradients, wanted: &wanted })?;
     for (&input, part) in node.inputs.iter().zip(&parts) {
         let (wanted, given) = (b.ty(input), b.ty(part.unwrap_or(input)));
         ensure!(wanted == given, Invalid, "its rule gives a gradient of {given} for an input of {wanted}");

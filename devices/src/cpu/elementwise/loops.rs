@@ -177,6 +177,7 @@ fn number<T: Number>(isa: Isa, formula: Formula) -> Option<Loop> {
             Binary::Max => binary(isa, T::larger),
             Binary::Min => binary(isa, T::smaller),
             Binary::ReluGrad => binary(isa, relu_grad::<T>),
+            Binary::SwiGlu => None,
         };
     }
     let Formula::Unary(op) = formula else { return None };
@@ -195,7 +196,21 @@ fn number<T: Number>(isa: Isa, formula: Formula) -> Option<Loop> {
     }
 }
 
+fn swiglu<T: Float>(isa: Isa) -> Loop {
+    Box::new(move |[gates, values, ..], output| {
+        vectorized!(isa, T, |fma| {
+            let pairs = cast_slice::<u8, T>(gates).iter().zip(cast_slice::<u8, T>(values));
+            for (y, (&gate, &value)) in cast_slice_mut(output).iter_mut().zip(pairs) {
+                *y = gate * gate.sigmoid(fma) * value;
+            }
+        })
+    })
+}
+
 fn float<T: Float>(isa: Isa, formula: Formula) -> Option<Loop> {
+    if formula == Formula::Binary(Binary::SwiGlu) {
+        return Some(swiglu::<T>(isa));
+    }
     let Formula::Unary(op) = formula else { return None };
     match op {
         Unary::Floor => map!(isa, |x, _| x.floor()),
@@ -212,6 +227,11 @@ fn float<T: Float>(isa: Isa, formula: Formula) -> Option<Loop> {
         Unary::Softplus => map!(isa, |x, fma| x.larger(T::ZERO) + (-x.magnitude()).exp(fma).ln_1p()),
         Unary::Gelu => map!(isa, |x, fma| x * normal_cdf(x, fma)),
         Unary::GeluSlope => map!(isa, |x, fma| normal_cdf(x, fma) + x * normal_density(x, fma)),
+        Unary::Silu => map!(isa, |x, fma| x * x.sigmoid(fma)),
+        Unary::SiluSlope => map!(isa, |x, fma| {
+            let gate = x.sigmoid(fma);
+            gate + x * gate * (T::ONE - gate)
+        }),
         Unary::GeluTanh => map!(isa, |x, fma| x * (x * gelu_polynomial(x, 1.0)).sigmoid(fma)),
         Unary::GeluTanhSlope => map!(isa, |x, fma| {
             let gate = (x * gelu_polynomial(x, 1.0)).sigmoid(fma);

@@ -210,3 +210,48 @@ impl<T: Float> Gemm<T> {
         }
     }
 }
+
+/// Rows that lie in place, as the left operand of a product.
+#[derive(Clone, Copy)]
+pub(super) struct Left<T> {
+    pub start: *const T,
+    pub rows: usize,
+    pub depth: usize,
+    /// The distance between two rows, and between two elements of one.
+    pub across: usize,
+    pub step: usize,
+}
+
+/// Where the rows of a product go.
+#[derive(Clone, Copy)]
+pub(super) struct Target<T> {
+    pub start: *mut T,
+    pub columns: usize,
+    /// The distance between two rows.
+    pub across: usize,
+    /// Whether what they held before is added.
+    pub adds: bool,
+}
+
+impl<T: Float> Gemm<T> {
+    /// Multiplies rows by the first `left.depth` rows of a packed matrix that has `depth`.
+    ///
+    /// # Safety
+    /// As for [`Self::multiply`]. `target.columns` is all of the packed matrix's, or whole panels of them.
+    #[inline]
+    pub unsafe fn multiply_rows(&self, left: Left<T>, packed: *const T, depth: usize, target: Target<T>) {
+        for top in (0..left.rows).step_by(ROWS) {
+            let rows = ROWS.min(left.rows - top);
+            let strip = Strip {
+                rows,
+                left: each_row(rows, |row| left.start.wrapping_add((top + row) * left.across)),
+                runs: &[Run { offset: 0, len: left.depth, first_row: 0 }],
+                step: left.step,
+                results: each_row(rows, |row| target.start.wrapping_add((top + row) * target.across)),
+                finish: Finish { adds: target.adds, rounds: false, bias: None },
+            };
+            // SAFETY: the caller's promise.
+            unsafe { self.multiply(&strip, packed, depth, target.columns) };
+        }
+    }
+}

@@ -6,7 +6,8 @@
 mod cuts;
 mod op;
 
-use polyreme_core::device::Launch;
+use polyreme_core::device::Buffer;
+use polyreme_core::executor::Workers;
 use polyreme_core::ops::{MatMul, Transpose};
 
 use super::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip, each_row};
@@ -45,10 +46,10 @@ impl Stack {
     }
 }
 
-struct Multiplier<T: 'static> {
+/// A product of fixed sizes.
+pub(super) struct Multiplier<T: 'static> {
     isa: Isa,
     gemm: Gemm<T>,
-    has_bias: bool,
     /// The rows, columns and depth: of the whole, and of a part.
     sizes: [usize; 3],
     part: [usize; 3],
@@ -56,6 +57,21 @@ struct Multiplier<T: 'static> {
     cuts: [usize; 3],
     /// Left, right and result.
     stacks: [Stack; 3],
+}
+
+/// The memory of one product.
+#[derive(Clone, Copy)]
+pub(super) struct Operands<'a, T> {
+    pub left: &'a [T],
+    pub right: &'a [T],
+    pub bias: Option<&'a [T]>,
+    pub result: Buffer<'a, T>,
+    /// Room for [`Multiplier::scratch`] elements.
+    pub scratch: Buffer<'a, T>,
+    /// Whether it adds to what the result holds.
+    pub adds: bool,
+    /// Whether the sums, but not the bias, are rounded as the operands are.
+    pub rounds: bool,
 }
 
 pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
@@ -69,30 +85,68 @@ pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
     let sizes = [rows, columns, left[left.len() - 1 - usize::from(op.transpose_left)].0];
     let stacks = [(left, op.transpose_left), (right, op.transpose_right), (result, false)]
         .map(|(axes, transposed)| Stack::new(&axes, transposed, stack));
-    let matrices = stacks[2].matrices.len();
-    let part = cuts::part(gemm, matrices, sizes, op.transpose_left);
-    let cuts = [0, 1, 2].map(|axis| sizes[axis].div_ceil(part[axis]).max(1));
-    let multiplier =
-        Multiplier { isa: request.isa, gemm, has_bias: request.inputs.len() == 3, sizes, part, cuts, stacks };
-    let (blocks, together) =
-        (matrices * cuts.iter().product::<usize>(), cuts::SMALLEST_PART / part.iter().product::<usize>() + 1);
-    kernel((cuts[2] - 1) * request.outputs[0].bytes(), move |launch| {
-        launch.workers.each(blocks.div_ceil(together), |part| {
-            let (mut left, mut right) = (Block::EMPTY, Block::EMPTY);
-            for index in part * together..blocks.min((part + 1) * together) {
-                let (stacked, block) = (index / (cuts[0] * cuts[1]), index % (cuts[0] * cuts[1]));
-                let corner = [block / cuts[1], block % cuts[1], stacked / matrices];
-                multiplier.block(launch, stacked % matrices, corner, [left.as_mut_ptr(), right.as_mut_ptr()]);
-            }
-        });
-        if cuts[2] > 1 {
-            multiplier.add_shares(launch);
-        }
+    let multiplier = Multiplier::new(request.isa, gemm, sizes, stacks, op.transpose_left);
+    let has_bias = request.inputs.len() == 3;
+    kernel(multiplier.scratch() * size_of::<T>(), move |launch| {
+        let operands = Operands {
+            left: launch.input(0),
+            right: launch.input(1),
+            bias: has_bias.then(|| launch.input(2)),
+            result: launch.output(0),
+            scratch: launch.scratch(),
+            adds: false,
+            rounds: true,
+        };
+        // SAFETY: the operands have the sizes that it was made for, and the output and scratch are this kernel's.
+        unsafe { multiplier.run(launch.workers, operands) };
     })
 }
 
 impl<T: Multiply> Multiplier<T> {
-    fn block(&self, launch: &Launch, matrix: usize, corner: [usize; 3], [left_room, packed]: [*mut T; 2]) {
+    fn new(isa: Isa, gemm: Gemm<T>, sizes: [usize; 3], stacks: [Stack; 3], transposed_left: bool) -> Self {
+        let part = cuts::part(gemm, stacks[2].matrices.len(), sizes, transposed_left);
+        let cuts = [0, 1, 2].map(|axis| sizes[axis].div_ceil(part[axis]).max(1));
+        Self { isa, gemm, sizes, part, cuts, stacks }
+    }
+
+    /// For two dense matrices, and a result of these rows, columns and depth. It allocates nothing.
+    pub fn of_matrices(isa: Isa, gemm: Gemm<T>, op: MatMul, sizes: [usize; 3]) -> Self {
+        let [rows, columns, depth] = sizes;
+        let matrix = |rows: usize, columns: usize, transposed: bool| Stack {
+            matrices: Walk::new(0, []),
+            strides: if transposed { [1, rows] } else { [columns, 1] },
+        };
+        let left = matrix(rows, depth, op.transpose_left);
+        let right = matrix(depth, columns, op.transpose_right);
+        Self::new(isa, gemm, sizes, [left, right, matrix(rows, columns, false)], op.transpose_left)
+    }
+
+    /// The elements of scratch memory that it needs.
+    pub fn scratch(&self) -> usize {
+        (self.cuts[2] - 1) * self.stacks[2].matrices.len() * self.sizes[0] * self.sizes[1]
+    }
+
+    /// # Safety
+    /// The operands have its sizes, and nothing else uses the result or the scratch memory meanwhile.
+    pub unsafe fn run(&self, workers: Workers, operands: Operands<T>) {
+        let cuts = self.cuts;
+        let matrices = self.stacks[2].matrices.len();
+        let blocks = matrices * cuts.iter().product::<usize>();
+        let together = cuts::SMALLEST_PART / self.part.iter().product::<usize>() + 1;
+        workers.each(blocks.div_ceil(together), |part| {
+            let (mut left, mut right) = (Block::EMPTY, Block::EMPTY);
+            for index in part * together..blocks.min((part + 1) * together) {
+                let (stacked, block) = (index / (cuts[0] * cuts[1]), index % (cuts[0] * cuts[1]));
+                let corner = [block / cuts[1], block % cuts[1], stacked / matrices];
+                self.block(&operands, stacked % matrices, corner, [left.as_mut_ptr(), right.as_mut_ptr()]);
+            }
+        });
+        if cuts[2] > 1 {
+            self.add_shares(workers, &operands);
+        }
+    }
+
+    fn block(&self, operands: &Operands<T>, matrix: usize, corner: [usize; 3], [left_room, packed]: [*mut T; 2]) {
         let (gemm, share) = (self.gemm, corner[2]);
         let [top, first, front] = [0, 1, 2].map(|axis| corner[axis] * self.part[axis]);
         let [rows, columns, depth] =
@@ -101,27 +155,29 @@ impl<T: Multiply> Multiplier<T> {
             let Stack { matrices, strides } = &self.stacks[index];
             matrices.offset(matrix) + row * strides[0] + column * strides[1]
         };
-        let output = launch.output::<T>(0);
+        let output = operands.result;
         let target =
-            share.checked_sub(1).map_or(output, |later| launch.scratch().part(later * output.len(), output.len()));
+            share.checked_sub(1).map_or(output, |later| operands.scratch.part(later * output.len(), output.len()));
         let (result, below) = (target.as_ptr().wrapping_add(at(2, top, first)), self.stacks[2].strides[0]);
         let deepest = if gemm.pairs { 2 * DEPTH } else { DEPTH };
         let layer = depth.div_ceil(depth.div_ceil(deepest).max(1)).next_multiple_of(4).max(1);
         for done in (0..depth.max(1)).step_by(layer) {
             let len = layer.min(depth - done);
             let is_last = done + len == depth && self.cuts[2] == 1;
-            let operand = |index: usize, offset: usize| launch.input::<T>(index).as_ptr().wrapping_add(offset);
-            let finish =
-                Finish { adds: done > 0, rounds: is_last, bias: (is_last && self.has_bias).then(|| operand(2, first)) };
+            let finish = Finish {
+                adds: done > 0 || (operands.adds && share == 0),
+                rounds: is_last && operands.rounds,
+                bias: operands.bias.filter(|_| is_last).map(|bias| bias[first..].as_ptr()),
+            };
             let [across, down] = self.stacks[0].strides;
             let left = Matrix {
-                start: operand(0, at(0, top, front + done)),
+                start: operands.left.as_ptr().wrapping_add(at(0, top, front + done)),
                 depth: len,
                 width: rows,
                 strides: [down, across],
             };
             let right = Matrix {
-                start: operand(1, at(1, front + done, first)),
+                start: operands.right.as_ptr().wrapping_add(at(1, front + done, first)),
                 depth: len,
                 width: columns,
                 strides: self.stacks[1].strides,
@@ -170,23 +226,26 @@ impl<T: Multiply> Multiplier<T> {
     }
 
     /// Adds the later shares to the first, which is in the output.
-    fn add_shares(&self, launch: &Launch) {
-        let (output, columns) = (launch.output::<T>(0), self.sizes[1]);
+    fn add_shares(&self, workers: Workers, operands: &Operands<T>) {
+        let output = operands.result;
+        let columns = self.sizes[1];
         // SAFETY: the shares are finished, and nothing writes the scratch memory any more.
-        let shares = unsafe { launch.scratch::<T>().read(0, (self.cuts[2] - 1) * output.len()) };
+        let shares = unsafe { operands.scratch.read(0, (self.cuts[2] - 1) * output.len()) };
         let chunk = rows_per_chunk(columns * self.cuts[2]) * columns;
-        launch.workers.each(output.len().div_ceil(chunk), |part| {
+        workers.each(output.len().div_ceil(chunk), |part| {
             // SAFETY: the chunks are disjoint.
             let sums = unsafe { output.write(part * chunk, chunk.min(output.len() - part * chunk)) };
             vectorized!(self.isa, T, {
                 for share in shares.chunks_exact(output.len()) {
                     sums.iter_mut().zip(&share[part * chunk..]).for_each(|(sum, &term)| *sum += term);
                 }
-                if self.gemm.pairs {
+                if self.gemm.pairs && operands.rounds {
                     bytemuck::cast_slice_mut(sums).iter_mut().for_each(|sum| *sum = from_bf16(to_bf16(*sum)));
                 }
-                for row in sums.chunks_exact_mut(columns).filter(|_| self.has_bias) {
-                    row.iter_mut().zip(launch.input::<T>(2)).for_each(|(sum, &bias)| *sum += bias);
+                if let Some(bias) = operands.bias {
+                    for row in sums.chunks_exact_mut(columns) {
+                        row.iter_mut().zip(bias).for_each(|(sum, &bias)| *sum += bias);
+                    }
                 }
             })
         });

@@ -78,6 +78,12 @@ template <class X> FUNCTION X smaller(X a, X b) { return a < b || a != a ? a : b
 template <class X> FUNCTION X sign_of(X x) { return x > (X)0 ? (X)1 : (f64)x < 0 ? (X)-1 : x; }
 template <class X> FUNCTION X gated(X value, X gate) { return gate <= (X)0 ? (X)0 : value; }
 template <class X> FUNCTION X sigmoid(X x) { return (X)1 / ((X)1 + exp(-x)); }
+template <class X> FUNCTION X silu(X x) { return x * sigmoid(x); }
+template <class X> FUNCTION X silu_slope(X x) {
+    X gate = sigmoid(x);
+    return gate + x * gate * ((X)1 - gate);
+}
+template <class X> FUNCTION X swiglu(X gate, X x) { return silu(gate) * x; }
 template <class X> FUNCTION X softplus(X x) { return larger(x, (X)0) + log1p(exp(-fabs(x))); }
 template <class X> FUNCTION X normal_share(X x) { return (X)0.5 * erfc(x * (X)-0.7071067811865476); }
 template <class X> FUNCTION X gelu(X x) { return x * normal_share(x); }
@@ -104,3 +110,13 @@ FUNCTION void fault(u64* record, u64 kernel, u64 element, i64 position) {
         record[2] = (u64)position;
     }
 }
+
+// The same draws as on the CPU: SplitMix64 of a key and a position.
+FUNCTION u64 bits(u64 key, u64 position) {
+    u64 x = key + (position + 1) * 0x9e3779b97f4a7c15ull;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+}
+
+FUNCTION f32 uniform(u64 key, u64 position) { return (f32)(i32)(bits(key, position) >> 40) / 16777216.0f; }

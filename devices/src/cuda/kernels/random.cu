@@ -1,13 +1,4 @@
-// The same draws as on the CPU: SplitMix64 of a key and a position in the whole batch.
-
-FUNCTION u64 bits(u64 key, u64 position) {
-    u64 x = key + (position + 1) * 0x9e3779b97f4a7c15ull;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-    return x ^ x >> 31;
-}
-
-FUNCTION f32 uniform(u64 key, u64 position) { return (f32)(i32)(bits(key, position) >> 40) / 16777216.0f; }
+// Random tensors. A draw follows from its position in the whole batch.
 
 // Words 2 to 7: the count, the stream, whether they are normal, a run's length, what lies before the first, and between two.
 KERNEL(random_draws) {

@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and layer norm: a block of whole warps for each row. Word 7 is the width of a row.
+// Softmax, cross-entropy and norms: a block of whole warps for each row. Word 7 is the width of a row.
 
 #define ROW(type, word) (ADDRESS(type, word) + (u64)blockIdx.x * width)
 #define COLUMNS(i) for (I i = threadIdx.x; i < width; i += blockDim.x)
@@ -102,4 +102,29 @@ KERNEL(layer_norm_grad) {
     offset = across(offset, false) / (A)width;
     slope = across(slope, false) * factor * factor / (A)width;
     COLUMNS(i) ROW(T, 5)[i] = STORED(wide(g[i]) * wide(scale[i]) * factor - offset - (wide(x[i]) - mean) * slope);
+}
+
+FUNCTION A inverse_root(const T* x, I width, f64 epsilon) {
+    A squares = 0;
+    COLUMNS(i) squares += wide(x[i]) * wide(x[i]);
+    return inverse_deviation(across(squares, false) / (A)width, epsilon);
+}
+
+KERNEL(rms_norm) {
+    const I width = COUNT(7);
+    const T *x = ROW(const T, 0), *scale = ADDRESS(const T, 1);
+    const A factor = inverse_root(x, width, REAL(8));
+    COLUMNS(i) ROW(T, 2)[i] = STORED(wide(x[i]) * factor * wide(scale[i]));
+}
+
+// That of the input. It leaves each row's factor for the sums down the columns, which give that of the scale.
+KERNEL(rms_norm_grad) {
+    const I width = COUNT(7);
+    const T *g = ROW(const T, 0), *x = ROW(const T, 1), *scale = ADDRESS(const T, 2);
+    const A factor = inverse_root(x, width, REAL(8));
+    A slope = 0;
+    COLUMNS(i) slope += wide(g[i]) * wide(scale[i]) * factor * wide(x[i]);
+    slope = across(slope, false) * factor * factor / (A)width;
+    COLUMNS(i) ROW(T, 3)[i] = STORED(wide(g[i]) * wide(scale[i]) * factor - wide(x[i]) * slope);
+    if (threadIdx.x == 0) ADDRESS(A, 4)[blockIdx.x] = factor;
 }

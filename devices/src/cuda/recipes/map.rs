@@ -153,6 +153,7 @@ fn expression(formula: Formula, x: &[String], from: DType, to: DType) -> String 
         Formula::Binary(Binary::Max) => "larger",
         Formula::Binary(Binary::Min) => "smaller",
         Formula::Binary(Binary::ReluGrad) => "gated",
+        Formula::Binary(Binary::SwiGlu) => "swiglu",
         Formula::Compare(Compare::Equal) => return x.join(" == "),
         Formula::Compare(Compare::NotEqual) => return x.join(" != "),
         Formula::Compare(Compare::Less) => return x.join(" < "),

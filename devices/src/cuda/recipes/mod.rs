@@ -1,5 +1,6 @@
 //! What each op is on a GPU: a list of launches, with their source. Nothing here needs a GPU.
 
+mod attention;
 mod axis;
 mod map;
 mod product;
@@ -94,8 +95,16 @@ fn computed(dtype: DType) -> String {
 impl<'a> Recipe<'a> {
     pub fn of(op: &dyn Op, inputs: &'a [&'a Type], outputs: &'a [&'a Type], number: u64) -> Result<Self> {
         let mut recipe = Self { inputs, outputs, number, steps: Vec::new(), scratch: 0, fault: None };
-        let families =
-            [map::offer, product::offer, reduce::offer, rows::offer, windows::offer, axis::offer, update::offer];
+        let families = [
+            map::offer,
+            product::offer,
+            attention::offer,
+            reduce::offer,
+            rows::offer,
+            windows::offer,
+            axis::offer,
+            update::offer,
+        ];
         families
             .iter()
             .find_map(|family| family(&mut recipe, op))

@@ -1,7 +1,8 @@
-//! Softmax, cross-entropy and layer norm.
+//! Softmax, cross-entropy and norms.
 
 use polyreme_core::ops::{
-    CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, LayerNorm, LayerNormGrad, Op, Reduction, Softmax,
+    CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, LayerNorm, LayerNormGrad, Op, Reduction, RmsNorm, RmsNormGrad,
+    Softmax,
 };
 
 use super::reduce::Columns;
@@ -27,6 +28,11 @@ pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
             setting: epsilon,
         });
         ("layer_norm_grad", [epsilon.to_bits(), 0])
+    } else if let Some(RmsNorm { epsilon }) = op.downcast() {
+        ("rms_norm", [epsilon.to_bits(), 0])
+    } else if let Some(RmsNormGrad(RmsNorm { epsilon })) = op.downcast() {
+        addresses[4] = recipe.reserve(rows * x.dtype.size().max(4));
+        ("rms_norm_grad", [epsilon.to_bits(), 0])
     } else if op.downcast::<CrossEntropy>().is_some() || op.downcast::<CrossEntropyGrad>().is_some() {
         addresses = vec![At(0, 0), At(1, 0), At(2, 0), recipe.output(0), At::FAULT];
         recipe.fault = Some([
@@ -46,5 +52,16 @@ pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
         (width / 8).next_power_of_two().clamp(32, 512),
     );
     recipe.call(source, name, ([rows, 1], [threads, 1, 1]), &addresses, &[width as u64, numbers[0], numbers[1]]);
+    if op.downcast::<RmsNormGrad>().is_some() {
+        recipe.reduce(Columns {
+            stack: [1, rows, width],
+            reduction: Reduction::Sum,
+            terms: "first = INPUT(0) * INPUT(1) * ADDRESS(const A, 2)[row]",
+            finish: "OUTPUT(0) = STORED(first)",
+            inputs: &[recipe.input(0), recipe.input(1), addresses[4]],
+            outputs: &[recipe.output(1)],
+            setting: 0.0,
+        });
+    }
     Some(())
 }

@@ -53,6 +53,8 @@ impl Exporter<'_> {
             (self.node(operator, inputs, attributes), Some(to_first.inverse()))
         } else if let Some(op) = node.op::<MatMul>() {
             (self.matmul(*op, &node.inputs), None)
+        } else if let Some(op) = node.op::<PlainAttention>() {
+            (self.attention(*op, &node.inputs)?, None)
         } else {
             let inputs: Vec<String> = node.inputs.iter().map(|&input| self.name(input)).collect();
             (self.plain(node, inputs)?, None)
@@ -82,6 +84,26 @@ impl Exporter<'_> {
         let Some(&bias) = inputs.get(2) else { return product };
         let bias = self.name(bias);
         self.node("Add", vec![product, bias], Vec::new())
+    }
+
+    /// The opset that is written has no operator for it.
+    fn attention(&mut self, op: PlainAttention, inputs: &[Value]) -> Result<String> {
+        let dtype = self.program.ty(inputs[0]).dtype;
+        let number = |number: f64| Array::from_f64s(dtype, &[], &[number]);
+        let products = self.matmul(MatMul { transpose_left: false, transpose_right: true }, &inputs[..2]);
+        let scale = self.constant(&number(op.scale)?);
+        let mut scores = self.node("Mul", vec![products, scale], Vec::new());
+        if op.causal {
+            let sizes = self.node("Shape", vec![scores.clone()], vec![Attribute::of_int("start", -2)]);
+            let lowest = self.constant(&number(f64::NEG_INFINITY)?);
+            let hidden = self.node("Expand", vec![lowest, sizes], Vec::new());
+            let above_diagonal = self.constant(&Array::scalar(1i64));
+            let mask = self.node("Trilu", vec![hidden, above_diagonal], Vec::new());
+            scores = self.node("Add", vec![scores, mask], Vec::new());
+        }
+        let weights = self.node("Softmax", vec![scores], Vec::new());
+        let values = self.name(inputs[2]);
+        Ok(self.node("MatMul", vec![weights, values], Vec::new()))
     }
 
     fn plain(&mut self, node: &ir::Node, mut inputs: Vec<String>) -> Result<String> {
