@@ -47,6 +47,11 @@ impl Device for WithFallback {
         Ok(Box::new(OnHost { kernel, device: self.device.clone(), inputs: inputs.len(), copies }))
     }
 
+    /// It has a way to run anything, but smaller ops on the accelerator are a better one.
+    fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
+        self.device.supports(op, inputs, outputs)
+    }
+
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {
         self.device.tune(program, passes)
     }

@@ -3,11 +3,13 @@
 //! The work falls in two halves. [`Compiler::template`] does all that needs no numbers for the free axes, and its result
 //! is kept. [`Compiler::compile`] binds a template to the shapes of one run, and does the rest.
 
+mod large_ops;
 mod partitioner;
 mod template;
 
 use std::sync::Arc;
 
+pub use large_ops::LargeOps;
 pub use partitioner::{BATCH, Partitioner, Share};
 use template::{Key, Template, Templates};
 
@@ -38,6 +40,8 @@ pub struct Compiled {
     /// Whether it only gives the predicate of a `cond` whose branches give different types. The rest can be compiled
     /// once that is known.
     pub is_predicate: bool,
+    /// The large ops of the model's forward pass.
+    pub large_ops: LargeOps,
 }
 
 /// Compiles the programs of one place.
@@ -72,12 +76,11 @@ impl Compiler {
 
     /// The place's program for a request.
     pub fn compile(&mut self, request: Request) -> Result<Compiled> {
-        let Compiled { program, is_predicate } = self.compile_replica(request)?;
-        let program = match &self.partitioner {
-            Some(partitioner) => partitioner.cut(program)?,
-            None => program,
-        };
-        Ok(Compiled { program: self.finish(program)?, is_predicate })
+        let mut compiled = self.compile_replica(request)?;
+        if let Some(partitioner) = &self.partitioner {
+            compiled.program = partitioner.cut(compiled.program)?;
+        }
+        Ok(Compiled { program: self.finish(compiled.program)?, ..compiled })
     }
 
     /// The program of all the places of a replica together.
@@ -88,21 +91,23 @@ impl Compiler {
         };
         let mut programs = Vec::new();
         let mut is_predicate = false;
+        let mut large_ops = LargeOps::default();
         for share in &shares {
             let bound = self.bound(request, share).map_err(|error| share.explain(error))?;
             is_predicate = bound.is_predicate;
+            large_ops = bound.large_ops;
             programs.push(bound.program);
         }
         let program = match &mut self.partitioner {
             Some(partitioner) => partitioner.merge(request, programs)?,
             None => programs.remove(0),
         };
-        Ok(Compiled { program, is_predicate })
+        Ok(Compiled { program, is_predicate, large_ops })
     }
 
     /// Makes a place's piece ready for its device.
     pub fn finish(&self, program: Program) -> Result<Program> {
-        self.device.tune(program, self.passes)
+        self.device.tune(passes::expand_unsupported(program, &*self.device)?, self.passes)
     }
 
     /// The stages that work on symbolic sizes.
@@ -114,9 +119,12 @@ impl Compiler {
         }
         let Lowered { program, is_predicate } = passes::lower(&program, &share.inputs, axes.clone(), request.branches)?;
         let mut program = prune(program);
-        if self.passes.has(Pass::Recognize) {
-            program = passes::recognize(program)?;
+        if passes::has_second_derivative(&program) {
+            program = passes::expand_all(program)?;
+        } else if self.passes.has(Pass::Recognize) {
+            program = passes::recognize(&program, &*self.host)?;
         }
+        let large_ops = LargeOps::of(&program);
         if self.passes.has(Pass::Simplify) {
             program = prune(passes::simplify(&program, &*self.host)?);
         }
@@ -128,8 +136,9 @@ impl Compiler {
         }
         if program.contains(|node| matches!(node.operation, Operation::Gradients)) {
             program = prune(passes::differentiate(&purify(program)?)?);
+            program = passes::join_losses(program)?;
         }
-        Ok(Template { program, is_predicate, axes })
+        Ok(Template { program, is_predicate, large_ops, axes })
     }
 
     /// The program for one share of the batch, from a template that is kept or new.

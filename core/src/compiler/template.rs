@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Compiled, Request, Share};
+use super::{Compiled, LargeOps, Request, Share};
 use crate::ir::{Axes, AxisSizes, Dim, Input, Position, Program, Type, Value};
 use crate::{Result, passes};
 
@@ -12,6 +12,7 @@ const KEPT: usize = 32;
 pub(super) struct Template {
     pub program: Program,
     pub is_predicate: bool,
+    pub large_ops: LargeOps,
     /// Says for which sizes it is right.
     pub axes: Arc<Axes>,
 }
@@ -23,7 +24,7 @@ impl Template {
         } else {
             passes::bind(&self.program, inputs, sizes.clone())?
         };
-        Ok(Compiled { program, is_predicate: self.is_predicate })
+        Ok(Compiled { program, is_predicate: self.is_predicate, large_ops: self.large_ops.clone() })
     }
 }
 

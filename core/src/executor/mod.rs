@@ -339,7 +339,7 @@ impl Executor {
         let Setup { compiler, communicator, recorder, .. } = &mut self.setup;
         let inputs: Vec<Option<Type>> = self.inputs.iter().map(|input| input.as_ref().map(Array::ty)).collect();
         let request = Request { program: source, fetch, inputs: &inputs, rows: self.rows, branches: &self.branches };
-        let Compiled { program, is_predicate } = compiler.compile(request)?;
+        let Compiled { program, is_predicate, .. } = compiler.compile(request)?;
         let preparer = Preparer {
             device: &*compiler.device,
             recorder: recorder.as_ref().map(|(recorder, _)| recorder),

@@ -1,7 +1,9 @@
 //! The stages of the compiler. Each maps a program to a program, and [`crate::compiler`] has their order.
 
 mod autodiff;
+mod expand;
 mod fuse;
+mod join_losses;
 mod lower;
 mod precision;
 mod prune;
@@ -11,7 +13,9 @@ mod simplify;
 mod sink;
 
 pub(crate) use autodiff::{differentiate, pull_back};
+pub(crate) use expand::{expand_all, expand_unsupported, has_second_derivative};
 pub use fuse::fuse;
+pub(crate) use join_losses::join_losses;
 pub(crate) use lower::{Lowered, axis_sizes, bind, lower};
 pub(crate) use precision::narrow_products;
 pub use prune::prune;
@@ -22,7 +26,7 @@ pub(crate) use simplify::simplify;
 /// A pass that only makes a program faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
-    /// Replaces GELU, layer norm and small powers that are spelled out by ops of their own.
+    /// Replaces attention, norms and other functions that are spelled out by ops of their own.
     Recognize,
     /// Folds constants, cancels transposes and joins slices.
     Simplify,

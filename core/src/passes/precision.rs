@@ -3,11 +3,14 @@
 //! It runs before the gradients are taken, so those of the products are narrow too, and those of the weights wide.
 
 use crate::ir::Program;
-use crate::ops::{Binary, Conv, ConvInputGrad, MatMul};
+use crate::ops::{Binary, Conv, ConvInputGrad, LinearCrossEntropy, MatMul};
 use crate::{DType, Result};
 
 pub(crate) fn narrow_products(program: &Program) -> Result<Program> {
     program.rewrite(|b, node, inputs| {
+        if let Some(&op) = node.op::<LinearCrossEntropy>().filter(|_| b.dtype(inputs[1]) == DType::F32) {
+            return b.apply_all(LinearCrossEntropy { rounds: true, ..op }, inputs).map(Some);
+        }
         let is_product =
             node.op::<MatMul>().is_some() || node.op::<Conv>().is_some() || node.op::<ConvInputGrad>().is_some();
         if !is_product || b.dtype(inputs[0]) != DType::F32 {

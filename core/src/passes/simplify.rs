@@ -10,8 +10,8 @@ use crate::device::Device;
 use crate::evaluate;
 use crate::ir::{Builder, Dim, Node, Operation, Program, Value};
 use crate::ops::{
-    Binary, Cast, Compare, Concat, Identity, MatMul, MaxPool, Op, Reduce, Reshape, Select, Slice, Split, Transpose,
-    Unary,
+    Binary, Cast, Compare, Concat, Identity, MatMul, MaxPool, Op, Reduce, Reshape, Rotary, Select, Slice, Split,
+    Transpose, Unary,
 };
 use crate::{Array, Result};
 
@@ -47,7 +47,7 @@ pub(crate) fn simplify(program: &Program, device: &dyn Device) -> Result<Program
                 Some((index, cut)) => Some(cut.part(b, index, inputs[0])?),
                 None => sink::past_slice(b, op, inputs[0])?,
             }
-        } else if is_elementwise(&**op) {
+        } else if is_elementwise(&**op) || (op.downcast::<Rotary>().is_some() && sink::keeps_rows(b, inputs[0])) {
             sink::past_elementwise(b, op, inputs, &program.ty(node.outputs[0]).shape)?
         } else {
             None

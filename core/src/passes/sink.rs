@@ -61,6 +61,11 @@ pub(super) fn absorb_transposes(b: &mut Builder, mut op: MatMul, inputs: &[Value
     b.apply(op, &inputs)
 }
 
+/// Whether a value is a transpose that leaves the last axis where it is.
+pub(super) fn keeps_rows(b: &Builder, x: Value) -> bool {
+    b.made_by::<Transpose>(x).is_some_and(|(order, _)| order.axes.last() == Some(&(order.axes.len() - 1)))
+}
+
 pub(super) fn past_elementwise(
     b: &mut Builder,
     op: &Arc<dyn Op>,

@@ -1,5 +1,6 @@
 //! Programs on real devices: the table of ops, the two engines, and the passes.
 
+mod attention;
 mod engines;
 mod harness;
 mod mistakes;

@@ -158,7 +158,7 @@ fn attention(b: &mut Builder, x: &[Value]) -> Result<Value> {
 fn attention_copies_no_transpose() {
     let inputs = [&[2, 13, 7][..], &[7, 60], &[60], &[20, 3]].map(noise);
     check_passes(&inputs, &attention);
-    assert_snapshot!(kernels(&inputs, &attention), @"matmul split matmul softmax matmul matmul mul mul matmul matmul softmax_grad matmul matmul matmul concat matmul");
+    assert_snapshot!(kernels(&inputs, &attention), @"matmul split attention matmul mul mul matmul attention_grad concat matmul");
 }
 
 #[test]

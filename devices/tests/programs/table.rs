@@ -14,6 +14,10 @@ fn op(op: impl Op + Clone, draws: &[Draw], reference: impl Fn(&[Plain]) -> Plain
     check(&op, draws, |b, x| b.apply(op.clone(), x), reference);
 }
 
+fn silu(x: f64) -> f64 {
+    x / (1.0 + (-x).exp())
+}
+
 #[test]
 fn unary() {
     let gelu_tanh = |x: f64| 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
@@ -37,11 +41,12 @@ fn unary() {
             Unary::Softplus => x.exp().ln_1p(),
             Unary::Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
             Unary::GeluTanh => gelu_tanh(x),
-            Unary::GeluSlope | Unary::GeluTanhSlope => unreachable!("checked as the gradients of the two above"),
+            Unary::Silu => silu(x),
+            Unary::GeluSlope | Unary::GeluTanhSlope | Unary::SiluSlope => unreachable!("checked as gradients"),
         };
         for shape in [&[3, 211][..], &[], &[0, 2]]
             .into_iter()
-            .filter(|_| !matches!(unary, Unary::GeluSlope | Unary::GeluTanhSlope))
+            .filter(|_| !matches!(unary, Unary::GeluSlope | Unary::GeluTanhSlope | Unary::SiluSlope))
         {
             let draw = if matches!(unary, Unary::Sqrt | Unary::Log) { Positive(shape) } else { Any(shape) };
             op(unary, &[draw], |x| Plain::zip(x, |x| f(x[0])));
@@ -70,6 +75,7 @@ fn binary() {
             Binary::Pow => a.powf(b),
             Binary::Max => a.max(b),
             Binary::Min => a.min(b),
+            Binary::SwiGlu => silu(a) * b,
             Binary::ReluGrad => a * f64::from(b > 0.0),
         };
         let left = if binary == Binary::Pow { Positive(left) } else { Any(left) };
@@ -322,6 +328,66 @@ fn norms() {
         let inputs = [Any(shape), Any(features), Any(features)];
         op(LayerNorm { epsilon: 1e-3 }, &inputs, plain(vec![last]));
         op(BatchNorm { epsilon: 1e-3 }, &inputs, plain((0..last).collect()));
+    }
+}
+
+#[test]
+fn rms_norm() {
+    for shape in [&[4, 5][..], &[2, 3, 37], &[2100, 19], &[0, 3]] {
+        let last = shape.len() - 1;
+        op(RmsNorm { epsilon: 1e-3 }, &[Any(shape), Any(&shape[last..])], |x| {
+            let squares = x[0].reduce(&[last], |x| x.iter().map(|x| x * x).sum::<f64>() / x.len() as f64);
+            Plain::zip(&[x[0].clone(), x[1].clone(), squares], |x| x[0] / (x[2] + 1e-3).sqrt() * x[1])
+        });
+    }
+}
+
+#[test]
+fn rotary_embedding() {
+    for (shape, table) in [(&[2, 5, 3, 6][..], &[1, 5, 1, 6][..]), (&[2, 3, 700, 8], &[700, 8]), (&[4, 2], &[4, 2])] {
+        let last = shape.len() - 1;
+        let half = shape[last] / 2;
+        op(Rotary { transposed: false }, &[Any(shape), Any(table), Any(table)], |x| {
+            let turned = Plain::new(shape, |at| match at[last].checked_sub(half) {
+                Some(first) => x[0].at(&with(at, last, first)),
+                None => -x[0].at(&with(at, last, at[last] + half)),
+            });
+            Plain::zip(&[x, &[turned]].concat(), |x| x[0] * x[1] + x[3] * x[2])
+        });
+    }
+}
+
+#[test]
+fn a_product_with_its_cross_entropy() {
+    for (rows, transposed, has_bias) in [(7, true, true), (600, false, false), (2100, true, false), (0, false, true)] {
+        let (width, classes) = (5, 19);
+        let weights = if transposed { [classes, width] } else { [width, classes] };
+        let draws = [Integers(&[rows], -6, classes as i64), Any(&[rows, width]), Any(&weights), Any(&[classes])];
+        let build = |output: usize| {
+            move |b: &mut Builder, x: &[Value]| {
+                let is_ignored = b.with_number(x[0], Compare::Less, 0.0)?;
+                let ignored = b.scalar(DType::I64, IGNORED_LABEL as f64);
+                let mut inputs = vec![b.apply(Select, &[is_ignored, ignored, x[0]])?];
+                let wide = if b.dtype(x[1]) == DType::F64 { DType::F64 } else { DType::F32 };
+                for &factor in &x[1..] {
+                    inputs.push(b.cast(factor, wide)?);
+                }
+                let op = LinearCrossEntropy { transposed, has_bias, rounds: false, gradients: None };
+                Ok(b.apply_all(op, &inputs)?[output])
+            }
+        };
+        let logarithms = |x: &[Plain]| {
+            let products = x[1].matmul(&x[2].transpose_matrices(transposed));
+            Plain::zip(&[&[products], &x[3..]].concat(), |x| x.iter().sum()).log_softmax()
+        };
+        let of_label = |x: &[Plain], f: &dyn Fn(&[f64], usize) -> f64| {
+            let all = logarithms(x);
+            let row = |at: usize| &all.data[at * classes..][..classes];
+            Plain::new(&[rows], |at| if x[0].at(at) < 0.0 { 0.0 } else { f(row(at[0]), x[0].at(at) as usize) })
+        };
+        let draws = &draws[..3 + usize::from(has_bias)];
+        check("losses", draws, build(0), |x| of_label(x, &|row, label| -row[label]));
+        check("hits", draws, build(1), |x| of_label(x, &|row, label| row.iter().all(|&x| x <= row[label]).into()));
     }
 }
 
