@@ -1,22 +1,18 @@
 //! Attention.
 
 use polyreme_core::ensure;
+use polyreme_core::ops::PlainAttention;
 
 use super::Linear;
-use crate::{Array, Dim, Result, Tensor};
+use crate::{Dim, Result, Tensor};
 
 /// Scaled dot-product attention over `[any axes.., positions, features]`. If `causal`, no position sees a later one.
+///
+/// Its memory is linear in the positions, and their axis may be a name, such as `"length"`.
 #[track_caller]
 pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, causal: bool) -> Result<Tensor> {
-    let mut scores = (query / (query.size(-1)? as f64).sqrt())?.matmul(&key.transpose(-1, -2)?)?;
-    if causal {
-        let (rows, columns) = (scores.size(-2)?, scores.size(-1)?);
-        let hidden = |at: usize| if at % columns > at / columns { f64::NEG_INFINITY } else { 0.0 };
-        let mask =
-            Array::from_f64s(scores.dtype(), &[rows, columns], &(0..rows * columns).map(hidden).collect::<Vec<_>>())?;
-        scores = (&scores + scores.graph().constant(mask))?;
-    }
-    scores.softmax(-1)?.matmul(value)
+    let scale = 1.0 / (query.size(-1)? as f64).sqrt();
+    query.apply(PlainAttention { scale, causal }, &[key, value])
 }
 
 /// Multi-head self-attention: the linear layers `name.qkv`, which has no bias, and `name.mix`, around [`attention`].

@@ -8,7 +8,7 @@ use polyreme_core::ops::IGNORED_LABEL;
 use crate::graph::{Role, Settings, Weight};
 use crate::loss::{Terms, rows};
 use crate::summary::{Row, Summary};
-use crate::{Array, Batch, Data, DataLoader, Executor, Graph, Layout, Loss, Model, Result, Tensor, Weights};
+use crate::{Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Loss, Model, Result, Tensor, Weights};
 
 pub(super) struct Objective {
     pub graph: Graph,
@@ -26,11 +26,13 @@ impl Objective {
         let labels = (!matches!(loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
         let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
         let section = graph.section("loss");
+        // A sum over a batch has too few bits in `bf16`.
+        let wide = if output.dtype() == DType::Bf16 { output.cast(DType::F32)? } else { output.clone() };
         let samples = rows(&batch.get(&data.fields()[0].name)?)?;
         let terms = match labels {
-            None => Terms { mean: output.mean_all()?, count: samples.clone(), correct: None },
+            None => Terms { mean: wide.mean_all()?, count: samples.clone(), correct: None },
             Some(labels) => {
-                let terms = loss.terms(&output, &labels)?;
+                let terms = loss.terms(&wide, &labels)?;
                 check_labels(loss, data, &output)?;
                 terms
             }

@@ -8,7 +8,7 @@ use polyreme_core::{Array, DType, Element, Result, ensure, error};
 
 use super::import::{Importer, Names};
 use super::proto::Node;
-use super::sizes::Known;
+use super::sizes::{Known, is_list};
 
 /// The most entries of a list of sizes or axes.
 const MAX_LIST: usize = 1 << 16;
@@ -123,6 +123,16 @@ impl<'a> Call<'a> {
         let count: usize = self.sizes(value).iter().product();
         ensure!(count <= MAX_LIST, Data, "it is given more than {MAX_LIST} sizes or axes");
         Ok(known)
+    }
+
+    /// What has been picked from a list of sizes, as a constant if it has no free axis in it. Passes then see the number.
+    pub fn settled(&self, picked: Value) -> Result<Value> {
+        let mut b = self.b();
+        let is_from_list = is_list(&b, self.x()?) && is_list(&b, picked);
+        match is_from_list.then(|| self.importer.follow(&b, picked, false)).transpose()? {
+            Some(Some(Known::Array(array))) => Ok(b.constant(array)),
+            _ => Ok(picked),
+        }
     }
 
     /// The number in a value that is one constant.

@@ -47,7 +47,7 @@ impl Known {
 }
 
 /// Whether a value can hold a list of sizes, or truths about one.
-fn is_list(b: &Builder, value: Value) -> bool {
+pub(super) fn is_list(b: &Builder, value: Value) -> bool {
     let ty = b.ty(value);
     matches!(ty.dtype, DType::I64 | DType::I32 | DType::Bool) && ty.shape.is_fixed() && ty.elements() <= MAX_ELEMENTS
 }

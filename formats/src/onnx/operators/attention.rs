@@ -1,10 +1,9 @@
 //! Attention as one node, without a cache of earlier keys, and its rotary positions.
 
-use polyreme_core::ir::{Dim, Value};
-use polyreme_core::ops::{Concat, MatMul, Reduction, Slice, Softmax, Unary};
+use polyreme_core::ir::{Dim, Shape, Value};
+use polyreme_core::ops::{Attention, AttentionInputs, Concat, Hiding, MatMul, Rotary, Slice, Unary};
 use polyreme_core::{DType, Result, ensure};
 
-use super::index::above_diagonal;
 use super::{Call, Operator, one};
 use crate::onnx::call::{ONE, counts};
 
@@ -38,32 +37,45 @@ fn like_input(c: &Call, y: Value) -> Result<Value> {
 
 fn attention(c: &Call) -> Result<Value> {
     let query = by_head(c, 0, "q_num_heads")?;
-    let [_, heads, rows, width] = c.exactly(query)?;
-    let [heads, width] = [heads, width].map(|dim| c.pin(dim));
-    let shared = |index| {
-        let x = by_head(c, index, "kv_num_heads")?;
-        let own = c.pin(c.shape(x)[1]);
-        ensure!(heads.checked_rem(own) == Some(0), Data, "{heads} heads of queries do not share {own} of keys");
-        if own == heads { Ok(x) } else { c.gather(x, 1, c.table(heads, |head| (head / (heads / own)) as i64)?) }
-    };
-    let query = c.mul(query, c.float("scale", 1.0 / (width as f32).sqrt()))?;
-    let mut scores = c.op(MatMul { transpose_left: false, transpose_right: true }, &[query, shared(1)?])?;
+    let key = by_head(c, 1, "kv_num_heads")?;
+    let value = c.cast(by_head(c, 2, "kv_num_heads")?, c.dtype(query))?;
+    let [batch, heads, queries, width] = c.exactly(query)?;
+    let [_, key_heads, keys, _] = c.exactly(key)?;
+    ensure!(heads.over(key_heads).is_some(), Data, "{heads} heads of queries do not share {key_heads} of keys");
+    let scale = c.float("scale", 1.0 / (c.pin(width) as f32).sqrt());
+    let is_causal = c.flag("is_causal", false);
+
+    let mut op = Attention { hiding: Some(Hiding::FULLY), is_causal, ..Attention::new(scale) };
+    let mut inputs = AttentionInputs::new([query, key, value]);
+    if is_causal {
+        inputs.conditions.push(c.b().causality(queries, keys)?);
+    }
+    if let Some(mask) = c.optional(3) {
+        let dtype = c.dtype(query);
+        let zero = c.b().scalar(dtype, 0.0);
+        let bias = if c.dtype(mask) == DType::Bool { c.select(mask, zero, f64::NEG_INFINITY)? } else { mask };
+        let scores = [batch, heads, queries, keys];
+        let fits = Shape::broadcast(&c.shape(bias), &scores).is_ok_and(|both| *both == scores);
+        ensure!(
+            fits,
+            Data,
+            "its mask, of shape {:?}, does not fit scores of {:?}",
+            c.shape(bias),
+            Shape::from(&scores[..])
+        );
+        inputs.bias = Some(c.cast(bias, c.dtype(query))?);
+    }
     if let cap @ 1e-30.. = c.float("softcap", 0.0) {
-        scores = c.mul(c.op(Unary::Tanh, &[c.div(scores, cap)?])?, cap)?;
+        // The op has no cap, so the capped scores are all of its bias.
+        let (own, all) = (c.pin(key_heads), c.pin(heads));
+        let repeated = c.gather(key, 1, c.table(all, |head| (head / (all / own)) as i64)?)?;
+        let products = c.op(MatMul { transpose_left: false, transpose_right: true }, &[query, repeated])?;
+        let capped = c.mul(c.op(Unary::Tanh, &[c.mul(products, scale / cap)?])?, cap)?;
+        inputs.bias = Some(inputs.bias.map_or(Ok(capped), |mask| c.add(capped, mask))?);
+        op.scale = 0.0;
     }
-    if c.flag("is_causal", false) {
-        scores = c.select(c.less(0.0, above_diagonal(c, rows, c.shape(scores)[3])?)?, f64::NEG_INFINITY, scores)?;
-    }
-    let Some(mask) = c.optional(3) else {
-        return like_input(c, c.op(MatMul::default(), &[c.op(Softmax { log: false }, &[scores])?, shared(2)?])?);
-    };
-    scores =
-        if c.dtype(mask) == DType::Bool { c.select(mask, scores, f64::NEG_INFINITY)? } else { c.add(scores, mask)? };
-    // A position that may see nothing gives zeros, and no NaN.
-    let top = c.b().reduce(Reduction::Max, scores, &[3], true)?;
-    let blind = c.equal(top, f64::NEG_INFINITY)?;
-    let weights = c.op(Softmax { log: false }, &[c.select(blind, 0.0, scores)?])?;
-    like_input(c, c.select(blind, 0.0, c.op(MatMul::default(), &[weights, shared(2)?])?)?)
+    let attended = c.b().attention(op, &[batch, heads], &inputs)?;
+    like_input(c, attended)
 }
 
 fn rotate(c: &Call) -> Result<Value> {
@@ -77,6 +89,10 @@ fn rotate(c: &Call) -> Result<Value> {
         c.reshape(table, &[rows, ONE, positions, half])
     };
     let (cos, sin, interleaved) = (angle(1)?, angle(2)?, c.flag("interleaved", false));
+    if !interleaved && 2 * half == width {
+        let [cos, sin] = [cos, sin].map(|table| c.op(Concat { axis: 3 }, &[table, table]));
+        return like_input(c, c.op(Rotary { transposed: false }, &[x, cos?, sin?])?);
+    }
     let part = |second: usize| {
         c.op(
             if interleaved {

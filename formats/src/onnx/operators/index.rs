@@ -8,7 +8,7 @@ use super::{Call, Operator, one};
 use crate::onnx::call::{ONE, counts, position, size};
 
 pub(super) const ALL: &[Operator] = &[
-    one("Gather", "axis", |c| c.gather(c.x()?, c.axis(0)?, c.input(1)?)).weights(&[0]),
+    one("Gather", "axis", |c| c.settled(c.gather(c.x()?, c.axis(0)?, c.input(1)?)?)).weights(&[0]),
     one("GatherElements", "axis", |c| gather_elements(c, c.x()?, c.axis(0)?, c.input(1)?)),
     one("GatherND", "batch_dims", gather_nd),
     one("ScatterND", "reduction=none|add", scatter_nd),
@@ -80,7 +80,7 @@ fn scatter_nd(c: &Call) -> Result<Value> {
 }
 
 /// For each element of a matrix, how far it lies above the diagonal.
-pub(super) fn above_diagonal(c: &Call, rows: Dim, columns: Dim) -> Result<Value> {
+fn above_diagonal(c: &Call, rows: Dim, columns: Dim) -> Result<Value> {
     c.sub(c.iota(columns)?, c.along(c.iota(rows)?, 0, 2)?)
 }
 

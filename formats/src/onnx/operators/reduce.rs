@@ -110,10 +110,11 @@ fn cumsum(c: &Call) -> Result<Value> {
 
 fn softmax(c: &Call, log: bool) -> Result<Value> {
     let x = c.x()?;
-    if c.opset < 13 {
+    let axis = c.int("axis", if c.opset < 13 { 1 } else { -1 });
+    if c.opset < 13 && position(axis, c.rank(x)).ok().is_none_or(|axis| axis + 1 < c.rank(x)) {
         // It then took all axes from this one on together.
-        return c.reshape(c.op(Softmax { log }, &[flatten(c, x, c.int("axis", 1))?])?, &c.shape(x));
+        return c.reshape(c.op(Softmax { log }, &[flatten(c, x, axis)?])?, &c.shape(x));
     }
-    let axis = c.axis(-1)?;
+    let axis = position(axis, c.rank(x))?;
     c.b().on_last_axis(x, axis, |b, x| b.apply(Softmax { log }, &[x]))
 }

@@ -196,7 +196,7 @@ fn slice(c: &Call) -> Result<Value> {
         let slice = slice_of(c, axis, size(sizes[axis]), [starts[index], ends[index]], steps[index])?;
         x = if slice.step == 1 { c.narrow(x, axis, slice.start, slice.len)? } else { c.op(slice, &[x])? };
     }
-    Ok(x)
+    c.settled(x)
 }
 
 /// The positions between two bounds, which may be counted from the end or lie outside an axis of `whole`.
