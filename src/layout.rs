@@ -9,7 +9,7 @@ use polyreme_core::executor::Engine;
 use polyreme_core::passes::Passes;
 use polyreme_core::{ensure, error};
 use polyreme_devices::cuda::{self, Cuda, Gpu};
-use polyreme_distributed::{Arrangement, Balance, Job, Member, Team};
+use polyreme_distributed::{Arrangement, Balance, Job, Member, Preview, Sketch, Team};
 use polyreme_profiler::Unreadable;
 
 use crate::host::{cpu, skipped_passes};
@@ -172,23 +172,33 @@ impl Layout {
         Ok(Self { arrangement: Arrangement { balance, ..self.arrangement }, ..self })
     }
 
-    /// What each place would hold and send in a step of a program, as a table. With too few places for one replica, it
-    /// is for as many ranks as that takes.
-    pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, rows: usize) -> Result<String> {
-        let (own, stages) = (&self.places.0, self.arrangement.stages.unwrap_or(1));
-        let gpus = own
-            .iter()
-            .map(|place| !matches!(place, Place::Cpu(_)))
-            .cycle()
-            .take((own.len() * self.job()?.ranks()).max(stages.min(4096)));
-        let places =
-            polyreme_distributed::preview(program, rows, &gpus.collect::<Vec<_>>(), &self.arrangement, cpu()?)?;
-        Ok(crate::summary::partition(places))
+    /// What each place would do in a step of a program. With too few places for one replica, it is for as many ranks as
+    /// that takes.
+    pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, rows: usize) -> Result<Preview> {
+        let stages = self.arrangement.stages.unwrap_or(1);
+        let sketch = Sketch {
+            gpus: self.places.0.iter().map(|place| !matches!(place, Place::Cpu(_))).collect(),
+            places: (self.places.len() * self.job()?.ranks()).max(stages.min(4096)),
+            arrangement: &self.arrangement,
+            cpu: cpu()?,
+            passes: self.passes()?,
+        };
+        sketch.preview(program, rows)
     }
 
-    /// Has a stage keep only its inputs, and run its forward pass again before its backward pass.
+    fn passes(&self) -> Result<Passes> {
+        Ok(Passes { bf16: self.precision == Precision::Bf16, skipped: skipped_passes()? })
+    }
+
+    /// Has each place keep few activations, and compute the rest again in the backward pass. It changes no bit.
     pub fn recompute(self, recompute: bool) -> Self {
         Self { arrangement: Arrangement { recompute, ..self.arrangement }, ..self }
+    }
+
+    /// Sets the most bytes that one place may take. The default is its share of what the machine, its cgroup or the
+    /// GPU has. A place recomputes as little as fits, and a program that cannot fit is refused before it runs.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { arrangement: Arrangement { memory: Some(bytes), ..self.arrangement }, ..self }
     }
 
     /// Has batch norm standardise by each replica's or shard's own rows, which spares two exchanges for each layer.
@@ -237,7 +247,7 @@ impl Layout {
                 gpu: ordinal
                     .map(|ordinal| Cuda::new(Gpu::get(ordinal)?, self.precision == Precision::Tf32))
                     .transpose()?,
-                passes: Passes { bf16: self.precision == Precision::Bf16, skipped: skipped_passes()? },
+                passes: self.passes()?,
                 engine: if self.sequential { Engine::Sequential } else { Engine::parallel(threads.unwrap_or(1)) },
             })
         };

@@ -1,9 +1,8 @@
-//! Descriptions of a model and of its partition, for people to read.
+//! A description of a model, for people to read.
 
 use std::fmt;
 
 use polyreme_core::ir::Type;
-use polyreme_distributed::Preview;
 
 /// A model's inputs and outputs, what becomes of each of its tensors in training, and what cannot be run. It prints.
 #[derive(Clone, Debug, Default)]
@@ -57,23 +56,4 @@ impl fmt::Display for Summary {
             self.rows.iter().filter(|row| row.verdict == "learns").map(|row| row.ty.elements()).collect();
         write!(f, "{} tensors learn, with {} numbers", learning.len(), learning.iter().sum::<usize>())
     }
-}
-
-/// A line for each place, of what it holds and sends in a step.
-pub(crate) fn partition(places: Vec<Preview>) -> String {
-    let (total, mut table) = (
-        places.iter().map(|place| place.cost).sum::<f64>(),
-        "replica  stage   rows   work  variables  activations  sent a step  layers".to_owned(),
-    );
-    for Preview { position: [replica, stage], rows, layers, cost, bytes } in places {
-        let [variables, activations, sent] = bytes.map(|bytes| format!("{:.2} MB", bytes as f64 / 1e6));
-        let (work, layers) = (
-            100.0 * cost / total,
-            layers.map_or(String::new(), |layers| layers.join(" to ").replace(char::is_control, " ")),
-        );
-        table +=
-            format!("\n{replica:7}{stage:7}{rows:7}{work:6.0}%{variables:>11}{activations:>13}{sent:>13}  {layers}")
-                .trim_end();
-    }
-    table
 }

@@ -112,6 +112,12 @@ impl Array {
         Type::fixed(self.dtype, &self.shape)
     }
 
+    /// Whether it has this type.
+    pub(crate) fn is_of(&self, ty: &Type) -> bool {
+        let sizes = self.shape.iter().map(|&size| Some(size));
+        self.dtype == ty.dtype && sizes.eq(ty.shape.iter().map(|dim| dim.fixed()))
+    }
+
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         let len = self.bytes().len();
         if Arc::get_mut(&mut self.memory).is_none() {

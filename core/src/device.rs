@@ -22,6 +22,11 @@ pub trait Device: Send + Sync {
         true
     }
 
+    /// What [`Self::prepare`]'s kernel would take. An accelerator knows that without its driver.
+    fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
+        Ok(Demand { scratch: self.prepare(op, inputs, outputs)?.scratch(), launches: 1 })
+    }
+
     /// Rewrites a compiled program for its kernels, without changing a bit. The sequential engine goes without.
     fn tune(&self, program: Program, _passes: Passes) -> Result<Program> {
         Ok(program)
@@ -31,6 +36,15 @@ pub trait Device: Send + Sync {
     fn accelerator(&self) -> Option<&dyn Accelerator> {
         None
     }
+}
+
+/// What one run of a kernel takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    /// Bytes of scratch memory.
+    pub scratch: usize,
+    /// Calls of the device or of its libraries.
+    pub launches: usize,
 }
 
 /// An op made ready for fixed types. It allocates nothing, and its result does not depend on the number of workers.

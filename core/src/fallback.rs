@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::{Arc, Mutex};
 
 use crate::accelerator::Accelerator;
-use crate::device::{Device, Kernel, Launch, Operand};
+use crate::device::{Demand, Device, Kernel, Launch, Operand};
 use crate::ir::{Program, Type};
 use crate::ops::Op;
 use crate::passes::Passes;
@@ -50,6 +50,10 @@ impl Device for WithFallback {
     /// It has a way to run anything, but smaller ops on the accelerator are a better one.
     fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
         self.device.supports(op, inputs, outputs)
+    }
+
+    fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
+        self.device.demand(op, inputs, outputs)
     }
 
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {

@@ -6,6 +6,7 @@
 mod balance;
 mod collective;
 mod job;
+mod memory;
 mod mesh;
 mod preview;
 mod rewrite;
@@ -16,6 +17,6 @@ mod tree;
 pub use balance::Balance;
 pub use job::{Cores, Holdings, Job, LAUNCHER_VARIABLES, Rescue, differences};
 pub use mesh::Arrangement;
-pub use preview::{Preview, preview};
+pub use preview::{PlacePreview, Preview, Sketch};
 pub use team::{Member, Team};
 pub use transport::nccl::version as nccl_version;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use polyreme_core::compiler::Budget;
 use polyreme_core::reader::Share;
 use polyreme_core::{Result, ensure};
 
@@ -25,8 +26,10 @@ pub struct Arrangement {
     pub local_norm: bool,
     /// Among so many places each replica's program is cut up.
     pub stages: Option<usize>,
-    /// Whether a stage runs its forward pass again, in place of keeping its activations.
+    /// Whether a place keeps few activations, and computes the rest again.
     pub recompute: bool,
+    /// The most bytes for one place, if the user has said so.
+    pub memory: Option<usize>,
     /// The costs by which stages and shares are balanced.
     pub balance: Arc<Balance>,
 }
@@ -42,8 +45,7 @@ pub(crate) struct Address {
     pub name: String,
     /// What tells its GPU from all others, if it has one.
     pub gpu: Option<String>,
-    /// The bytes that it can hold.
-    pub memory: usize,
+    pub budget: Budget,
 }
 
 /// One place's part.
@@ -68,7 +70,7 @@ pub(crate) struct Seat {
 
 impl Seat {
     pub fn new(places: &[Address], own: usize, arrangement: &Arrangement) -> Result<Self> {
-        let (&Arrangement { shards, micro_batches, local_norm, stages, recompute, ref balance }, count) =
+        let (&Arrangement { shards, micro_batches, local_norm, stages, recompute, ref balance, .. }, count) =
             (arrangement, places.len());
         let (stages, fitting) = (stages.unwrap_or(1), || {
             (1..=count)
@@ -113,7 +115,7 @@ impl Seat {
             None => (0..=all).collect(),
         };
         let least = |(speed, memory): (f64, usize), place: &Address| {
-            (speed.min(balance.speed_of_kind(place.gpu.is_some())), memory.min(place.memory))
+            (speed.min(balance.speed_of_kind(place.gpu.is_some())), memory.min(place.budget.bytes))
         };
         let capacities = (0..stages)
             .map(|stage| places[stage..].iter().step_by(stages).fold((f64::INFINITY, usize::MAX), least))

@@ -1,102 +1,154 @@
-//! What each place of a layout would hold and send, found without starting any.
+//! What each place of a layout would hold, launch and send, found without starting any.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
-use polyreme_core::Result;
-use polyreme_core::compiler::{Compiler, Request};
+use polyreme_core::compiler::{Compiler, Fitted, Footprint, LargeOps, Request};
 use polyreme_core::device::Device;
-use polyreme_core::ir::{Operation, Program, Type, Value};
+use polyreme_core::ir::{Node, Operation, Program, Type};
+use polyreme_core::passes::Passes;
+use polyreme_core::{Error, Result};
+use polyreme_devices::cuda::AnyGpu;
 
-use crate::collective::Collective;
+use crate::memory::{self, Pool};
 use crate::mesh::{Address, Arrangement, Seat};
 use crate::transport::sent_bytes;
 
-/// One place's part of a step.
+/// A job that is not started. Each rank is taken to have a host like this one to itself.
+pub struct Sketch<'a> {
+    /// For each place of a rank, whether it is a GPU.
+    pub gpus: Vec<bool>,
+    /// The places of all ranks.
+    pub places: usize,
+    /// How they share the work.
+    pub arrangement: &'a Arrangement,
+    /// The host's processor.
+    pub cpu: Arc<dyn Device>,
+    /// The optional passes.
+    pub passes: Passes,
+}
+
+/// A step on all places.
+#[derive(Default)]
 pub struct Preview {
-    /// Its replica, and its stage in that.
-    pub position: [usize; 2],
+    /// The large ops of the model.
+    pub large_ops: LargeOps,
+    /// In the order of the job's places.
+    pub places: Vec<PlacePreview>,
+}
+
+/// One place's part of a step.
+pub struct PlacePreview {
+    /// Its replica.
+    pub replica: usize,
+    /// Its stage in that.
+    pub stage: usize,
     /// Its rows of the batch.
     pub rows: usize,
     /// The first and the last layer of its forward pass.
     pub layers: Option<[String; 2]>,
     /// Its estimated time, in some unit.
     pub cost: f64,
-    /// The bytes of its variables, those of its other tensors at their peak, and those that it sends.
-    pub bytes: [usize; 3],
+    /// Its memory, launches and traffic.
+    pub footprint: Footprint,
+    /// The bytes that it sends.
+    pub sent: usize,
+    /// Why it would be refused.
+    pub refusal: Option<Error>,
 }
 
-/// For a program that reads batches of `rows`, on places of which `gpus` says whether each is one.
-pub fn preview(
-    program: &Program,
-    rows: usize,
-    gpus: &[bool],
-    arrangement: &Arrangement,
-    cpu: std::sync::Arc<dyn Device>,
-) -> Result<Vec<Preview>> {
-    let address = |(rank, &is_gpu): (usize, &bool)| Address {
-        rank,
-        host: 0,
-        local: 0,
-        name: String::new(),
-        gpu: is_gpu.then(String::new),
-        memory: usize::MAX,
-    };
-    let places: Vec<Address> = gpus.iter().enumerate().map(address).collect();
-    let of_place = |place: usize| {
-        let seat = Seat::new(&places, place, arrangement)?;
-        let own = seat.share(seat.shards()).rows(rows).len();
-        let inputs: Vec<Option<Type>> =
-            program.inputs().iter().map(|input| Some(Type::new(input.ty.dtype, input.ty.shape.with(0, own)))).collect();
-        let position = [seat.replicas.own, seat.chain.own];
-        let mut compiler = Compiler::new(cpu.clone());
-        compiler.partitioner = Some(Box::new(seat));
-        let request = Request { program, fetch: &[], inputs: &inputs, rows: Some(rows), branches: &[] };
-        let piece = compiler.compile(request)?.program;
-        let computing = piece.main().nodes.iter().filter(|node| matches!(node.operation, Operation::Compute(_)));
-        let differentiated: Vec<_> =
-            computing.clone().filter(|node| node.is_backward()).filter_map(|node| node.origin.name.clone()).collect();
-        Ok(Preview {
-            position,
-            rows: own,
-            layers: differentiated
-                .last()
-                .zip(differentiated.first())
-                .map(|(first, last)| [first.to_string(), last.to_string()]),
-            cost: computing.map(|node| arrangement.balance.cost(&piece, node)).sum::<f64>()
-                / arrangement.balance.speed_of_kind(gpus[place]),
-            bytes: bytes(&piece),
-        })
-    };
-    (0..gpus.len()).map(of_place).collect()
-}
-
-fn bytes(program: &Program) -> [usize; 3] {
-    let (nodes, mut roots, mut spans) =
-        (&program.main().nodes, HashMap::<Value, Value>::new(), HashMap::<Value, [usize; 2]>::new());
-    let (mut variables, mut sent) = (0, 0);
-    for (at, node) in nodes.iter().enumerate() {
-        node.inputs
-            .iter()
-            .for_each(|input| _ = spans.entry(*roots.get(input).unwrap_or(input)).and_modify(|span| span[1] = at));
-        match &node.operation {
-            Operation::Load(id) => variables += program.variable(*id).ty.bytes(),
-            // What is stored is mostly made in its variable.
-            Operation::Store(_) => _ = spans.remove(roots.get(&node.inputs[0]).unwrap_or(&node.inputs[0])),
-            Operation::Compute(op) if op.is_view() => {
-                _ = roots.insert(node.outputs[0], *roots.get(&node.inputs[0]).unwrap_or(&node.inputs[0]))
+impl Sketch<'_> {
+    /// For a program that reads batches of `rows`.
+    pub fn preview(&self, program: &Program, rows: usize) -> Result<Preview> {
+        let addresses = self.addresses();
+        let mut preview = Preview::default();
+        while preview.places.len() < addresses.len() {
+            let seat = Seat::new(&addresses, preview.places.len(), self.arrangement)?;
+            let replica = seat.replicas.own;
+            let chain = seat.chain.places.clone();
+            let own_rows = seat.share(seat.shards()).rows(rows).len();
+            let inputs =
+                program.inputs().iter().map(|input| Type::new(input.ty.dtype, input.ty.shape.with(0, own_rows)));
+            let inputs = Vec::from_iter(inputs.map(Some));
+            let mut compiler = Compiler::new(self.cpu.clone());
+            compiler.passes = self.passes;
+            if seat.shard_count() > 1 || seat.stage_count() > 1 {
+                compiler.partitioner = Some(Box::new(seat));
             }
-            _ => spans.extend(node.outputs.iter().map(|&output| (output, [at; 2]))),
+            let fetch = &program.main().results;
+            let whole = compiler.compile_replica(Request {
+                program,
+                fetch,
+                inputs: &inputs,
+                rows: Some(rows),
+                branches: &[],
+            })?;
+            for (stage, address) in chain.iter().map(|&place| &addresses[place]).enumerate() {
+                let is_gpu = address.gpu.is_some();
+                compiler.device = if is_gpu { Arc::new(AnyGpu) } else { self.cpu.clone() };
+                compiler.budget = address.budget.clone();
+                let piece = match &compiler.partitioner {
+                    Some(partitioner) if chain.len() > 1 => partitioner.cut(&whole.program, stage)?,
+                    _ => whole.program.clone(),
+                };
+                let layers = layers(&piece);
+                let cost = self.cost(&piece, is_gpu);
+                let Fitted { program: piece, refusal } = compiler.finish(piece)?;
+                let footprint = compiler.footprint(&piece)?;
+                let sent = sent(&piece);
+                preview.places.push(PlacePreview {
+                    replica,
+                    stage,
+                    rows: own_rows,
+                    layers,
+                    cost,
+                    footprint,
+                    sent,
+                    refusal,
+                });
+            }
+            preview.large_ops = whole.large_ops;
         }
-        if let Operation::Collective(op) = &node.operation {
-            let collective: &Collective = op.downcast().expect("distribution has made it");
-            sent += sent_bytes(collective, &program.types_of(&node.inputs), &program.types_of(&node.outputs));
-        }
+        Ok(preview)
     }
-    let mut changes = vec![0isize; nodes.len() + 1];
-    for (value, [first, last]) in spans {
-        changes[first] += program.ty(value).bytes() as isize;
-        changes[last + 1] -= program.ty(value).bytes() as isize;
+
+    fn addresses(&self) -> Vec<Address> {
+        let cpu_places = self.gpus.iter().filter(|&&is_gpu| !is_gpu).count();
+        let pools = Pool::of_process();
+        let on_host = vec![pools.as_slice(); cpu_places];
+        let address = |(rank, &is_gpu): (usize, &bool)| Address {
+            rank,
+            host: 0,
+            local: 0,
+            name: String::new(),
+            gpu: is_gpu.then(String::new),
+            budget: match is_gpu {
+                true => memory::budget(&[], &[], 0, self.arrangement),
+                false => memory::budget(&pools, &on_host, memory::overhead(cpu_places), self.arrangement),
+            },
+        };
+        self.gpus.iter().cycle().take(self.places).enumerate().map(address).collect()
     }
-    let peak = changes.into_iter().scan(0, |live, change| Some(std::mem::replace(live, *live + change) + change)).max();
-    [variables, peak.unwrap_or(0) as usize, sent]
+
+    fn cost(&self, piece: &Program, is_gpu: bool) -> f64 {
+        let balance = &self.arrangement.balance;
+        computing(piece).map(|node| balance.cost(piece, node)).sum::<f64>() / balance.speed_of_kind(is_gpu)
+    }
+}
+
+fn computing(piece: &Program) -> impl DoubleEndedIterator<Item = &Node> {
+    piece.main().nodes.iter().filter(|node| matches!(node.operation, Operation::Compute(_)))
+}
+
+fn layers(piece: &Program) -> Option<[String; 2]> {
+    let names = || computing(piece).filter(|node| node.is_backward()).filter_map(|node| node.origin.name.as_deref());
+    Some([names().next_back()?.to_owned(), names().next()?.to_owned()])
+}
+
+fn sent(piece: &Program) -> usize {
+    let bytes = |node: &Node| {
+        let Operation::Collective(op) = &node.operation else { return 0 };
+        let collective = op.downcast().expect("distribution has made it");
+        sent_bytes(collective, &piece.types_of(&node.inputs), &piece.types_of(&node.outputs))
+    };
+    piece.main().nodes.iter().map(bytes).sum()
 }

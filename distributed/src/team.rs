@@ -15,9 +15,11 @@ use polyreme_core::reader::Share;
 use polyreme_core::{Array, Error, ErrorKind, Result, Scope, ensure};
 use polyreme_devices::cuda::Cuda;
 use polyreme_profiler::{Recorder, Track};
+use serde::{Deserialize, Serialize};
 
 use crate::Job;
 use crate::job::Activity;
+use crate::memory::{self, Pool};
 use crate::mesh::{Address, Arrangement, Seat};
 use crate::transport::nccl::{Clique, Nccl};
 use crate::transport::{Endpoint, Staged};
@@ -39,10 +41,23 @@ pub struct Member {
     pub engine: Engine,
 }
 
+/// What the other ranks learn of a place.
+#[derive(Clone, Serialize, Deserialize)]
+struct Introduction {
+    name: String,
+    gpu: Option<String>,
+    pools: Vec<Pool>,
+}
+
 impl Member {
-    /// The host's places share its memory, so no cut among them saves any.
-    fn memory(&self) -> usize {
-        self.gpu.as_ref().and_then(|gpu| gpu.gpu().memory().ok()).map_or(usize::MAX, |[free, _]| free)
+    fn introduction(&self) -> Result<Introduction> {
+        let name = self.name.clone();
+        let Some(gpu) = self.gpu.as_ref().map(Cuda::gpu) else {
+            return Ok(Introduction { name, gpu: None, pools: Pool::of_process() });
+        };
+        let identity = format!("{:x}", gpu.identity);
+        let [free, _] = gpu.memory()?;
+        Ok(Introduction { name, pools: vec![Pool::of_gpu(&identity, free)], gpu: Some(identity) })
     }
 }
 
@@ -122,6 +137,7 @@ impl Team {
             shares.push(seat.share(seat.shards()));
             let mut compiler = Compiler::new(cpu.clone());
             compiler.passes = passes;
+            compiler.budget = network.places[place].budget.clone();
             if let Some(gpu) = gpu {
                 compiler.device = Arc::new(WithFallback { device: Arc::new(gpu), host: cpu, detours: detours.clone() });
             }
@@ -152,11 +168,8 @@ impl Team {
     }
 
     /// The places of all ranks.
-    fn meet(
-        job: &Job,
-        members: &[Member],
-        &Arrangement { shards, micro_batches, local_norm, stages, recompute, ref balance }: &Arrangement,
-    ) -> Result<Vec<Address>> {
+    fn meet(job: &Job, members: &[Member], arrangement: &Arrangement) -> Result<Vec<Address>> {
+        let &Arrangement { shards, micro_batches, local_norm, stages, recompute, ref balance, .. } = arrangement;
         let count = |count: Option<usize>| count.map_or("none".to_owned(), |count| count.to_string());
         let facts = [
             ("version", env!("CARGO_PKG_VERSION").to_owned()),
@@ -164,39 +177,31 @@ impl Team {
             ("stages", count(stages)),
             ("balance", format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(format!("{balance:?}")))),
             ("recompute", recompute.to_string()),
+            ("memory", count(arrangement.memory)),
             ("micro-batches", count(micro_batches)),
             ("local batch norm", local_norm.to_string()),
             ("bf16", members[0].passes.bf16.to_string()),
         ];
         job.agree(&facts.map(|(name, value)| (name.to_owned(), value)))?;
+        let own: Vec<Introduction> = members.iter().map(Member::introduction).collect::<Result<_>>()?;
+        let ranks = job.all_gather("the ranks' places", &own)?;
         let mut addresses = Vec::new();
-        for (rank, names) in job
-            .all_gather(
-                "the ranks' places",
-                &members
-                    .iter()
-                    .map(|member| {
-                        (
-                            member.name.clone(),
-                            member.gpu.as_ref().map(|gpu| format!("{:x}", gpu.gpu().identity)),
-                            member.memory(),
-                        )
-                    })
-                    .collect::<Vec<_>>(),
-            )?
-            .into_iter()
-            .enumerate()
-        {
-            let host = (0..=rank).position(|other| job.host(other) == job.host(rank)).expect("its own");
-            let name = |name: String| if job.ranks() > 1 { format!("{name} of rank {rank}") } else { name };
-            addresses.extend(names.into_iter().enumerate().map(|(local, (own, gpu, memory))| Address {
-                rank,
-                host,
-                local,
-                name: name(own),
-                gpu,
-                memory,
-            }));
+        for (rank, places) in ranks.iter().enumerate() {
+            let neighbours = Vec::from_iter((0..ranks.len()).filter(|&other| job.host(other) == job.host(rank)));
+            let on_host = neighbours.iter().flat_map(|&other| &ranks[other]);
+            let on_host = Vec::from_iter(on_host.map(|place| place.pools.as_slice()));
+            let cpu_places = places.iter().filter(|place| place.gpu.is_none()).count();
+            for (local, Introduction { name, gpu, pools }) in places.iter().enumerate() {
+                let overhead = if gpu.is_some() { 0 } else { memory::overhead(cpu_places) };
+                addresses.push(Address {
+                    rank,
+                    host: neighbours[0],
+                    local,
+                    name: if job.ranks() > 1 { format!("{name} of rank {rank}") } else { name.clone() },
+                    gpu: gpu.clone(),
+                    budget: memory::budget(pools, &on_host, overhead, arrangement),
+                });
+            }
         }
         let mut users = std::collections::HashMap::new();
         for Address { name, gpu, .. } in addresses.iter().filter(|place| place.gpu.is_some()) {

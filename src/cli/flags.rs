@@ -57,7 +57,7 @@ pub struct DataFlags {
     label: String,
     /// The bytes in each window of a text file [default: what the model takes, or else 64]
     #[arg(long, value_name = "BYTES")]
-    context: Option<usize>,
+    pub context: Option<usize>,
     /// The samples in each batch
     #[arg(long, value_name = "N", default_value_t = 64)]
     batch_size: usize,
@@ -176,9 +176,12 @@ pub struct LayoutFlags {
     /// Cut the model into N pipeline stages over the places of all ranks; the remaining factor is data parallel
     #[arg(long, value_name = "N")]
     stages: Option<usize>,
-    /// Let a stage run its forward pass again, in place of keeping its activations
-    #[arg(long, requires = "stages")]
+    /// Keep few activations, and compute the rest again
+    #[arg(long)]
     recompute: bool,
+    /// The most memory for one place, such as 1500MB or 12GB [default: its share of the machine, cgroup or GPU]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
     /// Balance stages and shares by the kernel times in an earlier run's trace
     #[arg(long, value_name = "TRACE.json")]
     balance: Option<PathBuf>,
@@ -199,9 +202,20 @@ pub struct LayoutFlags {
     executor: String,
 }
 
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    const UNITS: [(&str, f64); 6] =
+        [("mb", 1e6), ("gb", 1e9), ("tb", 1e12), ("mib", 1048576.0), ("gib", 1073741824.0), ("tib", 1099511627776.0)];
+    let text = text.trim().to_lowercase();
+    let bytes = UNITS.iter().find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
+    let bytes = bytes.filter(|bytes| bytes.is_finite() && *bytes >= 1.0);
+    bytes.map(|bytes| bytes as usize).ok_or("give a number above 0 and its unit, such as 1500MB, 12GB or 1.5GiB")
+}
+
 impl LayoutFlags {
-    pub fn is_divided(&self) -> bool {
-        self.stages.or(self.shards).or(self.micro_batches).is_some() || self.places != Places::default()
+    /// Whether a flag says how the work or the memory is to be shared out.
+    pub fn is_given(&self) -> bool {
+        let number = self.stages.or(self.shards).or(self.micro_batches).or(self.memory);
+        number.is_some() || self.recompute || self.places != Places::default()
     }
 
     /// Also sets the job's timeout.
@@ -219,6 +233,7 @@ impl LayoutFlags {
             .local_batch_norm(self.local_batch_norm);
         let layout =
             self.shards.into_iter().fold(self.threads.into_iter().fold(layout, Layout::threads), Layout::shards);
+        let layout = self.memory.into_iter().fold(layout, Layout::memory);
         let layout = self.stages.into_iter().fold(layout.recompute(self.recompute), Layout::stages);
         self.balance
             .iter()

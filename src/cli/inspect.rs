@@ -1,17 +1,21 @@
 //! `polyreme inspect`.
 
 use clap::Args;
+use polyreme::models::BuiltIn;
 use polyreme::optim::Optimizer;
-use polyreme::{Array, DType, Data, Result, Trainer};
+use polyreme::{Array, DType, Data, Result, StepPlan, Trainer};
 
 use crate::flags::{Chosen, DataFlags, LayoutFlags, LearningFlags, ModelFlags};
 
-/// Shows a model's inputs and outputs, which weights would learn, and what is unsupported; with layout flags, the partition
+/// Shows a model's inputs and outputs, which weights would learn, what is recognised or unsupported, and each place's memory
 #[derive(Args)]
 #[command(after_help = "Example:\n  polyreme inspect model.onnx --freeze 'encoder.*'")]
 pub struct Inspect {
     /// An .onnx file, or mlp, cnn, resnet or gpt
     model: String,
+    /// Print each place's memory, launches and traffic as JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -25,21 +29,48 @@ pub struct Inspect {
 impl Inspect {
     pub fn run(self) -> Result<String> {
         let model = self.model_flags.model(&self.model)?;
-        // The digits are no tokens.
-        let data = if let (None, Chosen::Onnx(model), true) = (&self.data.data, &model, self.layout.is_divided()) {
-            model.blank_data(self.data.rows(), &self.model_flags.loss())?
-        } else if self.data.data.is_none() && self.model.eq_ignore_ascii_case("gpt") {
-            let window = Array::zeros(DType::U8, &[self.data.rows(), self.data.window(&model)])?;
-            Data::from_arrays([("x", window.clone()), ("label", window)])?
-        } else {
-            self.data.data(&model)?
-        };
+        let is_sized = self.json || self.layout.is_given() || self.data.data.is_some() || self.data.context.is_some();
+        let data = self.data(&model, is_sized);
         let trainer = Trainer::new(model, Optimizer::adam(0.0))
             .layout(self.layout.layout()?.alone(true))
             .loss(self.model_flags.loss());
         let trainer = self.model_flags.weights()?.into_iter().fold(self.learning.apply(trainer), Trainer::weights);
-        let loader = self.data.loader(data);
-        let partition = self.layout.is_divided().then(|| trainer.partition(&loader)).transpose()?;
-        Ok(partition.iter().fold(trainer.inspect(&loader)?.to_string(), |text, table| format!("{text}\n\n{table}")))
+        let plan = || trainer.plan(&self.data.loader(data.clone()?));
+        if self.json {
+            return Ok(plan()?.to_json());
+        }
+        // An ONNX file describes itself, even if no step can be made of it.
+        let described = if is_sized { data.clone()? } else { data.clone().unwrap_or_else(|_| Data::digits()) };
+        let summary = trainer.inspect(&self.data.loader(described))?;
+        Ok(match plan() {
+            Ok(plan) if is_sized => format!("{summary}{}\n\n{plan}", large_ops(&plan)),
+            Ok(plan) => format!("{summary}{}", large_ops(&plan)),
+            Err(error) if self.layout.is_given() => return Err(error),
+            Err(error) => format!("{summary}\nno step was planned, so its large ops and memory are not known: {error}"),
+        })
     }
+
+    /// Which ops are recognised does not depend on the sizes, so those may be made up unless memory is asked for.
+    fn data(&self, model: &Chosen, is_sized: bool) -> Result<Data> {
+        let rows = self.data.rows();
+        let window = self.data.window(model);
+        match model {
+            _ if self.data.data.is_some() => self.data.data(model),
+            Chosen::Onnx(onnx) if is_sized && self.data.context.is_none() => {
+                onnx.blank_data(rows, &self.model_flags.loss())
+            }
+            Chosen::Onnx(onnx) => onnx.blank_data_of_length(rows, window, &self.model_flags.loss()),
+            // The digits are no tokens.
+            Chosen::BuiltIn(BuiltIn::Gpt) => {
+                let blank = Array::zeros(DType::U8, &[rows, window])?;
+                Data::from_arrays([("x", blank.clone()), ("label", blank)])
+            }
+            Chosen::BuiltIn(_) => self.data.data(model),
+        }
+    }
+}
+
+fn large_ops(plan: &StepPlan) -> String {
+    let lines = String::from_iter(plan.large_ops().map(|(name, count)| format!("\n  {count} × {name}")));
+    if lines.is_empty() { lines } else { format!("\nrecognised, and run as one op each:{lines}") }
 }

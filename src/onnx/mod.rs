@@ -107,17 +107,30 @@ impl Onnx {
         }
     }
 
-    /// Zeros for its inputs and its label, so that [`Trainer::partition`](crate::Trainer::partition) needs no data.
+    /// Zeros for its inputs and its label, so that [`Trainer::plan`](crate::Trainer::plan) needs no data.
     pub fn blank_data(&self, rows: usize, loss: &Loss) -> Result<crate::Data> {
+        self.blanks(rows, None, loss)
+    }
+
+    /// The same, where each axis that the file leaves free has this length.
+    pub fn blank_data_of_length(&self, rows: usize, length: usize, loss: &Loss) -> Result<crate::Data> {
+        self.blanks(rows, Some(length), loss)
+    }
+
+    fn blanks(&self, rows: usize, length: Option<usize>, loss: &Loss) -> Result<crate::Data> {
         let blank = |port: &Port, dtype: Option<DType>, dropped: usize| {
             let axes = port.shape.as_ref().and_then(|shape| shape.get(1..shape.len().checked_sub(dropped)?));
             let sizes = axes.and_then(|axes| {
                 axes.iter()
-                    .map(|axis| if let Axis::Fixed(size) = axis { Some(*size) } else { None })
+                    .map(|axis| if let Axis::Fixed(size) = axis { Some(*size) } else { length })
                     .collect::<Option<Vec<_>>>()
             });
             let (sizes, dtype) = sizes.zip(dtype).ok_or_else(|| {
-                polyreme_core::error!(Setting, "the file does not give the size of {:?}; pass --data", port.name)
+                polyreme_core::error!(
+                    Setting,
+                    "the file does not give the size of {:?}; pass --data or --context",
+                    port.name
+                )
             })?;
             Array::zeros(dtype, &[&[rows], &sizes[..]].concat())
         };

@@ -8,7 +8,7 @@ use super::identity::{self, facts};
 use super::objective::Objective;
 use super::{Length, Trainer};
 use crate::optim::Optimizer;
-use crate::{DataLoader, Executor, Layout, Outcome, Program, Result, Scope, Weights};
+use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Weights};
 
 pub(super) struct Session {
     pub executor: Executor,
@@ -111,7 +111,12 @@ impl Session {
                     _ => Ok(None),
                 },
             );
-        let Some((loss, samples)) = fetched.map_err(|error| error.context(format!("step {step} failed")))? else {
+        // A setting, such as the memory, is refused before the step begins.
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::Setting => error,
+            _ => error.context(format!("step {step} failed")),
+        };
+        let Some((loss, samples)) = fetched.map_err(explain)? else {
             bail!(Data, "the generator gives no batch in epoch {epoch}")
         };
         ensure!(

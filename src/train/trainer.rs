@@ -7,7 +7,7 @@ use super::objective::{Objective, as_trained};
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
 use crate::optim::Optimizer;
-use crate::{Data, DataLoader, Layout, Loss, Model, Result, Summary, Trace, Weights};
+use crate::{Data, DataLoader, Layout, Loss, Model, Result, StepPlan, Summary, Trace, Weights};
 
 /// How long to train.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -185,12 +185,19 @@ impl<'a> Trainer<'a> {
         }
     }
 
-    /// A table of each place's part in a step: its layers, its share of the work, its memory and its traffic. It starts
-    /// no place, so the GPUs need not be there.
-    pub fn partition(&self, loader: &DataLoader) -> Result<impl std::fmt::Display + use<>> {
+    /// Each place's part in a step: its layers, its share of the work, its memory and its traffic. It starts no place,
+    /// so the GPUs need not be there.
+    pub fn plan(&self, loader: &DataLoader) -> Result<StepPlan> {
         let objective = self.record(loader)?;
         self.optimizer.clone().steps(1).minimize(&objective.terms.mean)?;
-        self.layout.preview(&objective.graph.finish()?.main, loader.sizes()?[0])
+        let loss = objective.terms.mean.value_in(&objective.graph)?;
+        let program = objective.graph.finish()?.main.fetching(&[loss])?;
+        self.layout.preview(&program, loader.sizes()?[0]).map(StepPlan)
+    }
+
+    /// [`Self::plan`], as a table.
+    pub fn partition(&self, loader: &DataLoader) -> Result<impl std::fmt::Display + use<>> {
+        self.plan(loader)
     }
 
     /// The model and its loss, in training mode.

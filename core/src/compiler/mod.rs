@@ -3,12 +3,14 @@
 //! The work falls in two halves. [`Compiler::template`] does all that needs no numbers for the free axes, and its result
 //! is kept. [`Compiler::compile`] binds a template to the shapes of one run, and does the rest.
 
+mod budget;
 mod large_ops;
 mod partitioner;
 mod template;
 
 use std::sync::Arc;
 
+pub use budget::{Budget, Fitted, format_bytes};
 pub use large_ops::LargeOps;
 pub use partitioner::{BATCH, Partitioner, Share};
 use template::{Key, Template, Templates};
@@ -17,6 +19,7 @@ use crate::Result;
 use crate::device::Device;
 use crate::ir::{Axes, AxisSizes, Operation, Position, Program, Type, Value};
 use crate::passes::{self, Lowered, Pass, Passes, prune, purify};
+pub use crate::plan::Footprint;
 
 /// What is asked of the compiler.
 #[derive(Clone, Copy)]
@@ -54,6 +57,8 @@ pub struct Compiler {
     pub passes: Passes,
     /// The place's part in a larger layout.
     pub partitioner: Option<Box<dyn Partitioner>>,
+    /// The place's memory.
+    pub budget: Budget,
     templates: Templates,
 }
 
@@ -65,6 +70,7 @@ impl Compiler {
             host,
             passes: Passes::default(),
             partitioner: None,
+            budget: Budget::default(),
             templates: Templates::default(),
         }
     }
@@ -74,13 +80,19 @@ impl Compiler {
         self.templates.made
     }
 
-    /// The place's program for a request.
+    /// The place's program for a request, unless that cannot fit into its memory.
     pub fn compile(&mut self, request: Request) -> Result<Compiled> {
         let mut compiled = self.compile_replica(request)?;
-        if let Some(partitioner) = &self.partitioner {
-            compiled.program = partitioner.cut(compiled.program)?;
+        if let Some(partitioner) = &self.partitioner
+            && let Some(stage) = partitioner.stage()
+        {
+            compiled.program = partitioner.cut(&compiled.program, stage)?;
         }
-        Ok(Compiled { program: self.finish(compiled.program)?, ..compiled })
+        let Fitted { program, refusal } = self.finish(compiled.program)?;
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        }
+        Ok(Compiled { program, ..compiled })
     }
 
     /// The program of all the places of a replica together.
@@ -105,9 +117,11 @@ impl Compiler {
         Ok(Compiled { program, is_predicate, large_ops })
     }
 
-    /// Makes a place's piece ready for its device.
-    pub fn finish(&self, program: Program) -> Result<Program> {
-        self.device.tune(passes::expand_unsupported(program, &*self.device)?, self.passes)
+    /// Makes a place's piece ready for its device and its memory.
+    pub fn finish(&self, program: Program) -> Result<Fitted> {
+        let program = passes::expand_unsupported(program, &*self.device)?;
+        let program = self.device.tune(program, self.passes)?;
+        self.fit(program)
     }
 
     /// The stages that work on symbolic sizes.

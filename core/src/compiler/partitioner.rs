@@ -2,6 +2,7 @@
 
 use super::Request;
 use crate::ir::{Position, Program, Type};
+use crate::ops::Op;
 use crate::{Error, Result};
 
 /// The axis along which a batch is shared out.
@@ -21,8 +22,14 @@ pub trait Partitioner: Send + Sync {
     /// The replica's program, from a compiled one for each of [`Self::shares`].
     fn merge(&mut self, request: Request, programs: Vec<Program>) -> Result<Program>;
 
-    /// This place's piece of the replica's program.
-    fn cut(&self, program: Program) -> Result<Program>;
+    /// This place's stage, if the replica has several.
+    fn stage(&self) -> Option<usize>;
+
+    /// A stage's piece of the replica's program.
+    fn cut(&self, program: &Program, stage: usize) -> Result<Program>;
+
+    /// The bytes of scratch memory that one of its collectives takes.
+    fn scratch(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> usize;
 }
 
 /// What one copy of a program is compiled for.

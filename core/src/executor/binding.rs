@@ -26,11 +26,6 @@ pub(super) fn uses(program: &Program) -> Vec<Use> {
     uses.into_iter().flatten().collect()
 }
 
-fn holds(array: &Array, variable: &Variable) -> bool {
-    let sizes = array.shape().iter().map(|&size| Some(size));
-    array.dtype() == variable.ty.dtype && sizes.eq(variable.ty.shape.iter().map(|dim| dim.fixed()))
-}
-
 /// Makes sure that the scope has an array of the variable's type.
 pub(super) fn provide(
     scope: &mut Scope,
@@ -66,7 +61,7 @@ pub(super) fn provide(
         ),
     }
     match variables.get(name) {
-        Some(array) if holds(array, variable) => {}
+        Some(array) if array.is_of(ty) => {}
         _ if !needs_value => _ = variables.insert(name.clone(), Array::zeros(ty.dtype, &ty.shape.sizes())?),
         Some(array) => bail!(Invalid, "the variable {name:?} must be {ty}, but the scope holds {}", array.ty()),
         None => bail!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it"),
@@ -86,7 +81,7 @@ pub(super) fn check_feeds(program: &Program, feeds: &[(&str, &Array)]) -> Result
             bail!(Invalid, "the program has no input or variable {name:?} to feed; its inputs are {inputs:?}");
         };
         ensure!(
-            holds(array, variable),
+            array.is_of(&variable.ty),
             Invalid,
             "the variable {name:?} must be {}, but it was fed {}",
             variable.ty,

@@ -1,6 +1,7 @@
 //! Runs programs. A program is compiled and planned once for each set of input shapes, and the result is cached.
 
 mod binding;
+mod cache;
 mod channels;
 mod concurrent;
 mod fibers;
@@ -19,19 +20,17 @@ use run::Run;
 use crate::at_once::Surroundings;
 pub use crate::cancel::Canceller;
 use crate::communicator::Communicator;
-use crate::compiler::{Compiled, Compiler, Request};
+use crate::compiler::{Compiled, Compiler};
 pub use crate::crew::{Crew, Workers};
 use crate::device::Device;
-use crate::ir::{Program, Type, Value};
+use crate::ir::{Program, Value};
 use crate::prepared::{Prepared, Preparer};
-use crate::{Array, DType, Result, Scope, bail, ensure, error};
-use binding::{Use, check_feeds, provide, uses};
-use parallel::{Parallel, Planned};
+use crate::{Array, Result, Scope, bail, ensure, error};
+use binding::{check_feeds, provide, uses};
+use cache::{Cache, Entry, Key, Runner, Wanted};
+use parallel::Parallel;
 use sequential::Interpreter;
 use streamed::{Issued, Streamed};
-
-/// How many compiled programs an executor keeps. The one used longest ago goes first.
-const CACHED: usize = 16;
 
 /// The most threads that an executor takes.
 const MAX_THREADS: usize = 1024;
@@ -103,8 +102,7 @@ pub struct Executor {
     parallel: Option<Parallel>,
     streamed: Option<Streamed>,
     tracing: Option<Tracing>,
-    /// The most recently used comes last.
-    cache: Vec<Entry>,
+    cache: Cache,
     /// The inputs of the run under way.
     inputs: Vec<Option<Array>>,
     /// The branches that it is known to take, where their types differ.
@@ -118,28 +116,6 @@ struct Tracing {
     tracks: Vec<Track>,
     memory: LabelId,
     stall: LabelId,
-}
-
-struct Entry {
-    source: u64,
-    fetch: Vec<Value>,
-    shapes: Vec<Option<(DType, Vec<usize>)>>,
-    branches: Vec<bool>,
-    rows: Option<usize>,
-    /// Whether it only gives the next branch.
-    is_predicate: bool,
-    program: Program,
-    variables: Vec<Use>,
-    /// Those of its variables and its arena.
-    bytes: usize,
-    runner: Runner,
-    fetched: Vec<Array>,
-}
-
-enum Runner {
-    Sequential(Interpreter),
-    Parallel(Planned),
-    Streamed(Issued),
 }
 
 impl Executor {
@@ -179,7 +155,7 @@ impl Executor {
             parallel,
             streamed,
             tracing,
-            cache: Vec::new(),
+            cache: Cache::default(),
             inputs: Vec::new(),
             branches: Vec::new(),
             rows: None,
@@ -266,25 +242,20 @@ impl Executor {
     ) -> Result<()> {
         self.branches.clear();
         loop {
-            match self.cache.iter().rposition(|entry| {
-                entry.serves(program, &self.inputs, fetch) && entry.branches == self.branches && entry.rows == self.rows
-            }) {
-                Some(index) => self.cache[index..].rotate_left(1),
-                None => {
-                    let track = self.track().cloned();
-                    let entry =
-                        Track::time(track.as_ref(), Category::Host, "compile", || self.prepare(program, fetch))?;
-                    self.cache.drain(..self.cache.len().saturating_sub(CACHED - 1));
-                    self.cache.push(entry);
-                }
+            let wanted = Wanted { program, fetch, inputs: &self.inputs, rows: self.rows, branches: &self.branches };
+            if !self.cache.select(wanted) {
+                let key = Key::new(wanted);
+                let track = self.track().cloned();
+                let entry = Track::time(track.as_ref(), Category::Host, "compile", || self.prepare(program, key))?;
+                self.cache.push(entry);
             }
             for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name))
             {
                 scope.set(name, array.clone());
             }
-            let Entry { program, variables: uses, runner, fetched, is_predicate, bytes, .. } =
-                self.cache.last_mut().expect("just put there");
-            self.tracing.iter().for_each(|tracing| tracing.tracks[0].count(tracing.memory, *bytes as f64 / 1e6));
+            let Entry { program, variables: uses, runner, fetched, is_predicate, tensor_bytes, .. } =
+                self.cache.last_mut();
+            self.tracing.iter().for_each(|tracing| tracing.tracks[0].count(tracing.memory, *tensor_bytes as f64 / 1e6));
             // What a predicate program writes is written again by the whole program.
             let mut copy =
                 (*is_predicate && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
@@ -313,7 +284,7 @@ impl Executor {
                 (Runner::Streamed(issued), _) => {
                     let ran = self.streamed.as_mut().expect("planned for it").run(issued, &run, state, fetched);
                     if ran.is_err() && run.abandon() {
-                        std::mem::forget(self.cache.pop());
+                        self.cache.leak_last();
                         return ran;
                     }
                     ran?
@@ -335,11 +306,9 @@ impl Executor {
         }
     }
 
-    fn prepare(&mut self, source: &Program, fetch: &[Value]) -> Result<Entry> {
+    fn prepare(&mut self, source: &Program, key: Key) -> Result<Entry> {
         let Setup { compiler, communicator, recorder, .. } = &mut self.setup;
-        let inputs: Vec<Option<Type>> = self.inputs.iter().map(|input| input.as_ref().map(Array::ty)).collect();
-        let request = Request { program: source, fetch, inputs: &inputs, rows: self.rows, branches: &self.branches };
-        let Compiled { program, is_predicate, .. } = compiler.compile(request)?;
+        let Compiled { program, is_predicate, .. } = compiler.compile(key.request(source))?;
         let preparer = Preparer {
             device: &*compiler.device,
             recorder: recorder.as_ref().map(|(recorder, _)| recorder),
@@ -355,33 +324,9 @@ impl Executor {
             .iter()
             .map(|ty| Array::zeros(ty.dtype, &ty.shape.sizes()))
             .collect::<Result<_>>()?;
-        let shape = |input: &Option<Array>| input.as_ref().map(|array| (array.dtype(), array.shape().to_vec()));
-        let shapes = self.inputs.iter().map(shape).collect();
-        let arena = match &runner {
-            Runner::Sequential(_) => 0,
-            Runner::Parallel(Planned { plan, .. }) | Runner::Streamed(Issued { plan, .. }) => plan.main.arena_bytes,
-        };
+        let arena = runner.plan().map_or(0, |plan| plan.main.arena_bytes);
         let variables = uses(&program);
-        Ok(Entry {
-            bytes: arena + variables.iter().map(|used| program.variable(used.id).ty.bytes()).sum::<usize>(),
-            source: source.id,
-            fetch: fetch.to_vec(),
-            shapes,
-            branches: self.branches.clone(),
-            rows: self.rows,
-            is_predicate,
-            variables,
-            program,
-            runner,
-            fetched,
-        })
-    }
-}
-
-impl Entry {
-    fn serves(&self, program: &Program, inputs: &[Option<Array>], fetch: &[Value]) -> bool {
-        let planned = self.shapes.iter().map(|shape| shape.as_ref().map(|(dtype, shape)| (*dtype, &shape[..])));
-        let given = inputs.iter().map(|input| input.as_ref().map(|array| (array.dtype(), array.shape())));
-        self.source == program.id && self.fetch == fetch && planned.eq(given)
+        let tensor_bytes = arena + variables.iter().map(|used| program.variable(used.id).ty.bytes()).sum::<usize>();
+        Ok(Entry { key, is_predicate, program, variables, tensor_bytes, runner, fetched })
     }
 }

@@ -352,6 +352,15 @@ impl Program {
         uses
     }
 
+    /// For each value of the outermost block, the one that it is a view of, or else itself.
+    pub(crate) fn roots(&self) -> Vec<Value> {
+        let mut roots = Vec::from_iter((0..self.types.len() as u32).map(Value));
+        for view in self.main.nodes.iter().filter(|node| node.is_view()) {
+            roots[view.outputs[0].index()] = roots[view.inputs[0].index()];
+        }
+        roots
+    }
+
     /// The same program with other results.
     pub fn fetching(&self, results: &[Value]) -> crate::Result<Self> {
         let mut program = self.clone();

@@ -9,8 +9,10 @@ mod precision;
 mod prune;
 mod purify;
 mod recognize;
+mod recompute;
 mod simplify;
 mod sink;
+mod update_early;
 
 pub(crate) use autodiff::{differentiate, pull_back};
 pub(crate) use expand::{expand_all, expand_unsupported, has_second_derivative};
@@ -21,9 +23,11 @@ pub(crate) use precision::narrow_products;
 pub use prune::prune;
 pub use purify::purify;
 pub(crate) use recognize::recognize;
+pub(crate) use recompute::Recomputation;
 pub(crate) use simplify::simplify;
+pub(crate) use update_early::update_early;
 
-/// A pass that only makes a program faster.
+/// A pass that only makes a program faster or leaner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
     /// Replaces attention, norms and other functions that are spelled out by ops of their own.
@@ -34,15 +38,17 @@ pub enum Pass {
     Absorb,
     /// Joins elementwise ops.
     Fuse,
+    /// Updates each weight as soon as its gradient is there, and drops the activations that cost next to nothing.
+    Schedule,
 }
 
 impl Pass {
     /// In the order in which they run.
-    pub const ALL: [Self; 4] = [Self::Recognize, Self::Simplify, Self::Absorb, Self::Fuse];
+    pub const ALL: [Self; 5] = [Self::Recognize, Self::Simplify, Self::Absorb, Self::Fuse, Self::Schedule];
 
     /// What users call it.
     pub fn name(self) -> &'static str {
-        ["recognize", "simplify", "absorb", "fuse"][self as usize]
+        ["recognize", "simplify", "absorb", "fuse", "schedule"][self as usize]
     }
 }
 
@@ -58,7 +64,7 @@ pub struct Passes {
 impl Passes {
     /// Leaves out those that change no bit, as the reference does.
     pub fn skip_exact_ones(&mut self) {
-        for pass in [Pass::Absorb, Pass::Fuse] {
+        for pass in [Pass::Absorb, Pass::Fuse, Pass::Schedule] {
             self.skipped[pass as usize] = true;
         }
     }

@@ -4,6 +4,7 @@
 //! except for its table of base addresses, which is bound at the start of each run.
 
 mod arena;
+mod footprint;
 mod order;
 mod storage;
 
@@ -11,6 +12,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 
+pub(crate) use footprint::BYTES_PER_NODE;
+pub use footprint::Footprint;
 pub(crate) use order::Task;
 use smallvec::SmallVec;
 
@@ -33,7 +36,7 @@ pub(crate) struct Plan {
     /// The addresses of the inputs, then of the variables, then of constants, arenas and block arguments.
     pub bases: Vec<AtomicPtr<u8>>,
     /// Keeps alive what the bases of constants point to.
-    _constants: Vec<(Array, Option<Box<dyn Allocation>>)>,
+    constants: Vec<(Array, Option<Box<dyn Allocation>>)>,
 }
 
 /// The plan of one block.
@@ -99,8 +102,12 @@ impl Plan {
             concurrent: program.main.communicates(),
             has_collectives: program.main.nodes.iter().any(Node::has_collective),
             bases: planner.bases.into_iter().map(AtomicPtr::new).collect(),
-            _constants: planner.constants,
+            constants: planner.constants,
         })
+    }
+
+    pub fn constant_bytes(&self) -> usize {
+        self.constants.iter().map(|(array, _)| array.bytes().len()).sum()
     }
 
     pub fn variable_base(program: &Program, variable: VariableId) -> usize {

@@ -3,6 +3,7 @@
 //! Products go to cuBLAS, and all else to kernels in `kernels/`, which NVRTC compiles. No sum uses atomics, and each
 //! has an order that follows from the shapes.
 
+mod any_gpu;
 mod blas;
 mod compiler;
 mod driver;
@@ -14,6 +15,7 @@ mod timeline;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
+pub use any_gpu::AnyGpu;
 pub use blas::find as find_blas;
 pub use compiler::{compile, version as nvrtc_version};
 use cudarc::driver::sys;
@@ -21,10 +23,10 @@ pub use driver::{Event, Gpu, Handle, driver};
 pub use kernel::Loaded;
 pub use libraries::load;
 use polyreme_core::accelerator::{Accelerator, Allocation, Replay, Stream};
-use polyreme_core::device::{Device, Kernel};
+use polyreme_core::device::{Demand, Device, Kernel};
 use polyreme_core::ir::{Program, Type};
-use polyreme_core::ops::{Binary, Conv, MatMul, Op};
-use polyreme_core::passes::{Pass, Passes, fuse};
+use polyreme_core::ops::Op;
+use polyreme_core::passes::Passes;
 use polyreme_core::{Result, bail, ensure};
 use polyreme_profiler::{LabelId, Track};
 
@@ -110,21 +112,15 @@ impl Device for Cuda {
     }
 
     fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
-        recipes::Recipe::of(op, inputs, outputs, 0).is_ok()
+        AnyGpu.supports(op, inputs, outputs)
     }
 
-    /// cuBLAS adds no bias, so that joins the chain after the product.
+    fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
+        AnyGpu.demand(op, inputs, outputs)
+    }
+
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {
-        if !passes.has(Pass::Fuse) {
-            return Ok(program);
-        }
-        fuse(&program.rewrite(|b, node, inputs| match inputs {
-            &[left, right, bias] if node.op::<MatMul>().is_some() || node.op::<Conv>().is_some() => {
-                let product = b.add(node.operation.clone(), &[left, right], Vec::new())?[0];
-                b.apply_all(Binary::Add, &[product, bias]).map(Some)
-            }
-            _ => Ok(None),
-        })?)
+        AnyGpu.tune(program, passes)
     }
 
     fn accelerator(&self) -> Option<&dyn Accelerator> {

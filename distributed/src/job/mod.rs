@@ -61,7 +61,14 @@ impl Job {
 
     fn new(rank: usize, ranks: usize, wire: Option<&'static dyn Wire>, by_open_mpi: bool) -> Self {
         let places = (0..ranks)
-            .map(|rank| Address { rank, host: 0, local: 0, name: format!("rank {rank}"), gpu: None, memory: 0 })
+            .map(|rank| Address {
+                rank,
+                host: 0,
+                local: 0,
+                name: format!("rank {rank}"),
+                gpu: None,
+                budget: Default::default(),
+            })
             .collect();
         let tree = Arc::new(Tree::local_first(&vec![[0; 2]; ranks]));
         Self {

@@ -88,12 +88,6 @@ impl<'a> Merger<'a> {
         Ok(())
     }
 
-    /// Adds a node once more, though it has been computed.
-    pub fn repeat(&mut self, copy: usize, node: &Node) -> Result<()> {
-        self.computed.remove(&(std::ptr::from_ref(node).addr(), self.copies[copy].images.of(&node.inputs)));
-        self.emit(copy, node)
-    }
-
     fn input(&mut self, copy: usize, index: usize) -> Result<Value> {
         let (Copy { program, shard, rows, .. }, Input { ty, reader, .. }) = (&self.copies[copy], &self.declared[index]);
         let given = self.b.add(Operation::Input(index), &[], Vec::new())?[0];

@@ -16,13 +16,17 @@ mod survey;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use polyreme_core::compiler::{BATCH, Partitioner, Request, Share};
 use polyreme_core::ir::{Dim, Input, Operation, Position, Program, Shard, Type, Value, VariableId};
+use polyreme_core::ops::Op;
 use polyreme_core::passes::{prune, purify};
 use polyreme_core::{Result, ensure};
 
+use crate::collective::Group;
 use crate::mesh::Seat;
+use crate::transport::scratch_bytes;
 use merge::{Copy, Merger};
 pub(crate) use stages::Homes;
 
@@ -123,8 +127,17 @@ impl Partitioner for Seat {
         Ok(prune(merged))
     }
 
-    fn cut(&self, program: Program) -> Result<Program> {
-        if self.stage_count() > 1 { pieces::piece(&program, &self.chain, &self.homes) } else { Ok(program) }
+    fn stage(&self) -> Option<usize> {
+        (self.stage_count() > 1).then_some(self.chain.own)
+    }
+
+    fn cut(&self, program: &Program, stage: usize) -> Result<Program> {
+        let chain = Group { places: self.chain.places.clone(), own: stage, tree: self.chain.tree.clone() };
+        pieces::piece(program, &Arc::new(chain), &self.homes)
+    }
+
+    fn scratch(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> usize {
+        scratch_bytes(op.downcast().expect("distribution has made it"), inputs, outputs)
     }
 }
 

@@ -119,12 +119,6 @@ impl<'a> Step<'a, '_> {
         let seat = self.merger.seat;
         for Turn { stage, batch, backward } in turns(seat.stage_count(), self.surveys.len()) {
             let survey = self.surveys[batch];
-            // The last stage turns back at once.
-            if backward && seat.recompute && stage + 1 < seat.stage_count() {
-                for node in survey.turn(stage, false) {
-                    self.merger.repeat(batch, node)?;
-                }
-            }
             let wanted = survey.turn(stage, backward).flat_map(|node| node.outputs.clone());
             for at in self.missing(batch, wanted) {
                 self.emit(batch, at)?;

@@ -22,6 +22,11 @@ pub(crate) fn sent_bytes(collective: &crate::collective::Collective, inputs: &[&
     schedule::Schedule::new(collective, inputs, outputs, false).sent()
 }
 
+/// The scratch memory that a place needs for it.
+pub(crate) fn scratch_bytes(collective: &crate::collective::Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {
+    schedule::Schedule::new(collective, inputs, outputs, true).scratch
+}
+
 /// A message under way between two ranks.
 pub(crate) struct Request(#[cfg_attr(not(feature = "mpi"), expect(dead_code))] pub usize);
 

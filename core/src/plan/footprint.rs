@@ -1,0 +1,142 @@
+//! What a program would hold and move, from a plan whose kernels only state their needs.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use rustc_hash::FxHashSet;
+
+use super::{Action, Plan, Routine};
+use crate::Result;
+use crate::communicator::{Communicator, Transfer};
+use crate::device::{Device, Kernel, Launch};
+use crate::ir::{Effect, Node, Program, Type};
+use crate::ops::Op;
+use crate::prepared::Preparer;
+
+/// A reader holds a batch that is in use, one that is ready, and one that it fills.
+const INPUT_COPIES: usize = 3;
+
+/// About what a node takes in the programs and plans that are kept.
+pub(crate) const BYTES_PER_NODE: usize = 2000;
+
+/// The needs of one run of a program, in bytes but for the launches. A block inside a loop or a branch counts once.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    /// Weights and optimizer state.
+    pub variables: usize,
+    /// All other tensors at their peak, and the kernels' scratch memory.
+    pub activations: usize,
+    /// The program itself, and the place's share of the process.
+    pub overhead: usize,
+    /// Calls of the device.
+    pub launches: usize,
+    /// What its kernels read and write.
+    pub traffic: usize,
+}
+
+/// The scratch memory of a collective, given the types of its inputs and outputs.
+pub(crate) type CollectiveScratch<'a> = &'a (dyn Fn(&dyn Op, &[&Type], &[&Type]) -> usize + Sync);
+
+impl Footprint {
+    pub(crate) fn of(program: &Program, device: &dyn Device, collective_scratch: CollectiveScratch) -> Result<Self> {
+        let dry = Dry { device, collective_scratch, launches: AtomicUsize::new(0) };
+        let plan = Plan::new(program, &Preparer { device: &dry, recorder: None, communicator: Some(&dry) }, u64::MAX)?;
+        let used = FxHashSet::from_iter(program.main.nodes.iter().flat_map(Node::effects).map(Effect::variable));
+        let inputs = program.inputs.iter().filter(|input| input.ty.shape.is_fixed()).map(|input| input.ty.bytes());
+        let results = plan.main.results.iter().map(|result| result.bytes);
+        let mut footprint = Self {
+            variables: used.into_iter().map(|id| program.variable(id).ty.bytes()).sum(),
+            activations: plan.main.arena_bytes + INPUT_COPIES * inputs.sum::<usize>() + results.sum::<usize>(),
+            overhead: plan.constant_bytes() + BYTES_PER_NODE * program.main.nodes.len(),
+            launches: dry.launches.load(Relaxed),
+            traffic: 0,
+        };
+        footprint.count(&plan.main);
+        Ok(footprint)
+    }
+
+    /// All the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.variables + self.activations + self.overhead
+    }
+
+    fn count(&mut self, routine: &Routine) {
+        for instruction in &routine.instructions {
+            match &instruction.action {
+                Action::Kernel(_) | Action::Copy => {
+                    self.launches += usize::from(matches!(instruction.action, Action::Copy));
+                    let operands = instruction.inputs.iter().chain(&instruction.outputs);
+                    self.traffic += operands.map(|operand| operand.bytes).sum::<usize>();
+                }
+                Action::Cond(blocks) | Action::While(blocks) => blocks.iter().for_each(|block| self.count(block)),
+                Action::Rewind(blocks) => blocks.iter().for_each(|block| self.count(block)),
+                Action::Go(block) => self.count(&block.routine),
+                Action::Communicate(..) | Action::Start(_) | Action::Finish(_) => {}
+            }
+        }
+    }
+}
+
+/// Stands in for a device and a communicator while a plan is made that never runs.
+struct Dry<'a> {
+    device: &'a dyn Device,
+    collective_scratch: CollectiveScratch<'a>,
+    launches: AtomicUsize,
+}
+
+/// Stands in for a kernel or a transfer that needs so much scratch memory.
+struct Scratch(usize);
+
+impl Device for Dry<'_> {
+    fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>> {
+        let demand = self.device.demand(op, inputs, outputs)?;
+        self.launches.fetch_add(demand.launches, Relaxed);
+        Ok(Box::new(Scratch(demand.scratch)))
+    }
+}
+
+impl Communicator for Dry<'_> {
+    fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Arc<dyn Transfer>> {
+        Ok(Arc::new(Scratch((self.collective_scratch)(op, inputs, outputs))))
+    }
+
+    fn progress(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn abandon(&self) -> bool {
+        false
+    }
+
+    fn reset(&self) {}
+}
+
+impl Kernel for Scratch {
+    fn scratch(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, _: &Launch) -> Result<()> {
+        unreachable!("the plan never runs")
+    }
+}
+
+impl Transfer for Scratch {
+    fn scratch(&self) -> usize {
+        self.0
+    }
+
+    unsafe fn start(self: Arc<Self>, _: &Launch) -> Result<()> {
+        unreachable!("the plan never runs")
+    }
+
+    fn is_done(&self) -> bool {
+        true
+    }
+
+    fn idle(&self, _: Instant) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! What a training step would take on each place, for people and for programs to read.
+
+use std::fmt;
+
+use polyreme_core::compiler::format_bytes;
+use polyreme_distributed::{PlacePreview, Preview};
+use serde_json::json;
+
+/// Each place's part in a step, as the compiler and the planner have it. It prints as a table.
+pub struct StepPlan(pub(crate) Preview);
+
+impl StepPlan {
+    /// The functions of the model that run as one op, such as attention and RMS norm, and how often each occurs.
+    pub fn large_ops(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.0.large_ops.0.iter().map(|(name, &count)| (name.as_str(), count))
+    }
+
+    /// The most memory that each place would take, in bytes.
+    pub fn memory(&self) -> impl Iterator<Item = usize> {
+        self.0.places.iter().map(|place| place.footprint.bytes())
+    }
+
+    /// All of it, as `polyreme inspect --json` prints it.
+    pub fn to_json(&self) -> String {
+        let place = |place: &PlacePreview| {
+            json!({
+                "replica": place.replica,
+                "stage": place.stage,
+                "rows": place.rows,
+                "layers": place.layers,
+                "memory_bytes": place.footprint.bytes(),
+                "variable_bytes": place.footprint.variables,
+                "activation_bytes": place.footprint.activations,
+                "fits": place.refusal.is_none(),
+                "launches": place.footprint.launches,
+                "traffic_bytes": place.footprint.traffic,
+                "sent_bytes": place.sent,
+            })
+        };
+        let places = Vec::from_iter(self.0.places.iter().map(place));
+        format!("{:#}", json!({ "places": places, "large_ops": self.0.large_ops.0 }))
+    }
+}
+
+impl fmt::Display for StepPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let places = &self.0.places;
+        let total: f64 = places.iter().map(|place| place.cost).sum();
+        write!(f, "replica  stage   rows   work  variables  activations  sent a step     memory  layers")?;
+        for PlacePreview { replica, stage, rows, layers, cost, footprint, sent, .. } in places {
+            let [variables, activations, sent, memory] =
+                [footprint.variables, footprint.activations, *sent, footprint.bytes()].map(format_bytes);
+            let work = 100.0 * cost / total;
+            write!(
+                f,
+                "\n{replica:7}{stage:7}{rows:7}{work:6.0}%{variables:>11}{activations:>13}{sent:>13}{memory:>11}"
+            )?;
+            if let Some(layers) = layers {
+                write!(f, "  {}", layers.join(" to ").replace(char::is_control, " "))?;
+            }
+        }
+        if let Some(refusal) = places.iter().find_map(|place| place.refusal.as_ref()) {
+            write!(f, "\n\n{refusal}")?;
+        }
+        Ok(())
+    }
+}
