@@ -4,6 +4,8 @@ use std::fmt;
 
 use polyreme_core::ir::Type;
 
+use crate::StepPlan;
+
 /// A model's inputs and outputs, what becomes of each of its tensors in training, and what cannot be run. It prints.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
@@ -15,6 +17,15 @@ pub struct Summary {
     pub(crate) copies: Vec<String>,
     pub(crate) lost: Vec<String>,
     pub(crate) unsupported: Vec<String>,
+    pub(crate) large_ops: Vec<String>,
+}
+
+impl Summary {
+    /// Also lists the functions that a step runs as one op each.
+    #[must_use]
+    pub fn with_large_ops(self, plan: &StepPlan) -> Self {
+        Self { large_ops: plan.large_ops().map(|(name, count)| format!("{count} x {name}")).collect(), ..self }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -39,12 +50,13 @@ impl fmt::Display for Summary {
         let ports = |ports: &[(String, String)]| {
             ports.iter().map(|(name, ty)| format!("{}  {ty}", name.escape_debug())).collect()
         };
-        let sections: [(&str, Vec<String>); 6] = [
+        let sections: [(&str, Vec<String>); 7] = [
             ("inputs", ports(&self.inputs)),
             ("outputs", ports(&self.outputs)),
             ("float tensors", self.rows.iter().map(row).collect()),
             ("copies, which learn apart unless they are tied", self.copies.clone()),
             ("parameters that the exporter has folded, merged or removed", self.lost.clone()),
+            ("recognised, and run as one op each", self.large_ops.clone()),
             ("unsupported", self.unsupported.clone()),
         ];
         writeln!(f, "{}", self.title)?;

@@ -32,10 +32,14 @@ impl Memory {
             return Ok(Self { start: heap.as_ptr().align_offset(ALIGNMENT), pages: Pages::Heap(heap), len });
         }
         let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|_| refused())?;
-        // Only a hint: it spares strided kernels most of their TLB misses.
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        // Only hints. Huge pages spare strided kernels most of their TLB misses, but one at the end would be partly waste.
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { start: map.as_ptr().align_offset(HUGE_PAGE), pages: Pages::Mapped(map), len })
+        {
+            let _ = map.advise(memmap2::Advice::NoHugePage);
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE);
+        }
+        Ok(Self { start, pages: Pages::Mapped(map), len })
     }
 }
 

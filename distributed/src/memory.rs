@@ -12,7 +12,10 @@ use crate::mesh::Arrangement;
 const RESERVED: f64 = 0.05;
 
 /// About what a process takes before it has a program: its code, its stacks and the heap's slack.
-const PROCESS_BYTES: usize = 12_000_000;
+const PROCESS_BYTES: usize = 16_000_000;
+
+/// What MPI adds to that.
+const MPI_BYTES: usize = 6_000_000;
 
 /// Memory that several places may draw on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,13 +72,18 @@ impl Pool {
 }
 
 /// The share of a process's own memory that each of its CPU places bears.
-pub(crate) fn overhead(cpu_places: usize) -> usize {
-    PROCESS_BYTES / cpu_places.max(1)
+pub(crate) fn process_bytes(cpu_places: usize, ranks: usize) -> usize {
+    (PROCESS_BYTES + if ranks > 1 { MPI_BYTES } else { 0 }) / cpu_places.max(1)
 }
 
 /// The budget of a place that draws on `own`. `on_host` has the pools of each place of its host, its own included.
-pub(crate) fn budget(own: &[Pool], on_host: &[&[Pool]], overhead: usize, arrangement: &Arrangement) -> Budget {
-    let mut budget = Budget { overhead, recomputes_all: arrangement.recompute, ..Budget::default() };
+pub(crate) fn budget(
+    own: &[Pool],
+    on_host: &[&[Pool]],
+    process_bytes: Option<usize>,
+    arrangement: &Arrangement,
+) -> Budget {
+    let mut budget = Budget { process_bytes, recomputes_all: arrangement.recompute, ..Budget::default() };
     if let Some(bytes) = arrangement.memory {
         budget.bytes = bytes;
         budget.source = "as --memory says".to_owned();
@@ -117,7 +125,7 @@ mod tests {
             Pool::under(root)
         });
         let on_host = ranks.each_ref().map(Vec::as_slice);
-        let budgets = on_host.map(|own| budget(own, &on_host, 0, &Arrangement::default()));
+        let budgets = on_host.map(|own| budget(own, &on_host, None, &Arrangement::default()));
         assert_eq!(
             budgets.each_ref().map(|budget| budget.bytes),
             [4_500_000_000, 1_000_000_000, 5_000_000_000, 5_836_800_000]

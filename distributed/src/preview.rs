@@ -122,8 +122,13 @@ impl Sketch<'_> {
             name: String::new(),
             gpu: is_gpu.then(String::new),
             budget: match is_gpu {
-                true => memory::budget(&[], &[], 0, self.arrangement),
-                false => memory::budget(&pools, &on_host, memory::overhead(cpu_places), self.arrangement),
+                true => memory::budget(&[], &[], None, self.arrangement),
+                false => memory::budget(
+                    &pools,
+                    &on_host,
+                    Some(memory::process_bytes(cpu_places, self.places / self.gpus.len())),
+                    self.arrangement,
+                ),
             },
         };
         self.gpus.iter().cycle().take(self.places).enumerate().map(address).collect()

@@ -192,14 +192,14 @@ impl Team {
             let on_host = Vec::from_iter(on_host.map(|place| place.pools.as_slice()));
             let cpu_places = places.iter().filter(|place| place.gpu.is_none()).count();
             for (local, Introduction { name, gpu, pools }) in places.iter().enumerate() {
-                let overhead = if gpu.is_some() { 0 } else { memory::overhead(cpu_places) };
+                let process_bytes = gpu.is_none().then(|| memory::process_bytes(cpu_places, job.ranks()));
                 addresses.push(Address {
                     rank,
                     host: neighbours[0],
                     local,
                     name: if job.ranks() > 1 { format!("{name} of rank {rank}") } else { name.clone() },
                     gpu: gpu.clone(),
-                    budget: memory::budget(pools, &on_host, overhead, arrangement),
+                    budget: memory::budget(pools, &on_host, process_bytes, arrangement),
                 });
             }
         }

@@ -3,7 +3,7 @@
 use clap::Args;
 use polyreme::models::BuiltIn;
 use polyreme::optim::Optimizer;
-use polyreme::{Array, DType, Data, Result, StepPlan, Trainer};
+use polyreme::{Array, DType, Data, Result, Trainer};
 
 use crate::flags::{Chosen, DataFlags, LayoutFlags, LearningFlags, ModelFlags};
 
@@ -42,12 +42,15 @@ impl Inspect {
         // An ONNX file describes itself, even if no step can be made of it.
         let described = if is_sized { data.clone()? } else { data.clone().unwrap_or_else(|_| Data::digits()) };
         let summary = trainer.inspect(&self.data.loader(described))?;
-        Ok(match plan() {
-            Ok(plan) if is_sized => format!("{summary}{}\n\n{plan}", large_ops(&plan)),
-            Ok(plan) => format!("{summary}{}", large_ops(&plan)),
-            Err(error) if self.layout.is_given() => return Err(error),
-            Err(error) => format!("{summary}\nno step was planned, so its large ops and memory are not known: {error}"),
-        })
+        match plan() {
+            Ok(plan) if is_sized => Ok(format!("{}\n\n{plan}", summary.with_large_ops(&plan))),
+            Ok(plan) => Ok(summary.with_large_ops(&plan).to_string()),
+            Err(error) if self.layout.is_given() => Err(error),
+            Err(error) => {
+                eprintln!("note: no step could be planned, so what is recognised in it is not shown: {error}");
+                Ok(summary.to_string())
+            }
+        }
     }
 
     /// Which ops are recognised does not depend on the sizes, so those may be made up unless memory is asked for.
@@ -68,9 +71,4 @@ impl Inspect {
             Chosen::BuiltIn(_) => self.data.data(model),
         }
     }
-}
-
-fn large_ops(plan: &StepPlan) -> String {
-    let lines = String::from_iter(plan.large_ops().map(|(name, count)| format!("\n  {count} × {name}")));
-    if lines.is_empty() { lines } else { format!("\nrecognised, and run as one op each:{lines}") }
 }

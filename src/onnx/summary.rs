@@ -34,6 +34,7 @@ impl Onnx {
             format!("{:?} is {:?}{}", copy.names[0], original.names[0], if transposed { ", transposed" } else { "" })
         });
         Ok(Summary {
+            large_ops: Vec::new(),
             title: format!("{}: opset {}, written by {:?}", network.file, network.opset, network.producer()),
             inputs: ports(network.inputs()),
             outputs: ports(network.outputs()),

@@ -155,10 +155,7 @@ fn what_is_missing_is_named() {
     let mut cases = vec![
         (format!("$P {MLP} --places cuda:3"), "there is no cuda:3: this process sees 3 GPUs"),
         (format!("env STANDIN_GPUS=0 $P {MLP} --places cuda"), "this process sees 0 GPUs"),
-        (
-            format!("env STANDIN_MEMORY=34000000 $P {MLP} --places cuda"),
-            "has too little memory: 1252352 more bytes are needed",
-        ),
+        (format!("env STANDIN_MEMORY=34000000 $P {MLP} --places cuda"), "and has 0.42 MB (the GPU's free memory)"),
         (format!("$P {MLP} --places cuda,cuda:0"), "cuda:0 and cuda:0 are the same GPU"),
     ];
     cases.extend(cfg!(feature = "mpi").then(|| {

@@ -201,7 +201,7 @@ fn the_cut_keeps_within_a_gpus_memory_or_says_what_would_do() {
     let on = |memory: u32, flags: &str| {
         Started::new(&sandbox, &format!("env STANDIN_MEMORY={memory} $P {GPT} --steps 2 {flags}")).end()
     };
-    assert!(on(40_000_000, "--places cuda:0").1.contains("too little memory"));
+    assert!(on(40_000_000, "--places cuda:0").1.contains("does not fit in memory"));
     assert_eq!(on(40_000_000, "--places cpu:0,cuda:0 --stages 2").0, Some(0));
     assert!(on(34_500_000, "--places cuda:0,cuda:1 --stages 2").1.contains("stages on such places"));
 }

@@ -3,7 +3,7 @@
 use super::Compiler;
 use crate::ir::{Program, Value};
 use crate::passes::{Pass, Recomputation, update_early};
-use crate::plan::Footprint;
+use crate::plan::{BYTES_PER_NODE, Footprint};
 use crate::{Error, Result, error};
 
 /// From so many bytes of activations on, those that cost next to nothing are computed again in any case.
@@ -16,15 +16,15 @@ pub struct Budget {
     pub bytes: usize,
     /// Where that figure comes from, as in "its share of the machine's 24 GB".
     pub source: String,
-    /// How much of it the process takes without any program.
-    pub overhead: usize,
+    /// If it is the host's memory: how much of it the process takes without any program.
+    pub process_bytes: Option<usize>,
     /// Whether to recompute all that can be, even if more would fit.
     pub recomputes_all: bool,
 }
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { bytes: usize::MAX, source: String::new(), overhead: 0, recomputes_all: false }
+        Self { bytes: usize::MAX, source: String::new(), process_bytes: None, recomputes_all: false }
     }
 }
 
@@ -51,7 +51,10 @@ impl Compiler {
         let mut footprint = Footprint::of(program, &*self.device, &|op, inputs, outputs| {
             self.partitioner.as_ref().map_or(0, |partitioner| partitioner.scratch(op, inputs, outputs))
         })?;
-        footprint.overhead += self.budget.overhead;
+        if let Some(process_bytes) = self.budget.process_bytes {
+            let slack = footprint.bytes() / 100;
+            footprint.overhead += process_bytes + slack + BYTES_PER_NODE * program.main().nodes.len();
+        }
         Ok(footprint)
     }
 
@@ -61,7 +64,7 @@ impl Compiler {
         let all_values = (0..program.value_count() as u32).map(|index| program.bytes(Value(index)));
         let all_bytes = all_values.fold(0, usize::saturating_add);
         // With four times the room of all its values together, it fits whatever its kernels' scratch memory is.
-        let is_roomy = all_bytes < self.budget.bytes.saturating_sub(self.budget.overhead) / 4;
+        let is_roomy = all_bytes < self.budget.bytes.saturating_sub(self.budget.process_bytes.unwrap_or(0)) / 4;
         if is_roomy && all_bytes < LARGE && !self.budget.recomputes_all {
             return Ok(Fitted { program: schedule(program), refusal: None });
         }
@@ -103,7 +106,7 @@ impl Budget {
         let remedy = if footprint.overhead >= self.bytes {
             "allow more with --memory"
         } else if footprint.variables + footprint.overhead >= self.bytes {
-            "spread the model with --stages over more machines or GPUs, --freeze weights, or use --optimizer sgd"
+            "spread the model with --stages over more machines or GPUs, or --freeze weights, which then have no state"
         } else {
             "use more --micro-batches, a smaller --batch-size or shorter rows, or more machines or GPUs"
         };

@@ -1,6 +1,6 @@
 //! Moves each weight's update up into the backward pass, so that its gradient is freed at once.
 //!
-//! What follows the last gradient is the tail. A node of it that needs a gradient moves to just after its last input.
+//! The tail is what comes after the first gradient, and is neither a gradient nor needed for one. A node of it that needs a gradient moves to just after its last input.
 //! If it is to be written into a variable, it also waits until the old value has been read for the last time, so that it
 //! can work in place. Clipping needs all gradients, so then nothing moves far. Stores stay where they are.
 
@@ -19,18 +19,32 @@ struct Readiness {
 }
 
 pub(crate) fn update_early(mut program: Program) -> Program {
-    let Some(last_gradient) = program.main.nodes.iter().rposition(Node::is_backward) else { return program };
-    if program.main.communicates() {
+    if !program.main.nodes.iter().any(Node::is_backward) || program.main.communicates() {
         return program;
     }
-    let order = new_order(&program, &moves(&program, last_gradient));
+    let order = new_order(&program, &moves(&program));
     let mut nodes = Vec::from_iter(std::mem::take(&mut program.main.nodes).into_iter().map(Some));
     program.main.nodes = order.into_iter().filter_map(|at| nodes[at].take()).collect();
     program
 }
 
+fn tail(program: &Program) -> Vec<bool> {
+    let nodes = &program.main.nodes;
+    let first_gradient = nodes.iter().position(Node::is_backward).unwrap_or(nodes.len());
+    let mut is_in_tail = vec![false; nodes.len()];
+    let mut is_needed = vec![false; program.value_count()];
+    for (at, node) in nodes.iter().enumerate().skip(first_gradient).rev() {
+        if node.is_backward() || node.outputs.iter().any(|output| is_needed[output.index()]) {
+            node.inputs.iter().for_each(|input| is_needed[input.index()] = true);
+        } else {
+            is_in_tail[at] = true;
+        }
+    }
+    is_in_tail
+}
+
 /// For the position of a node, those of the tail that are to follow it.
-fn moves(program: &Program, last_gradient: usize) -> FxHashMap<usize, Vec<usize>> {
+fn moves(program: &Program) -> FxHashMap<usize, Vec<usize>> {
     let nodes = &program.main.nodes;
     let roots = program.roots();
     let mut destinations = FxHashMap::<Value, VariableId>::default();
@@ -39,6 +53,7 @@ fn moves(program: &Program, last_gradient: usize) -> FxHashMap<usize, Vec<usize>
             destinations.insert(roots[node.inputs[0].index()], id);
         }
     }
+    let is_in_tail = tail(program);
     let mut readiness = vec![Readiness::default(); roots.len()];
     let mut sources = FxHashMap::<Value, VariableId>::default();
     let mut last_reads = FxHashMap::<VariableId, usize>::default();
@@ -52,7 +67,7 @@ fn moves(program: &Program, last_gradient: usize) -> FxHashMap<usize, Vec<usize>
             Operation::Load(id) => !written.contains(&id),
             _ => false,
         };
-        if at > last_gradient && can_move {
+        if is_in_tail[at] && can_move {
             let overwritten = node.outputs.iter().filter_map(|output| destinations.get(output));
             let reads = overwritten.filter_map(|id| last_reads.get(id)).copied();
             own.after = inputs.clone().map(|input| input.after).chain(reads).max().unwrap_or(0);

@@ -19,7 +19,7 @@ use crate::prepared::Preparer;
 const INPUT_COPIES: usize = 3;
 
 /// About what a node takes in the programs and plans that are kept.
-pub(crate) const BYTES_PER_NODE: usize = 2000;
+pub(crate) const BYTES_PER_NODE: usize = 1200;
 
 /// The needs of one run of a program, in bytes but for the launches. A block inside a loop or a branch counts once.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Footprint {
     pub variables: usize,
     /// All other tensors at their peak, and the kernels' scratch memory.
     pub activations: usize,
-    /// The program itself, and the place's share of the process.
+    /// Constants; and on the host the program itself, and the place's share of the process.
     pub overhead: usize,
     /// Calls of the device.
     pub launches: usize,
@@ -49,7 +49,7 @@ impl Footprint {
         let mut footprint = Self {
             variables: used.into_iter().map(|id| program.variable(id).ty.bytes()).sum(),
             activations: plan.main.arena_bytes + INPUT_COPIES * inputs.sum::<usize>() + results.sum::<usize>(),
-            overhead: plan.constant_bytes() + BYTES_PER_NODE * program.main.nodes.len(),
+            overhead: plan.constant_bytes(),
             launches: dry.launches.load(Relaxed),
             traffic: 0,
         };
