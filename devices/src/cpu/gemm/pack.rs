@@ -1,7 +1,7 @@
 //! Copies operands into the form that the tiles read.
 
 use super::{Block, Gemm};
-use crate::cpu::isa::vectorized;
+use crate::cpu::isa::{prefetch, vectorized};
 use crate::cpu::number::Float;
 use crate::cpu::transpose::transpose;
 
@@ -33,7 +33,13 @@ impl<T: Float> Gemm<T> {
     /// # Safety
     /// `right` is valid, and `packed` has room for `depth * padded(right.width)` elements.
     pub unsafe fn pack(&self, right: Matrix<T>, packed: *mut T, first: usize, depth: usize) {
-        for column in (0..right.width).step_by(self.panel()) {
+        let mut done = 0;
+        if right.strides[1] == 1 && !self.pairs && self.panel() == 16 {
+            done = right.width / 16 * 16;
+            // SAFETY: the caller's promise, for the whole panels.
+            unsafe { self.deal_rows::<16>(right.columns(0, done), packed.add(first * 16), depth) };
+        }
+        for column in (done..right.width).step_by(self.panel()) {
             let panel = right.columns(column, self.panel());
             let width = self.padded(panel.width);
             // SAFETY: all of this stays within one panel of `packed`, and its columns of `right`.
@@ -49,6 +55,40 @@ impl<T: Float> Gemm<T> {
                 }
             }
         }
+    }
+
+    /// Copies a matrix whose rows are dense to panels of `WIDTH` columns and `depth` rows. Where panels are as narrow as a
+    /// cache line, going a few rows at a time reads memory faster than going panel by panel.
+    ///
+    /// # Safety
+    /// Both are valid, and do not overlap.
+    pub unsafe fn deal_rows<const WIDTH: usize>(&self, from: Matrix<T>, to: *mut T, depth: usize) {
+        // Panels lie a multiple of a page apart, so single rows of all would fall into one set of the cache.
+        const GROUP: usize = 8;
+        let whole = from.width / WIDTH * WIDTH;
+        let down = from.strides[0];
+        vectorized!(self.isa, T, {
+            let Matrix { start, depth: rows, width, .. } = from;
+            for top in (0..rows).step_by(GROUP) {
+                for column in (0..width).step_by(WIDTH) {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        let mut source = start.add(top * down + column);
+                        let mut target = to.add(column * depth + top * WIDTH);
+                        for _ in 0..GROUP.min(rows - top) {
+                            prefetch(source.wrapping_add(GROUP * down));
+                            if column < whole {
+                                target.copy_from_nonoverlapping(source, WIDTH);
+                            } else {
+                                target.copy_from_nonoverlapping(source, width - whole);
+                            }
+                            source = source.wrapping_add(down);
+                            target = target.wrapping_add(WIDTH);
+                        }
+                    }
+                }
+            }
+        })
     }
 
     /// Copies a matrix whose rows are dense to packed rows that are `stride` apart.
