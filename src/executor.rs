@@ -89,7 +89,7 @@ impl Executor {
         scope.tracks = self.team.tracks().to_vec();
         let given = program.given.iter().map(|(name, value)| (name.as_str(), value.clone()));
         for (name, value) in Deferred::stores(&program.startup, &host).chain(given) {
-            scope.places.iter_mut().for_each(|place| place.defer(name, value.clone()));
+            scope.places.iter_mut().for_each(|place| place.variables.defer(name, value.clone()));
         }
         Ok(scope)
     }

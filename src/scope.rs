@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use polyreme_core::ensure;
+use polyreme_core::ir::Type;
 use polyreme_core::reader::Share;
 use polyreme_distributed::{Holdings, Job};
 
+use crate::optim::is_master;
 use crate::{Array, Result, Weights};
 
 /// The state that programs run on. Programs that share a scope share the variables that they name alike.
@@ -45,21 +47,25 @@ impl Scope {
 
     /// Sets a variable. In a job, each rank must set the same value.
     pub fn set(&mut self, name: &str, value: Array) {
-        self.places.iter_mut().for_each(|place| place.set(name, value.clone()));
+        self.places.iter_mut().for_each(|place| place.variables.set(name, value.clone()));
     }
 
     /// Sets each of its variables to the array of that name, such as [`Executor::variables`](crate::Executor::variables)
     /// gives. If one is missing or has another shape, that is an error, and nothing is set.
     pub fn restore(&mut self, variables: &Weights) -> Result<()> {
-        let types: BTreeMap<_, _> = self.places.iter().flat_map(|place| place.types()).collect();
-        let arrays = types.into_iter().map(|(name, ty)| Ok((name.to_owned(), variables.take(name, &ty)?)));
+        let types: BTreeMap<_, _> = self.places.iter().flat_map(|place| place.variables.types()).collect();
+        let array = |name: &str, ty: &Type| match variables.get(name) {
+            None if is_master(name) => Array::zeros(ty.dtype, &ty.shape.sizes()),
+            _ => variables.matching(name, ty)?.cast(ty.dtype),
+        };
+        let arrays = types.into_iter().map(|(name, ty)| Ok((name.to_owned(), array(name, &ty)?)));
         arrays.collect::<Result<Vec<_>>>()?.into_iter().for_each(|(name, array)| self.set(&name, array));
         Ok(())
     }
 
     /// The names of its variables, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.places.iter().flat_map(|place| place.types().into_keys()).collect::<BTreeSet<_>>().into_iter()
+        self.places.iter().flat_map(|place| place.variables.types().into_keys()).collect::<BTreeSet<_>>().into_iter()
     }
 
     /// Lays it out for places that read these shares.

@@ -42,8 +42,8 @@ impl Weights {
         self.arrays.iter().map(|(name, array)| (name.as_str(), array))
     }
 
-    /// The array for a model's weight, in that weight's element type.
-    pub(crate) fn take(&self, name: &str, ty: &Type) -> Result<Array> {
+    /// The array for a model's weight. It has that weight's shape, and any element type.
+    pub(crate) fn matching(&self, name: &str, ty: &Type) -> Result<&Array> {
         let Some(array) = self.get(name) else {
             let some: Vec<&String> = self.arrays.keys().take(6).collect();
             bail!(
@@ -57,11 +57,7 @@ impl Weights {
             Data,
             "the model's {name:?} is {ty}, but the given weights have {given}; are they of another model or data?"
         );
-        if given.dtype == ty.dtype {
-            Ok(array.clone())
-        } else {
-            Array::from_f64s(ty.dtype, array.shape(), &array.to_f64s())
-        }
+        Ok(array)
     }
 
     pub(crate) fn check_finite(&self) -> Result<()> {

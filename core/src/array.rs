@@ -95,8 +95,28 @@ impl Array {
 
     /// The elements as numbers.
     pub fn to_f64s(&self) -> Vec<f64> {
-        let bytes = self.bytes();
-        with_element!(self.dtype, T => bytemuck::checked::cast_slice(bytes).iter().map(|x: &T| x.to_f64()).collect())
+        self.numbers().collect()
+    }
+
+    /// The same, one at a time.
+    pub fn numbers(&self) -> impl ExactSizeIterator<Item = f64> + Clone {
+        let read: fn(&[u8]) -> f64 =
+            with_element!(self.dtype, T => |bytes| bytemuck::checked::from_bytes::<T>(bytes).to_f64());
+        self.bytes().chunks_exact(self.dtype.size()).map(read)
+    }
+
+    /// Its elements in another type. Floats round, and integers truncate and saturate.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype {
+            return Ok(self.clone());
+        }
+        let mut converted = Self::zeros(dtype, &self.shape)?;
+        with_element!(self.dtype, S => with_element!(dtype, T => {
+            for (to, from) in converted.as_mut_slice::<T>()?.iter_mut().zip(self.as_slice::<S>()?) {
+                *to = T::from_f64(from.to_f64());
+            }
+        }));
+        Ok(converted)
     }
 
     /// The same elements under another shape.

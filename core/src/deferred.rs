@@ -5,20 +5,31 @@ use std::sync::Arc;
 
 use crate::device::Device;
 use crate::evaluate;
-use crate::ir::{Node, Operation, Program, Type, Value};
-use crate::{Array, Result};
+use crate::ir::{Node, Operation, Program, StoredAs, Type, Value};
+use crate::{Array, DType, Result};
 
 /// An array that is the same each time it is made.
 #[derive(Clone)]
 pub struct Deferred {
     pub(crate) ty: Type,
+    /// How its source has the elements. `None` if it is the array itself that is kept.
+    pub stored_as: Option<StoredAs>,
     make: Arc<dyn Fn() -> Result<Array> + Send + Sync>,
 }
 
 impl Deferred {
     /// What `make` gives, which is of this type.
     pub fn new(ty: Type, make: impl Fn() -> Result<Array> + Send + Sync + 'static) -> Self {
-        Self { ty, make: Arc::new(make) }
+        Self { ty, stored_as: Some(StoredAs::Computed), make: Arc::new(make) }
+    }
+
+    /// An array in another element type.
+    pub fn cast(array: Array, dtype: DType) -> Self {
+        if array.dtype() == dtype {
+            return array.into();
+        }
+        let stored_as = if array.dtype() == DType::Bf16 { StoredAs::Bf16 } else { StoredAs::Computed };
+        Self { stored_as: Some(stored_as), ..Self::new(Type::fixed(dtype, array.shape()), move || array.cast(dtype)) }
     }
 
     /// Zeros.
@@ -51,7 +62,7 @@ impl Deferred {
 
 impl From<Array> for Deferred {
     fn from(array: Array) -> Self {
-        Self::new(array.ty(), move || Ok(array.clone()))
+        Self { stored_as: None, ..Self::new(array.ty(), move || Ok(array.clone())) }
     }
 }
 

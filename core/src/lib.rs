@@ -25,6 +25,7 @@ mod prepared;
 pub mod random;
 pub mod reader;
 mod scope;
+mod store;
 
 pub use array::Array;
 pub use at_once::evaluate;
@@ -33,3 +34,4 @@ pub use dtype::{DType, Element, bf16};
 pub use error::{Error, ErrorKind, Result, panicked};
 pub use memory::Memory;
 pub use scope::Scope;
+pub use store::Store;

@@ -4,8 +4,10 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
+use memmap2::{Mmap, UncheckedAdvice};
 use polyreme_core::{Error, Result, ensure, error};
 use tempfile::NamedTempFile;
 
@@ -26,7 +28,33 @@ pub(crate) fn map(path: &Path) -> Result<Bytes> {
     ensure!(path.metadata().map_err(system)?.is_file(), Data, "it is not a regular file");
     // SAFETY: the bytes are only read, and are checked before use. That nobody changes the file meanwhile is a stated
     // limit; our own writes replace a file, and leave the mapped one as it was.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path).map_err(system)?) }.map_err(system)?))
+    let mapping = Arc::new(unsafe { Mmap::map(&File::open(path).map_err(system)?) }.map_err(system)?);
+    let mut mappings = MAPPINGS.lock().expect("nothing panics under it");
+    mappings.retain(|mapping| mapping.strong_count() > 0);
+    mappings.push(Arc::downgrade(&mapping));
+    Ok(Bytes::from_owner(Mapped(mapping)))
+}
+
+/// The files that are mapped.
+static MAPPINGS: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
+
+struct Mapped(Arc<Mmap>);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// If these bytes lie in a mapped file, its pages stop counting as this process's memory until they are read again. It is
+/// the whole file's, because the system maps the neighbours of each page that is read.
+pub(crate) fn give_back(bytes: &Bytes) {
+    let mappings = MAPPINGS.lock().expect("nothing panics under it");
+    let mut alive = mappings.iter().filter_map(Weak::upgrade);
+    if let Some(mapping) = alive.find(|mapping| mapping.as_ptr_range().contains(&bytes.as_ptr())) {
+        // SAFETY: the mapping is of a file and is never written, so a page comes back as it was. It is only a hint.
+        let _ = unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
+    }
 }
 
 fn system(cause: io::Error) -> Error {

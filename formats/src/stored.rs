@@ -2,8 +2,10 @@
 
 use bytemuck::{Pod, pod_read_unaligned};
 use bytes::Bytes;
-use polyreme_core::ir::Type;
-use polyreme_core::{Array, DType, Result, ensure};
+use polyreme_core::ir::{StoredAs, Type};
+use polyreme_core::{Array, DType, Deferred, Result, ensure};
+
+use crate::file;
 
 const _: () = assert!(cfg!(target_endian = "little"), "arrays are copied to and from little-endian files");
 
@@ -127,7 +129,18 @@ impl Stored {
     pub fn to_array(&self) -> Result<Array> {
         let mut array = Array::zeros(self.dtype(), &self.shape)?;
         self.gather(0..self.shape.first().map_or(1, |&rows| rows), &mut array)?;
+        file::give_back(&self.bytes);
         Ok(array)
+    }
+
+    /// All of it, once that is needed.
+    pub fn deferred(&self) -> Deferred {
+        let stored = self.clone();
+        let mut deferred = Deferred::new(Type::fixed(self.dtype(), &self.shape), move || stored.to_array());
+        if self.encoding == Encoding::F16 {
+            deferred.stored_as = Some(StoredAs::F16);
+        }
+        deferred
     }
 
     /// Decodes `rows` of the first axis into `batch`.

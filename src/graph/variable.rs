@@ -1,7 +1,7 @@
 //! State that persists from run to run: a model's weights, and plain variables.
 
 use polyreme_core::eager::Eager;
-use polyreme_core::ir::{Builder, Shape, Type, Value, VariableId};
+use polyreme_core::ir::{Builder, Shape, StoredAs, Type, Value, VariableId};
 use polyreme_core::ops::{Binary, Distribution, Random};
 use polyreme_core::random::Key;
 use polyreme_core::{Deferred, bail, ensure};
@@ -192,11 +192,16 @@ impl Graph {
         } else {
             Role::Frozen
         };
-        let preset = state.settings.preset.as_ref().map(|preset| preset.take(name, &ty)).transpose()?;
+        let preset = state.settings.preset.as_ref().map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
         drop(state);
-        let first = || preset.map_or_else(first, |array| Ok(Some(array.into())));
+        let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::cast(array, dtype))));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
         let mut state = self.open();
+        // Of an array that is kept anyway, a packed form would be a second copy.
+        let stored_as = state.given.get(name).map_or(Some(StoredAs::Computed), |first| first.stored_as);
+        if let (Role::Frozen, Some(stored_as)) = (role, stored_as) {
+            state.main.freeze(id, stored_as);
+        }
         let value = (self.mode() == Mode::Recording).then(|| state.main.outermost(|b| b.load(id))).transpose()?;
         let (declared, number) = (Declared { names: names.to_vec(), id, value, role }, state.weights.len());
         state.weight_numbers.insert(name.clone(), number);

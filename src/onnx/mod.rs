@@ -80,7 +80,8 @@ impl Onnx {
                     self.network().file
                 )
             })?;
-            Ok((name.to_owned(), weights.take(name, &Type::fixed(float.stored.dtype(), float.stored.shape()))?))
+            let ty = Type::fixed(float.stored.dtype(), float.stored.shape());
+            Ok((name.to_owned(), weights.matching(name, &ty)?.cast(ty.dtype)?))
         };
         let fitted: Weights = weights.iter().map(fit).collect::<Result<_>>()?;
         let mut network = self.network().with_weights(|name| fitted.get(name))?;

@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 
-use polyreme_core::ir::Type;
-use polyreme_core::{Deferred, bail};
+use polyreme_core::bail;
 use polyreme_formats::onnx::{Decision, Float, Imported, Port, Wanted};
 
 use super::{Onnx, inputs};
@@ -71,9 +70,10 @@ impl Onnx {
         // Gradients are ready in the reverse of this order, and buckets are filled in it.
         floats.sort_by_key(|float| sources[&*float.names[0]]);
         let declare = |float: &Float| {
-            let (dtype, shape, stored) = (float.stored.dtype(), float.stored.shape(), float.stored.clone());
-            let first = Deferred::new(Type::fixed(dtype, shape), move || stored.to_array());
-            graph.weight_from(&float.names, dtype, shape, float.decision == Decision::Statistic, || Ok(Some(first)))
+            let stored = &float.stored;
+            let is_statistic = float.decision == Decision::Statistic;
+            graph
+                .weight_from(&float.names, stored.dtype(), stored.shape(), is_statistic, || Ok(Some(stored.deferred())))
         };
         let weights: Vec<Weight> = floats.into_iter().map(declare).collect::<Result<_>>()?;
         inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.tensor.clone())));

@@ -3,11 +3,17 @@
 mod schedule;
 
 use polyreme_core::ops::{Adam, BlockSquares, Sgd};
-use polyreme_core::{ensure, error};
+use polyreme_core::{Deferred, ensure, error};
 pub use schedule::Schedule;
 
 use crate::graph::{Role, Selection, Weight};
 use crate::{Array, DType, Result, Tensor, Variable};
+
+/// Whether a variable is the `f32` master of a `bf16` weight, in which most steps would be too small to show. The first
+/// release kept none. Zeros do for a missing one, which is then taken from its weight at the next step.
+pub(crate) fn is_master(name: &str) -> bool {
+    name.starts_with("polyreme.master.")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Rule {
@@ -135,6 +141,7 @@ impl Optimizer {
         let (weights, gradients): (Vec<Weight>, Vec<Tensor>) =
             weights.into_iter().zip(gradients).filter_map(|(weight, gradient)| Some((weight, gradient?))).unzip();
         ensure!(!weights.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
+        let gradients: Vec<Tensor> = gradients.iter().map(widen).collect::<Result<_>>()?;
         let settings =
             self.factors(&gradients, &glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}")))?;
         weights.iter().zip(&gradients).try_for_each(|(weight, gradient)| self.update(weight, gradient, &settings))
@@ -221,34 +228,49 @@ impl Optimizer {
     }
 
     fn update(&self, weight: &Weight, gradient: &Tensor, settings: &Tensor) -> Result<()> {
-        let (graph, ty, name) = (gradient.graph(), gradient.ty(), &weight.names[0]);
+        let graph = gradient.graph();
+        let name = &weight.names[0];
         let _section = graph.section(name);
-
+        let ty = gradient.ty();
+        let declare = |part: &str| {
+            let zeros = || Ok(Some(Deferred::zeros(ty.clone())));
+            graph.declare(&format!("polyreme.{part}.{name}"), ty.dtype, &ty.shape.sizes(), false, zeros)
+        };
         let parts: &[&str] = match self.rule {
             Rule::Sgd if self.momentum == 0.0 => &[],
             Rule::Sgd => &["velocity"],
             Rule::Adam | Rule::AdamW => &["mean", "square"],
         };
-        let sizes = ty.shape.sizes();
-        let declare = |part| {
-            graph.declare(&format!("polyreme.{part}.{name}"), ty.dtype, &sizes, false, || {
-                Ok(Some(polyreme_core::Deferred::zeros(ty.clone())))
-            })
+        let state: Vec<Variable> = parts.iter().copied().map(declare).collect::<Result<_>>()?;
+        let master = (weight.tensor.dtype() == DType::Bf16).then(|| declare("master")).transpose()?;
+        let old = match &master {
+            Some(master) => in_step(&master.load()?, &weight.tensor)?,
+            None => weight.tensor.clone(),
         };
-        let kept: Vec<Variable> = parts.iter().map(declare).collect::<Result<_>>()?;
-        let loaded: Vec<Tensor> = kept.iter().map(Variable::load).collect::<Result<_>>()?;
+
+        let loaded: Vec<Tensor> = state.iter().map(Variable::load).collect::<Result<_>>()?;
+        let operands = Vec::from_iter(loaded.iter().chain([gradient, settings]));
         let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
-        let updated =
-            weight.tensor.record_all(&loaded.iter().chain([gradient, settings]).collect::<Vec<_>>(), |b, inputs| {
-                match self.rule {
-                    Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, inputs),
-                    rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, inputs),
-                }
-            })?;
-        [&weight.variable]
-            .into_iter()
-            .chain(&kept)
-            .zip(&updated)
-            .try_for_each(|(variable, value)| variable.store(value))
+        let updated = old.record_all(&operands, |b, inputs| match self.rule {
+            Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, inputs),
+            rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, inputs),
+        })?;
+
+        if let Some(master) = master {
+            master.store(&updated[0])?;
+            weight.variable.store(&updated[0].cast(DType::Bf16)?)?;
+        } else {
+            weight.variable.store(&updated[0])?;
+        }
+        state.iter().zip(&updated[1..]).try_for_each(|(variable, value)| variable.store(value))
     }
+}
+
+fn widen(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.dtype() == DType::Bf16 { tensor.cast(DType::F32) } else { Ok(tensor.clone()) }
+}
+
+/// The master where the weight is still its rounding. Elsewhere the weight is new, or has been set, and has the say.
+fn in_step(master: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    master.cast(DType::Bf16)?.equal(weight)?.where_cond(master, &widen(weight)?)
 }

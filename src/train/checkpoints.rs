@@ -1,5 +1,6 @@
 //! When checkpoints are written, which are kept, and how a run goes on from one. Only rank 0 touches the files.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use polyreme_core::ir::Type;
@@ -10,8 +11,9 @@ use polyreme_formats::{Note, Stored, file};
 
 use super::Event;
 use super::session::Session;
+use crate::optim::is_master;
 use crate::weights::check_finite;
-use crate::{ErrorKind, Result, Scope};
+use crate::{Array, DType, ErrorKind, Result, Scope};
 
 /// A folder of checkpoints. Each has the weights, the optimizer's state, the random state and the position in the data,
 /// and fits any layout. One is written at the end of training, and when a signal stops it.
@@ -56,6 +58,7 @@ impl Checkpoints {
         job: &Job,
         own: &Header,
         scope: &mut Scope,
+        frozen: &HashSet<String>,
         announce: &mut dyn FnMut(Event),
     ) -> Result<Option<Progress>> {
         ensure!(
@@ -74,8 +77,17 @@ impl Checkpoints {
             .map(|(name, ty)| (name.to_owned(), ty.clone()))
             .collect();
         for (name, ty) in types {
-            let stored = found.as_ref().map(|(_, tensors)| &tensors[tensors.partition_point(|(own, _)| *own < name)].1);
-            scope.set(&name, job.broadcast(&name, &ty, job.excused(|| stored.map(Stored::to_array).transpose())?)?);
+            let read = |(_, tensors): &(Progress, Vec<(String, Stored)>)| match find_tensor(tensors, &name) {
+                Some(stored) => stored.to_array()?.cast(ty.dtype),
+                None => Array::zeros(ty.dtype, &ty.shape.sizes()),
+            };
+            let array = job.broadcast(&name, &ty, job.excused(|| found.as_ref().map(read).transpose())?)?;
+            for place in &mut scope.places {
+                // A frozen weight stays with its file, so that only its packed form takes memory.
+                if !frozen.contains(&name) || place.variables.get(&name)?.as_ref() != Some(&array) {
+                    place.variables.set(&name, array.clone());
+                }
+            }
         }
         let path = checkpoint::path(&self.folder, progress.step);
         job.set_checkpoint(path.display().to_string());
@@ -112,10 +124,10 @@ impl Checkpoints {
             };
             let compare = |theirs, ours| differences((theirs, "in the checkpoint"), (ours, "now"));
             let mut lines = compare(&header.identity, &own.identity);
-            let types = scope.places[0].types();
+            let types = scope.places[0].variables.types();
             for &name in types.keys().filter(|_| header.identity == own.identity) {
-                let (ty, stored) = (types[name].clone(), tensors.iter().find(|(own, _)| own == name));
-                if stored.is_none_or(|(_, stored)| Type::fixed(stored.dtype(), stored.shape()) != ty) {
+                let ty = &types[name];
+                if !can_give(find_tensor(&tensors, name), name, ty) {
                     lines.push(format!("it has no variable {name:?} of {ty}"));
                 }
             }
@@ -172,4 +184,16 @@ impl Checkpoints {
         job.set_checkpoint(path.display().to_string());
         Ok(path)
     }
+}
+
+fn find_tensor<'a>(tensors: &'a [(String, Stored)], name: &str) -> Option<&'a Stored> {
+    let index = tensors.binary_search_by(|(own, _)| own.as_str().cmp(name)).ok()?;
+    Some(&tensors[index].1)
+}
+
+/// For a `bf16` weight, the first release kept no master, and the optimizer's state in `bf16`.
+fn can_give(stored: Option<&Stored>, name: &str, ty: &Type) -> bool {
+    let Some(stored) = stored else { return is_master(name) };
+    let widens = name.starts_with("polyreme.") && stored.dtype() == DType::Bf16 && ty.dtype == DType::F32;
+    stored.shape() == ty.shape.sizes() && (stored.dtype() == ty.dtype || widens)
 }

@@ -5,7 +5,7 @@ use polyreme_core::ensure;
 use super::identity::{self, facts};
 use super::objective::{Objective, as_trained};
 use super::{Evaluation, Event};
-use crate::graph::Settings;
+use crate::graph::{Selection, Settings};
 
 use crate::{DataLoader, Executor, Layout, Loss, Model, Outcome, Program, Result, Scope, Weights};
 
@@ -63,7 +63,8 @@ impl<'a> Evaluator<'a> {
 
     fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
         let data = as_trained(&loader.data, &*self.model, self.weights.as_ref())?;
-        let settings = Settings { preset: self.weights, ..Settings::default() };
+        let selection = Selection::new(&["*".to_owned()], &[])?;
+        let settings = Settings { preset: self.weights, selection, ..Settings::default() };
         let (mut executor, loader) = (Executor::unsettled(&self.layout)?, loader.in_order(data));
         let (objective, job) = (
             Objective::record(&*self.model, &self.loss, &loader, Settings { inference: true, ..settings })?,
@@ -93,9 +94,12 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    /// One that runs on the weights of another program.
-    pub fn new(model: &dyn Model, loss: &Loss, loader: &DataLoader, settings: Settings) -> Result<Self> {
-        let objective = Objective::record(model, loss, loader, Settings { inference: true, ..settings })?;
+    /// One that runs on the weights of `trained`.
+    pub fn new(model: &dyn Model, loss: &Loss, loader: &DataLoader, trained: &Objective) -> Result<Self> {
+        // The weights tell a model that sizes itself to the data to stay as it is.
+        let settings = Settings { inference: true, preset: Some(trained.blank_weights()?), ..Settings::default() };
+        let objective = Objective::record(model, loss, loader, settings)?;
+        objective.graph.state().main.freeze_like(&trained.graph.state().main);
         objective.graph.forget_first_values();
         Ok(Self { program: objective.graph.finish()?, objective, loader: loader.clone() })
     }

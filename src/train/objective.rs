@@ -57,6 +57,12 @@ impl Objective {
         self.graph.declared().into_iter().map(|mut weight| weight.names.swap_remove(0)).collect()
     }
 
+    /// The names of those that are frozen.
+    pub fn frozen(&self) -> HashSet<String> {
+        let frozen = self.graph.declared().into_iter().filter(|weight| weight.role == Role::Frozen);
+        frozen.map(|mut weight| weight.names.swap_remove(0)).collect()
+    }
+
     /// Zeros in the shapes of the model's weights. They take no memory until they are written.
     pub fn blank_weights(&self) -> Result<Weights> {
         let blank = |Weight { mut names, tensor, .. }| {

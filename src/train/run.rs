@@ -18,7 +18,6 @@ use super::session::Session;
 use super::signals::Listener;
 
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
-use crate::graph::Settings;
 use crate::{Array, DataLoader, Result};
 
 pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
@@ -98,11 +97,9 @@ impl Run<'_, '_> {
         let data = trainer.eval_data.as_ref().or(loader.data.test());
         job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
         if let Some(data) = data {
-            // The weights tell a model that sizes itself to the data to stay as it is.
-            let settings = Settings { preset: Some(weights), ..Settings::default() };
             let pass = data
                 .aligned(loader.data.legend())
-                .and_then(|data| Pass::new(&*trainer.model, &trainer.loss, &loader.in_order(data), settings));
+                .and_then(|data| Pass::new(&*trainer.model, &trainer.loss, &loader.in_order(data), &session.objective));
             self.evaluation = Some(pass.map_err(|error| error.context(format!("cannot evaluate on {data}")))?);
         }
         let warnings = [
@@ -112,8 +109,13 @@ impl Run<'_, '_> {
         .concat();
         warnings.into_iter().for_each(|warning| (trainer.observer)(&Event::Warning(warning)));
         if let Some(checkpoints) = &trainer.checkpoints {
-            let resumed = checkpoints
-                .open(job, &session.header(), &mut session.scope, &mut |event| (trainer.observer)(&event))?;
+            let resumed = checkpoints.open(
+                job,
+                &session.header(),
+                &mut session.scope,
+                &session.objective.frozen(),
+                &mut |event| (trainer.observer)(&event),
+            )?;
             session.progress = resumed.unwrap_or(session.progress);
         }
         let Progress { step, epoch, epoch_ended, .. } = session.progress;

@@ -90,7 +90,7 @@ impl Session {
         let Self { executor, objective, mut scope, .. } = self;
         let (job, names) = (executor.job(), objective.names());
         drop(executor);
-        scope.places.iter_mut().for_each(|place| place.retain(|name| names.contains(name)));
+        scope.places.iter_mut().for_each(|place| place.variables.retain(|name| names.contains(name)));
         let holdings = Holdings::new(job, &scope.places, |_| true)?;
         holdings.types().map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect()
     }

@@ -81,7 +81,7 @@ fn same_bits([loss, expected_loss]: [f64; 2], actual: &State, expected: &State) 
         "with the same shards, all bits should be equal; do all ranks have the same build and processor model?";
     ensure!(loss == expected_loss, Data, "the loss is {loss}, not {expected_loss}\n  {advice}");
     let Some((name, array)) = expected.iter().find(|&(name, array)| actual[name] != *array) else { return Ok(0.0) };
-    let pairs = actual[name].to_f64s().into_iter().zip(array.to_f64s()).enumerate();
+    let pairs = actual[name].numbers().zip(array.numbers()).enumerate();
     let (index, (is, should)) = pairs.into_iter().find(|(_, (a, b))| a.to_bits() != b.to_bits()).unwrap_or_default();
     bail!(Data, "element {index} of {name:?} is {is}, not {should}\n  {advice}")
 }
@@ -101,15 +101,17 @@ fn close(
     );
     // Adam makes a full step of a gradient that is only rounding, so such weights are judged by its state alone.
     let squares = expected.iter().filter(|(name, _)| name.starts_with("polyreme.square."));
-    let noise = of_squares * squares.flat_map(|(_, array)| array.to_f64s()).fold(0.0, f64::max);
+    let noise = of_squares * squares.flat_map(|(_, array)| array.numbers()).fold(0.0, f64::max);
     let (mut rows, mut largest) = (Vec::new(), BTreeMap::<&str, f64>::new());
     for (name, array) in expected {
-        let square = expected.get(&format!("polyreme.square.{name}")).map(Array::to_f64s);
-        let [before, actual, expected] = [&before[name], &actual[name], array].map(Array::to_f64s);
-        let counted = || (0..expected.len()).filter(|&at| square.as_ref().is_none_or(|square| square[at] > noise));
-        let norm = |of: &dyn Fn(usize) -> f64| counted().map(|at| of(at).powi(2)).sum::<f64>().sqrt();
-        let (off, change, size) =
-            (norm(&|at| actual[at] - expected[at]), norm(&|at| expected[at] - before[at]), norm(&|at| expected[at]));
+        let mut squares = expected.get(&format!("polyreme.square.{name}")).map(Array::numbers);
+        let mut sums = [0.0; 3];
+        for ((old, is), should) in before[name].numbers().zip(actual[name].numbers()).zip(array.numbers()) {
+            if squares.as_mut().and_then(Iterator::next).is_none_or(|square| square > noise) {
+                sums.iter_mut().zip([is - should, should - old, should]).for_each(|(sum, term)| *sum += term * term);
+            }
+        }
+        let [off, change, size] = sums.map(f64::sqrt);
         let family = name.strip_prefix("polyreme.").and_then(|rest| rest.split('.').next()).unwrap_or_default();
         largest.entry(family).and_modify(|largest| *largest = change.max(*largest)).or_insert(change);
         rows.push((name, family, off, change + 1e-5 * size));

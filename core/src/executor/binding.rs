@@ -1,10 +1,7 @@
-//! Checks a run's feeds and scope against what its program declares.
+//! What a program needs of its variables, and whether a run's feeds are what it declares.
 
-use std::sync::Arc;
-
-use crate::device::Device;
-use crate::ir::{Effect, Operation, Part, Program, Variable, VariableId};
-use crate::{Array, Result, Scope, bail, ensure};
+use crate::ir::{Effect, Operation, Program, VariableId};
+use crate::{Array, Result, bail, ensure};
 
 /// How a program uses one of its variables.
 pub(super) struct Use {
@@ -24,49 +21,6 @@ pub(super) fn uses(program: &Program) -> Vec<Use> {
         }
     }
     uses.into_iter().flatten().collect()
-}
-
-/// Makes sure that the scope has an array of the variable's type.
-pub(super) fn provide(
-    scope: &mut Scope,
-    variable: &Variable,
-    needs_value: bool,
-    streamed_on: Option<&Arc<dyn Device>>,
-) -> Result<()> {
-    let Variable { name, ty, part, .. } = variable;
-    if streamed_on.is_some_and(|device| scope.is_resident(name, ty, device)) && scope.parts.get(name) == part.as_ref() {
-        return Ok(());
-    }
-    scope.bring_home(name)?;
-    let variables = &mut scope.variables;
-    match (scope.parts.get(name), part) {
-        (held, wanted) if held == wanted.as_ref() => {}
-        (Some(_), None) if !needs_value => _ = (scope.parts.remove(name), variables.remove(name)),
-        (None, Some(part @ Part { whole, elements })) => {
-            if let Some(array) = variables.get_mut(name) {
-                ensure!(
-                    array.ty() == *whole,
-                    Invalid,
-                    "the variable {name:?} must be {whole}, but the scope holds {}",
-                    array.ty()
-                );
-                let bytes = &array.bytes()[elements.start * ty.dtype.size()..][..ty.bytes()];
-                *array = Array::from_bytes(ty.dtype, &[elements.len()], bytes)?;
-                scope.parts.insert(name.clone(), part.clone());
-            }
-        }
-        _ => bail!(
-            Invalid,
-            "another program has shared the variable {name:?} out among the replicas; get it from the scope and set it again"
-        ),
-    }
-    match variables.get(name) {
-        Some(array) if array.is_of(ty) => {}
-        _ if !needs_value => _ = variables.insert(name.clone(), Array::zeros(ty.dtype, &ty.shape.sizes())?),
-        Some(array) => bail!(Invalid, "the variable {name:?} must be {ty}, but the scope holds {}", array.ty()),
-        None => bail!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it"),
-    }
-    Ok(())
 }
 
 pub(super) fn check_feeds(program: &Program, feeds: &[(&str, &Array)]) -> Result<()> {

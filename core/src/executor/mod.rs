@@ -25,8 +25,9 @@ pub use crate::crew::{Crew, Workers};
 use crate::device::Device;
 use crate::ir::{Program, Value};
 use crate::prepared::{Prepared, Preparer};
+use crate::store::Need;
 use crate::{Array, Result, Scope, bail, ensure, error};
-use binding::{check_feeds, provide, uses};
+use binding::{check_feeds, uses};
 use cache::{Cache, Entry, Key, Runner, Wanted};
 use parallel::Parallel;
 use sequential::Interpreter;
@@ -251,7 +252,7 @@ impl Executor {
             }
             for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name))
             {
-                scope.set(name, array.clone());
+                scope.variables.set(name, array.clone());
             }
             let Entry { program, variables: uses, runner, fetched, is_predicate, tensor_bytes, .. } =
                 self.cache.last_mut();
@@ -260,14 +261,18 @@ impl Executor {
             let mut copy =
                 (*is_predicate && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
             let state = copy.as_mut().unwrap_or(scope);
-            program
-                .variables
-                .iter()
-                .filter(|variable| variable.elsewhere)
-                .for_each(|variable| state.remove(&variable.name));
+            for variable in program.variables.iter().filter(|variable| variable.elsewhere) {
+                state.variables.remove(&variable.name);
+            }
             let streamed_on = self.streamed.as_ref().map(|_| &self.setup.compiler.device);
-            uses.iter()
-                .try_for_each(|used| provide(state, program.variable(used.id), used.needs_value, streamed_on))?;
+            for used in uses.iter() {
+                let need = Need {
+                    variable: program.variable(used.id),
+                    needs_value: used.needs_value,
+                    is_written: used.written,
+                };
+                state.variables.provide(need, &*self.setup.compiler.host, streamed_on)?;
+            }
             let run = Run {
                 device: &self.setup.compiler.device,
                 accelerator: self.setup.compiler.device.accelerator(),
@@ -293,7 +298,8 @@ impl Executor {
                     let parallel = parallel.as_mut().expect("planned for it");
                     let ran = parallel.run(planned, &run, &mut state.variables, fetched);
                     if ran.is_err() && run.abandon() {
-                        std::mem::forget((state.variables.clone(), self.inputs.clone(), program.clone()));
+                        state.variables.leak();
+                        std::mem::forget((self.inputs.clone(), program.clone()));
                         parallel.leak_arena()?;
                     }
                     ran?

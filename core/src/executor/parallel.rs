@@ -1,7 +1,6 @@
 //! The parallel engine: runs the tasks of a plan as their dependencies allow, in one arena.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::collections::BinaryHeap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -15,7 +14,7 @@ use crate::crew::{Crew, Patience};
 
 use crate::ir::Program;
 use crate::plan::{Action, Plan};
-use crate::{Array, Error, Memory, Result};
+use crate::{Array, Error, Memory, Result, Store};
 
 /// A task of so many nanoseconds has a kernel that the workers can share.
 const WIDE: u64 = 50_000;
@@ -71,13 +70,7 @@ impl Parallel {
         })
     }
 
-    pub fn run(
-        &mut self,
-        planned: &Planned,
-        run: &Run,
-        variables: &mut BTreeMap<String, Array>,
-        fetched: &mut [Array],
-    ) -> Result<()> {
+    pub fn run(&mut self, planned: &Planned, run: &Run, variables: &mut Store, fetched: &mut [Array]) -> Result<()> {
         let Plan { main, bases, .. } = &planned.plan;
         if self.arena.len() < main.arena_bytes {
             self.arena = Memory::zeroed(main.arena_bytes)?;
@@ -87,7 +80,7 @@ impl Parallel {
             base.store(input.as_ref().map_or(std::ptr::null_mut(), |array| array.bytes().as_ptr().cast_mut()), Relaxed);
         }
         for used in run.variables {
-            let array = variables.get_mut(&run.program.variable(used.id).name).expect("provided before the run");
+            let array = variables.array(run.program.variable(used.id));
             let address =
                 if used.written { array.bytes_mut()?.as_mut_ptr() } else { array.bytes().as_ptr().cast_mut() };
             bases[Plan::variable_base(run.program, used.id)].store(address, Relaxed);

@@ -1,7 +1,7 @@
 //! The reference engine: each node in turn, on the calling thread, into fresh memory. It shares no code with the
 //! planner, so that comparing the two tests the planner.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::channels::{Call, Payload};
@@ -11,7 +11,7 @@ use crate::at_once::launch;
 use crate::communicator::Transfer;
 use crate::device::Launch;
 use crate::ir::{Block, Node, Operation, Program, Type, Value};
-use crate::{Array, Result};
+use crate::{Array, Result, Store};
 
 /// The kernels of a program, each under the first output of its node, and its collectives, by the address of their op.
 pub(super) struct Interpreter(HashMap<Value, Prepared>, HashMap<usize, Arc<dyn Transfer>>);
@@ -34,7 +34,7 @@ impl Interpreter {
         Ok(Self(kernels, transfers))
     }
 
-    pub fn run(&self, run: &Run, variables: &mut BTreeMap<String, Array>) -> Result<Vec<Array>> {
+    pub fn run(&self, run: &Run, variables: &mut Store) -> Result<Vec<Array>> {
         let (shared, mut results) = (Shared { kernels: self, run, variables: Mutex::new(variables) }, Vec::new());
         let (shared, slot) = (&shared, &mut results);
         let main = Fiber::new(|port| {
@@ -50,7 +50,7 @@ impl Interpreter {
 struct Shared<'s> {
     kernels: &'s Interpreter,
     run: &'s Run<'s>,
-    variables: Mutex<&'s mut BTreeMap<String, Array>>,
+    variables: Mutex<&'s mut Store>,
 }
 
 /// Walks the main block or a `go` block.
@@ -60,7 +60,7 @@ struct Walker<'a, 's> {
 }
 
 impl<'a, 's> Walker<'a, 's> {
-    fn variables(&self) -> MutexGuard<'a, &'s mut BTreeMap<String, Array>> {
+    fn variables(&self) -> MutexGuard<'a, &'s mut Store> {
         self.shared.variables.lock().expect("nothing panics under it")
     }
 
@@ -106,9 +106,9 @@ impl<'a, 's> Walker<'a, 's> {
             }
             Operation::Constant(array) => vec![array.clone()],
             Operation::Input(index) => run.inputs[*index].iter().cloned().collect(),
-            Operation::Load(id) => self.variables().get(&run.program.variable(*id).name).into_iter().cloned().collect(),
+            Operation::Load(id) => vec![self.variables().array(run.program.variable(*id)).clone()],
             Operation::Store(id) => {
-                self.variables().insert(run.program.variable(*id).name.clone(), inputs.remove(0));
+                *self.variables().array(run.program.variable(*id)) = inputs.remove(0);
                 Vec::new()
             }
             Operation::Cond => self.block(&node.blocks[usize::from(inputs.remove(0).item()? == 0.0)], inputs).await?,

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::undecided::Undecided;
 use super::verify::{describe, infer};
 use super::{
-    Axes, Block, Dim, Direction, Input, Node, Operation, Origin, Part, Position, Program, Shape, Size, Type, Value,
-    Variable, VariableId,
+    Axes, Block, Dim, Direction, Form, Input, Node, Operation, Origin, Part, Position, Program, Shape, Size, StoredAs,
+    Type, Value, Variable, VariableId,
 };
 use crate::ops::Op;
 use crate::{Array, DType, Result, ensure, error};
@@ -215,7 +215,14 @@ impl Builder {
         let fed = self.inputs.iter().any(|input| input.name == name && input.reader.is_none());
         ensure!(!fed, Invalid, "the name {name:?} is in use; give each input and variable its own");
         let id = VariableId(self.variables.len());
-        self.variables.push(Variable { name: name.to_owned(), ty, part: None, elsewhere: false });
+        self.variables.push(Variable {
+            name: name.to_owned(),
+            ty,
+            part: None,
+            elsewhere: false,
+            frozen: None,
+            form: None,
+        });
         self.variable_ids.insert(name.to_owned(), id);
         Ok(id)
     }
@@ -225,6 +232,26 @@ impl Builder {
         let Variable { ty, part, .. } = &mut self.variables[variable.0];
         let whole = std::mem::replace(ty, Type::fixed(ty.dtype, &[elements.len()]));
         *part = Some(Part { whole, elements });
+    }
+
+    /// Promises that no program writes a variable, and says how its file has it.
+    pub fn freeze(&mut self, variable: VariableId, stored_as: StoredAs) {
+        self.variables[variable.0].frozen = Some(stored_as);
+    }
+
+    /// Has just those variables frozen that are so in `other`, so that programs on one scope share their forms.
+    pub fn freeze_like(&mut self, other: &Self) {
+        for variable in &mut self.variables {
+            variable.frozen = other.variable_ids.get(&variable.name).and_then(|id| other.variables[id.0].frozen);
+        }
+    }
+
+    /// Makes the loads of a frozen variable give what `op` makes of it. It comes before the first of them.
+    pub fn read_as(&mut self, variable: VariableId, op: impl Op) -> Result<()> {
+        let Variable { ty, form, .. } = &mut self.variables[variable.0];
+        *ty = op.infer(&[ty])?.remove(0);
+        *form = Some(Form { name: format!("{op:?}"), op: Arc::new(op) });
+        Ok(())
     }
 
     /// Notes the variables that other places hold, by their names.

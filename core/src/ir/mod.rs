@@ -21,7 +21,8 @@ pub use builder::Builder;
 pub use channel::{Case, Communication};
 pub use position::{Position, Shard};
 pub use program::{
-    Block, Direction, Effect, Input, Node, Operation, Origin, Part, Program, Value, Variable, VariableId,
+    Block, Direction, Effect, Form, Input, Node, Operation, Origin, Part, Program, StoredAs, Value, Variable,
+    VariableId,
 };
 pub use rewriter::{Images, Rewriter, Rule};
 pub use size::{Polynomial, Size};

@@ -38,6 +38,30 @@ pub struct Variable {
     pub part: Option<Part>,
     /// Whether another place holds it, so that this one must not keep a copy.
     pub elsewhere: bool,
+    /// If it never changes, and can be made again from where it came from: how its elements are stored there.
+    pub frozen: Option<StoredAs>,
+    /// What a device makes of it once, and reads in its stead. The type is then that of the form.
+    pub form: Option<Form>,
+}
+
+/// The element type of a frozen weight in its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoredAs {
+    /// The one that it is computed in.
+    Computed,
+    /// `bf16`, whatever it is computed in.
+    Bf16,
+    /// `f16`, which is computed in `f32`.
+    F16,
+}
+
+/// A function of a frozen variable.
+#[derive(Clone, Debug)]
+pub struct Form {
+    /// Tells it from the variable's other forms.
+    pub name: String,
+    /// What makes it.
+    pub op: Arc<dyn Op>,
 }
 
 /// One replica's part of a variable.

@@ -1,11 +1,13 @@
 //! The planned, parallel engine against the sequential one, and what both promise about state.
 
-use polyreme_core::executor::{Engine, Executor};
+use std::sync::Arc;
+
+use polyreme_core::executor::{Engine, Executor, Setup};
 use polyreme_core::ir::{Builder, Dim, Type, Value, VariableId};
 use polyreme_core::ops::*;
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Result, Scope};
-use polyreme_devices::cpu::Isa;
+use polyreme_devices::cpu::{Cpu, Isa};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -120,11 +122,11 @@ proptest! {
         };
         let history_on = |mut executor: Executor, fetch: &[Value], kept: usize| {
             let (mut scope, mut history) = (Scope::new(), Vec::new());
-            (0..).zip(names).for_each(|(index, name)| scope.set(name, matrix(index)));
+            (0..).zip(names).for_each(|(index, name)| scope.variables.set(name, matrix(index)));
             for step in 0..3 {
                 let outcome = executor.run(&program, &mut scope, &[("x", &matrix(10 + step))], fetch).unwrap();
                 history.extend_from_slice(&outcome.values().unwrap()[..kept]);
-                history.extend(names.map(|name| scope.get(name).unwrap().unwrap()));
+                history.extend(names.map(|name| scope.variables.get(name).unwrap().unwrap()));
             }
             history
         };
@@ -137,6 +139,10 @@ proptest! {
         for engine in [Engine::parallel(1), eager_threads(4), Engine::Parallel { threads: 2, grain: 200 }] {
             prop_assert!(history(engine, &with_gradient, all) == expected, "{engine:?} differs on\n{program}");
         }
+        let mut recomputing = Setup::new(Arc::new(Cpu { isa: Isa::best() }), eager_threads(2));
+        recomputing.compiler.budget.recomputes_all = true;
+        let recomputed = history_on(Executor::new(recomputing).unwrap(), &with_gradient, all);
+        prop_assert!(recomputed == expected, "recomputation changes\n{program}");
         // Each program has fused kernels of its own to compile, so a GPU gets only some.
         let gpus = gpu_executors().into_iter().filter(|_| seed % 16 == 0);
         let histories: Vec<_> = gpus.map(|gpu| history_on(gpu, &with_gradient, all)).collect();
@@ -161,15 +167,15 @@ fn writes_run_unfetched_and_unneeded_inputs_need_no_feed() {
         b.apply(Unary::Exp, &[unused])?;
         let (program, mut scope) = (b.finish(&[])?, Scope::new());
         executor.run(&program, &mut scope, &[("counter", &Array::scalar(-1i64))], &[])?;
-        let snapshot = scope.get("counter")?;
+        let snapshot = scope.variables.get("counter")?;
         assert_eq!(executor.run(&program, &mut scope, &[], &[before, after])?.values()?, [0i64, 1].map(Array::scalar));
-        assert_eq!([snapshot, scope.get("counter")?], [0i64, 1].map(|count| Some(Array::scalar(count))));
+        assert_eq!([snapshot, scope.variables.get("counter")?], [0i64, 1].map(|count| Some(Array::scalar(count))));
         Ok(())
     });
 }
 
 #[test]
-fn one_program_serves_more_shapes_than_the_cache_holds() {
+fn one_template_serves_more_shapes_than_the_cache_of_plans_holds() {
     on_both_engines(|mut executor| {
         let mut b = Builder::new();
         let x = b.feed("x", Type::new(DType::F32, &[Dim::Named("batch"), 4.into()][..]))?;
@@ -177,7 +183,7 @@ fn one_program_serves_more_shapes_than_the_cache_holds() {
         assert_eq!(b.ty(pairs).to_string(), "f32[batch, 2, 2]");
         let count = b.apply(Extent { axes: vec![0, 1] }, &[pairs])?;
         let program = b.finish(&[])?;
-        for rows in (1..40).chain(1..40) {
+        for rows in (2..270).chain(2..40) {
             let outcome = executor.run(
                 &program,
                 &mut Scope::new(),
@@ -186,6 +192,7 @@ fn one_program_serves_more_shapes_than_the_cache_holds() {
             )?;
             assert_eq!(outcome.values()?[0].item()?, 2.0 * rows as f64);
         }
+        assert_eq!(executor.compiler().templates_made(), 1);
         Ok(())
     });
 }
@@ -207,10 +214,7 @@ fn a_hundred_thousand_ops_need_no_deep_stack() {
 #[test]
 #[ignore = "needs a GPU or the stand-in"]
 fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
-    use std::sync::Arc;
-
     use polyreme_core::device::{Device, Kernel};
-    use polyreme_core::executor::Setup;
     use polyreme_core::fallback::{Detours, WithFallback};
     use polyreme_core::ops::Op;
     use polyreme_devices::cpu::Cpu;

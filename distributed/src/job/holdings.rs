@@ -33,8 +33,8 @@ impl<'a> Holdings<'a> {
     pub fn new(job: &'a Job, scopes: &'a [Scope], wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let mut own = Vec::new();
         for (place, scope) in scopes.iter().enumerate() {
-            for (name, held) in scope.types().into_iter().filter(|(name, _)| wanted(name)) {
-                let (ty, elements) = scope.part(name).map_or_else(
+            for (name, held) in scope.variables.types().into_iter().filter(|(name, _)| wanted(name)) {
+                let (ty, elements) = scope.variables.part(name).map_or_else(
                     || (held.clone(), 0..held.elements()),
                     |part| (part.whole.clone(), part.elements.clone()),
                 );
@@ -73,9 +73,10 @@ impl<'a> Holdings<'a> {
     /// One of them, on all ranks. All must call it together.
     pub fn everywhere(&self, name: &str) -> Result<Array> {
         let ty = &self.variables[name].0;
-        let has_all = |scope: &&Scope| scope.part(name).is_none_or(|part| part.elements.len() == ty.elements());
+        let has_all =
+            |scope: &&Scope| scope.variables.part(name).is_none_or(|part| part.elements.len() == ty.elements());
         let mut own = self.scopes.iter().filter(|_| self.whole[name].len() == self.job.ranks()).filter(has_all);
-        match own.find_map(|scope| scope.get(name).transpose()) {
+        match own.find_map(|scope| scope.variables.get(name).transpose()) {
             Some(array) => array?.reshape(&ty.shape.sizes()),
             None => self.job.broadcast(name, ty, self.collect(name)?),
         }
@@ -90,7 +91,8 @@ impl<'a> Holdings<'a> {
             Invalid,
             "other ranks hold parts of the variable {name:?}; call Executor::gather on all"
         );
-        let own = |piece: &Piece| self.scopes[piece.place].get(name).map(|array| array.expect("it has said so"));
+        let own =
+            |piece: &Piece| self.scopes[piece.place].variables.get(name).map(|array| array.expect("it has said so"));
         if rank > 0 {
             let mut pieces = pieces.iter().filter(|piece| piece.rank == rank);
             return pieces

@@ -231,12 +231,11 @@ impl Network {
 fn convert(port: &Port, array: &Array) -> Result<Array> {
     let (given, dtype) = (Type::fixed(array.dtype(), array.shape()), port.dtype.unwrap_or(array.dtype()));
     if port.admits(0, array.shape()) {
-        if dtype == array.dtype() {
-            return Ok(array.clone());
-        }
-        let numbers = array.to_f64s();
-        let converted = Array::from_f64s(dtype, array.shape(), &numbers)?;
-        if (dtype.is_float() && array.dtype().is_float()) || converted.to_f64s() == numbers {
+        let converted = array.cast(dtype)?;
+        if dtype == array.dtype()
+            || (dtype.is_float() && array.dtype().is_float())
+            || converted.numbers().eq(array.numbers())
+        {
             return Ok(converted);
         }
     }

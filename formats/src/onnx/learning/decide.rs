@@ -93,9 +93,9 @@ impl<'a> Judge<'a> {
         if last_part(name).starts_with("running_") {
             return because(Constant, "running statistic outside a batch norm");
         }
-        let numbers = stored.to_array()?.to_f64s();
-        let two_valued = numbers.iter().all(|&x| x == 0.0 || x == 1.0) && !tensor.is_uniform();
-        if numbers.iter().any(|x| x.is_nan() || *x <= -1e4 || *x == f64::INFINITY)
+        let array = stored.to_array()?;
+        let two_valued = array.numbers().all(|x| x == 0.0 || x == 1.0) && !tensor.is_uniform();
+        if array.numbers().any(|x| x.is_nan() || x <= -1e4 || x == f64::INFINITY)
             || (two_valued && name.to_lowercase().contains("mask"))
         {
             return because(Constant, "mask");

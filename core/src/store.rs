@@ -1,0 +1,279 @@
+//! The variables of one place: where each one's value is, which part of it, and in which forms kernels read it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::accelerator::Allocation;
+use crate::device::Device;
+use crate::ir::{Form, Part, Type, Variable};
+use crate::{Array, Deferred, Result, bail, ensure, error, evaluate};
+
+/// Variables by name.
+#[derive(Default)]
+pub struct Store(BTreeMap<String, Held>);
+
+struct Held {
+    content: Content,
+    /// Which elements it is, unless it is all.
+    part: Option<Part>,
+    /// What has been made of its present value for kernels, by [`Form::name`]. A weight that is only read so stays
+    /// deferred, and takes no other memory.
+    forms: BTreeMap<String, Array>,
+}
+
+enum Content {
+    /// No run has needed it yet.
+    Deferred(Deferred),
+    Host {
+        array: Array,
+        /// Where it was on an accelerator. It goes there again, because captured launches hold that address.
+        room: Option<Resident>,
+    },
+    Resident(Resident),
+}
+
+/// In an accelerator's memory.
+struct Resident {
+    ty: Type,
+    memory: Box<dyn Allocation>,
+    device: Arc<dyn Device>,
+}
+
+impl Resident {
+    fn suits(&self, ty: &Type, device: &Arc<dyn Device>) -> bool {
+        self.ty == *ty && Arc::ptr_eq(&self.device, device)
+    }
+
+    fn download(&self) -> Result<Array> {
+        let accelerator = self.device.accelerator().expect("it has uploaded it");
+        let mut array = Array::zeros(self.ty.dtype, &self.ty.shape.sizes())?;
+        let target = array.bytes_mut()?.as_mut_ptr();
+        // SAFETY: both have the variable's size, and no run is under way.
+        unsafe { accelerator.copy_now(self.memory.address(), target, self.ty.bytes(), &mut || Ok(())) }?;
+        Ok(array)
+    }
+}
+
+impl Held {
+    fn new(content: Content) -> Self {
+        Self { content, part: None, forms: BTreeMap::new() }
+    }
+
+    fn ty(&self) -> Type {
+        match &self.content {
+            Content::Deferred(deferred) => deferred.ty.clone(),
+            Content::Host { array, .. } => array.ty(),
+            Content::Resident(resident) => resident.ty.clone(),
+        }
+    }
+
+    fn value(&self) -> Result<Array> {
+        match &self.content {
+            Content::Deferred(deferred) => deferred.make(),
+            Content::Host { array, .. } => Ok(array.clone()),
+            Content::Resident(resident) => resident.download(),
+        }
+    }
+
+    fn put_on_host(&mut self, array: Array) {
+        let old = std::mem::replace(&mut self.content, Content::Host { array, room: None });
+        if let (Content::Host { room: Some(old), .. } | Content::Resident(old), Content::Host { room, .. }) =
+            (old, &mut self.content)
+        {
+            *room = Some(old);
+        }
+    }
+
+    fn on_host(&mut self) -> Result<&mut Array> {
+        if !matches!(self.content, Content::Host { .. }) {
+            let array = self.value()?;
+            self.put_on_host(array);
+        }
+        let Content::Host { array, .. } = &mut self.content else { unreachable!("just put there") };
+        Ok(array)
+    }
+
+    /// Keeps only a part of what is the whole so far.
+    fn cut(&mut self, name: &str, part: &Part) -> Result<()> {
+        let Part { whole, elements } = part;
+        let array = self.on_host()?;
+        ensure!(
+            array.is_of(whole),
+            Invalid,
+            "the variable {name:?} must be {whole}, but the scope holds {}",
+            array.ty()
+        );
+        let size = whole.dtype.size();
+        *array = Array::from_bytes(
+            whole.dtype,
+            &[elements.len()],
+            &array.bytes()[elements.start * size..elements.end * size],
+        )?;
+        self.part = Some(part.clone());
+        Ok(())
+    }
+}
+
+impl Store {
+    /// A variable's value. A clone of it is a snapshot, which later runs leave alone.
+    pub fn get(&self, name: &str) -> Result<Option<Array>> {
+        self.0.get(name).map(Held::value).transpose()
+    }
+
+    /// Which part of a variable [`Self::get`] gives, unless it is all.
+    pub fn part(&self, name: &str) -> Option<&Part> {
+        self.0.get(name)?.part.as_ref()
+    }
+
+    /// The type of what it holds of each variable.
+    pub fn types(&self) -> BTreeMap<&str, Type> {
+        self.0.iter().map(|(name, held)| (name.as_str(), held.ty())).collect()
+    }
+
+    /// Sets a variable.
+    pub fn set(&mut self, name: &str, value: Array) {
+        if let Some(held) = self.0.get_mut(name) {
+            held.put_on_host(value);
+            held.part = None;
+            held.forms.clear();
+        } else {
+            self.0.insert(name.to_owned(), Held::new(Content::Host { array: value, room: None }));
+        }
+    }
+
+    /// Sets a variable to what is made when a run first uses it here.
+    pub fn defer(&mut self, name: &str, value: Deferred) {
+        self.0.insert(name.to_owned(), Held::new(Content::Deferred(value)));
+    }
+
+    /// Removes the variables whose names are not `wanted`, and frees the forms of the others.
+    pub fn retain(&mut self, wanted: impl Fn(&str) -> bool) {
+        self.0.retain(|name, _| wanted(name));
+        self.0.values_mut().for_each(|held| held.forms.clear());
+    }
+
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
+    /// A copy that later runs leave alone.
+    pub(crate) fn snapshot(&self) -> Result<Self> {
+        let copy = |(name, held): (&String, &Held)| {
+            let content = match &held.content {
+                Content::Deferred(deferred) => Content::Deferred(deferred.clone()),
+                _ => Content::Host { array: held.value()?, room: None },
+            };
+            Ok((name.clone(), Held { content, part: held.part.clone(), forms: held.forms.clone() }))
+        };
+        self.0.iter().map(copy).collect::<Result<_>>().map(Self)
+    }
+
+    /// Keeps what is in the host's memory from ever being freed.
+    pub(crate) fn leak(&self) {
+        for held in self.0.values() {
+            if let Content::Host { array, .. } = &held.content {
+                std::mem::forget(array.clone());
+            }
+            std::mem::forget(held.forms.clone());
+        }
+    }
+}
+
+/// What a run needs of a variable.
+#[derive(Clone, Copy)]
+pub(crate) struct Need<'a> {
+    pub variable: &'a Variable,
+    /// Whether the value from before the run can matter.
+    pub needs_value: bool,
+    pub is_written: bool,
+}
+
+/// What engines ask for. Once a variable has been provided, none of this allocates.
+impl Store {
+    /// Makes sure that it has the variable as the program declares it. It may stay where it is on `streamed_on`.
+    pub(crate) fn provide(
+        &mut self,
+        need: Need,
+        host: &dyn Device,
+        streamed_on: Option<&Arc<dyn Device>>,
+    ) -> Result<()> {
+        let Variable { name, ty, part, form, .. } = need.variable;
+        let blank = || Array::zeros(ty.dtype, &ty.shape.sizes());
+        if !need.needs_value && self.0.get(name).is_none_or(|held| held.part.is_some() && part.is_none()) {
+            self.set(name, blank()?);
+        }
+        let missing =
+            || error!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it");
+        let held = self.0.get_mut(name).ok_or_else(missing)?;
+        if let Some(form) = form {
+            return held.provide_form(name, form, host);
+        }
+        if need.is_written {
+            held.forms.clear();
+        }
+        match (&held.part, part) {
+            (own, wanted) if own == wanted => {}
+            (None, Some(part)) => held.cut(name, part)?,
+            _ => bail!(
+                Invalid,
+                "another program has shared the variable {name:?} out among the replicas; get it from the scope and set it again"
+            ),
+        }
+        if let (Content::Resident(resident), Some(device)) = (&held.content, streamed_on)
+            && resident.suits(ty, device)
+        {
+            return Ok(());
+        }
+        let array = held.on_host()?;
+        if !array.is_of(ty) {
+            ensure!(
+                !need.needs_value,
+                Invalid,
+                "the variable {name:?} must be {ty}, but the scope holds {}",
+                array.ty()
+            );
+            *array = blank()?;
+        }
+        Ok(())
+    }
+
+    /// A variable that has been provided for a run on the host.
+    pub(crate) fn array(&mut self, variable: &Variable) -> &mut Array {
+        let held = self.0.get_mut(&variable.name).expect("provided before the run");
+        match (&variable.form, &mut held.content) {
+            (Some(form), _) => held.forms.get_mut(&form.name).expect("provided before the run"),
+            (None, Content::Host { array, .. }) => array,
+            _ => unreachable!("provided before the run"),
+        }
+    }
+
+    /// Moves a variable that has been provided to an accelerator, and gives its address there.
+    pub(crate) fn reside(&mut self, name: &str, device: &Arc<dyn Device>) -> Result<*mut u8> {
+        let content = &mut self.0.get_mut(name).expect("provided before the run").content;
+        if let Content::Host { array, room } = content {
+            let accelerator = device.accelerator().expect("only an accelerator has its own memory");
+            let ty = array.ty();
+            let memory = match room.take().filter(|room| room.suits(&ty, device)) {
+                Some(room) => room.memory,
+                None => accelerator.allocate(ty.bytes(), false)?,
+            };
+            // SAFETY: both have the variable's size, and no run is under way.
+            unsafe { accelerator.copy_now(array.bytes().as_ptr(), memory.address(), ty.bytes(), &mut || Ok(())) }?;
+            *content = Content::Resident(Resident { ty, memory, device: device.clone() });
+        }
+        let Content::Resident(resident) = content else { unreachable!("provided before the run") };
+        Ok(resident.memory.address())
+    }
+}
+
+impl Held {
+    fn provide_form(&mut self, name: &str, form: &Form, host: &dyn Device) -> Result<()> {
+        if !self.forms.contains_key(&form.name) {
+            let made = evaluate(host, &*form.op, &[self.value()?]);
+            let mut outputs =
+                made.map_err(|error| error.context(format!("cannot prepare the frozen weight {name:?}")))?;
+            self.forms.insert(form.name.clone(), outputs.remove(0));
+        }
+        Ok(())
+    }
+}
