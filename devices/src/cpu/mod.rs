@@ -9,6 +9,7 @@ mod channelwise;
 mod columns;
 mod convolution;
 mod elementwise;
+mod frozen;
 mod gemm;
 mod index;
 mod isa;
@@ -73,7 +74,7 @@ impl Request<'_> {
 type Offer = Option<Box<dyn Kernel>>;
 
 fn offer(request: Request) -> Offer {
-    let of_any_type = [movement::offer, index::offer_gather, elementwise::offer, linear_loss::offer];
+    let of_any_type = [movement::offer, index::offer_gather, elementwise::offer, linear_loss::offer, frozen::offer];
     if let Some(kernel) = of_any_type.iter().find_map(|f| f(request)) {
         return Some(kernel);
     }

@@ -7,6 +7,7 @@ use polyreme_core::ops::{Binary, Cast, Formula, MatMul, Reduce, Reduction, Resha
 use polyreme_core::passes::{Pass, Passes, fuse, prune};
 use polyreme_core::{DType, Result};
 
+use super::frozen::use_forms;
 use super::matmul::Product;
 use super::softmax::SoftmaxGrad;
 use super::{CHUNK, Isa};
@@ -14,6 +15,9 @@ use super::{CHUNK, Isa};
 pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Program> {
     if passes.has(Pass::Absorb) && program.contains(|node| node.op::<MatMul>().is_some()) {
         program = prune(absorb(isa, &program)?);
+    }
+    if passes.has(Pass::Absorb) {
+        program = use_forms(isa, program)?;
     }
     if passes.has(Pass::Fuse) {
         if program.contains(|node| node.op::<Standardize>().is_some() || node.op::<Reduce>().is_some()) {

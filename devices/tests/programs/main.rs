@@ -2,6 +2,7 @@
 
 mod attention;
 mod engines;
+mod frozen;
 mod harness;
 mod mistakes;
 mod passes;

@@ -10,6 +10,7 @@ use polyreme_core::device::Buffer;
 use polyreme_core::executor::Workers;
 use polyreme_core::ops::{MatMul, Transpose};
 
+use super::frozen::{Packed, Panels};
 use super::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip, each_row};
 use super::isa::vectorized;
 use super::math::{from_bf16, to_bf16};
@@ -57,6 +58,9 @@ pub(super) struct Multiplier<T: 'static> {
     cuts: [usize; 3],
     /// Left, right and result.
     stacks: [Stack; 3],
+    /// How the right operand is packed, if it is, and whether the product transposes it.
+    panels: Option<Panels>,
+    transposes_right: bool,
 }
 
 /// The memory of one product.
@@ -76,16 +80,17 @@ pub(super) struct Operands<'a, T> {
 
 pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
     let plain = request.op.downcast().map(|&op: &MatMul| Product { op, ..Product::default() });
-    let Product { op, orders, rounds } = plain.as_ref().or(request.op.downcast())?;
+    let Product { op, orders, rounds, panels } = plain.as_ref().or(request.op.downcast())?;
     let gemm = if *rounds { T::rounding_gemm(request.isa)? } else { T::gemm(request.isa) };
-    let [left, right] = [0, 1].map(|index| axes(&request.input_sizes(index), orders[index].as_ref()));
+    let left = axes(&request.input_sizes(0), orders[0].as_ref());
+    let right = axes(&panels.map_or_else(|| request.input_sizes(1), |panels| panels.sizes.into()), orders[1].as_ref());
     let result = axes(&request.output_sizes(0), orders[2].as_ref().map(Transpose::inverse).as_ref());
     let sizes: Vec<usize> = result.iter().map(|axis| axis.0).collect();
     let (stack, &[rows, columns]) = sizes.split_last_chunk()?;
     let sizes = [rows, columns, left[left.len() - 1 - usize::from(op.transpose_left)].0];
     let stacks = [(left, op.transpose_left), (right, op.transpose_right), (result, false)]
         .map(|(axes, transposed)| Stack::new(&axes, transposed, stack));
-    let multiplier = Multiplier::new(request.isa, gemm, sizes, stacks, op.transpose_left);
+    let multiplier = Multiplier { panels: *panels, ..Multiplier::new(request.isa, gemm, sizes, stacks, *op) };
     let has_bias = request.inputs.len() == 3;
     kernel(multiplier.scratch() * size_of::<T>(), move |launch| {
         let operands = Operands {
@@ -103,10 +108,10 @@ pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
 }
 
 impl<T: Multiply> Multiplier<T> {
-    fn new(isa: Isa, gemm: Gemm<T>, sizes: [usize; 3], stacks: [Stack; 3], transposed_left: bool) -> Self {
-        let part = cuts::part(gemm, stacks[2].matrices.len(), sizes, transposed_left);
+    fn new(isa: Isa, gemm: Gemm<T>, sizes: [usize; 3], stacks: [Stack; 3], op: MatMul) -> Self {
+        let part = cuts::part(gemm, stacks[2].matrices.len(), sizes, op.transpose_left);
         let cuts = [0, 1, 2].map(|axis| sizes[axis].div_ceil(part[axis]).max(1));
-        Self { isa, gemm, sizes, part, cuts, stacks }
+        Self { isa, gemm, sizes, part, cuts, stacks, panels: None, transposes_right: op.transpose_right }
     }
 
     /// For two dense matrices, and a result of these rows, columns and depth. It allocates nothing.
@@ -118,7 +123,7 @@ impl<T: Multiply> Multiplier<T> {
         };
         let left = matrix(rows, depth, op.transpose_left);
         let right = matrix(depth, columns, op.transpose_right);
-        Self::new(isa, gemm, sizes, [left, right, matrix(rows, columns, false)], op.transpose_left)
+        Self::new(isa, gemm, sizes, [left, right, matrix(rows, columns, false)], op)
     }
 
     /// The elements of scratch memory that it needs.
@@ -182,20 +187,34 @@ impl<T: Multiply> Multiplier<T> {
                 width: columns,
                 strides: self.stacks[1].strides,
             };
-            let len = gemm.packed_depth(len);
-            // SAFETY: both lie inside their matrices, and the right one fits a block.
-            unsafe { gemm.pack(right, packed, 0, len) };
+            let right = match &self.panels {
+                Some(panels) => {
+                    let bytes = bytemuck::cast_slice(operands.right);
+                    let rows = front + done..front + done + len;
+                    // SAFETY: a part fits a block, and begins with a panel. Only products of `f32` have panels.
+                    let block = unsafe {
+                        panels.block(bytes, self.transposes_right, rows, first..first + columns, packed.cast())
+                    };
+                    Packed { start: block.start.cast(), depth: block.depth, first_row: block.first_row }
+                }
+                None => {
+                    let depth = gemm.packed_depth(len);
+                    // SAFETY: it lies inside its matrix, and fits a block.
+                    unsafe { gemm.pack(right, packed, 0, depth) };
+                    Packed { start: packed, depth, first_row: 0 }
+                }
+            };
             self.strips(left, left_room, |row, count, start, [step, across]| {
                 let strip = Strip {
                     rows: count,
                     left: each_row(count, |own| start.wrapping_add(own * across)),
-                    runs: &[Run { offset: 0, len, first_row: 0 }],
+                    runs: &[Run { offset: 0, len: gemm.packed_depth(len), first_row: right.first_row }],
                     step,
                     results: each_row(count, |own| result.wrapping_add((row + own) * below)),
                     finish,
                 };
                 // SAFETY: the strip lies inside the left matrix or its copy, and inside this part's block of the result.
-                unsafe { gemm.multiply(&strip, packed, len, columns) };
+                unsafe { gemm.multiply(&strip, right.start, right.depth, columns) };
             });
         }
     }
@@ -208,7 +227,15 @@ impl<T: Multiply> Multiplier<T> {
         let band = stride / ROWS * ROWS;
         for top in (0..left.width).step_by(band) {
             let mut left = left.columns(top, band);
-            if left.strides[0] != 1 && (self.gemm.pairs || left.strides[0] > Block::columns::<T>()) {
+            if left.strides[0] > Block::columns::<T>() && !self.gemm.pairs {
+                // SAFETY: the band lies inside the left matrix, and fits a block.
+                unsafe { self.gemm.deal_rows::<ROWS>(left, room, left.depth) };
+                for row in (0..left.width).step_by(ROWS) {
+                    multiply(top + row, ROWS.min(left.width - row), room.wrapping_add(row * left.depth), [ROWS, 1]);
+                }
+                continue;
+            }
+            if left.strides[0] != 1 && self.gemm.pairs {
                 // SAFETY: the band lies inside the left matrix, and fits a block.
                 unsafe { self.gemm.copy_rows(left, room, stride) };
                 left = Matrix { start: room, strides: [stride, 1], ..left };

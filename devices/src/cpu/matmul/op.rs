@@ -1,8 +1,10 @@
 //! A matrix product together with the transposes and casts around it.
 
-use polyreme_core::Result;
 use polyreme_core::ir::Type;
 use polyreme_core::ops::{MatMul, Op, Transpose};
+use polyreme_core::{DType, Result};
+
+use crate::cpu::frozen::Panels;
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::cpu) struct Product {
@@ -11,6 +13,8 @@ pub(in crate::cpu) struct Product {
     pub orders: [Option<Transpose>; 3],
     /// Whether the operands and the sums, but not the bias, are rounded to `bf16`.
     pub rounds: bool,
+    /// How the right input is packed, if it is.
+    pub panels: Option<Panels>,
 }
 
 impl Product {
@@ -19,7 +23,11 @@ impl Product {
     }
 
     fn operands(&self, inputs: &[&Type]) -> Result<[Type; 2]> {
-        Ok([self.ordered(0, inputs[0])?, self.ordered(1, inputs[1])?])
+        let right = match self.panels {
+            Some(panels) => Type::fixed(DType::F32, &panels.sizes),
+            None => self.ordered(1, inputs[1])?,
+        };
+        Ok([self.ordered(0, inputs[0])?, right])
     }
 }
 
