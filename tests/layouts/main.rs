@@ -5,6 +5,7 @@ mod collectives;
 mod gpus;
 #[cfg(feature = "mpi")]
 mod jobs;
+mod memory;
 #[cfg(feature = "mpi")]
 mod network;
 mod replicas;

@@ -2,6 +2,7 @@
 
 mod command;
 mod custom_ops;
+mod large_ops;
 mod layers;
 mod mistakes;
 mod onnx_export;
@@ -12,5 +13,6 @@ mod own_loops;
 mod reports;
 mod samples;
 mod sandbox;
+mod stored_types;
 mod traces;
 mod training;

@@ -1,0 +1,87 @@
+//! Weights that a file has in 16 bits, learning and frozen.
+
+use polyreme::optim::Optimizer;
+use polyreme::{Array, DType, Executor, Graph, Init, Layout, Result, Weights};
+use serde_json::Value;
+
+use crate::sandbox::{Sandbox, assert_close, labels, sample};
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::with_fixtures();
+    sandbox.npz("words.npz", &[("x", labels(28, 28)), ("label", labels(28, 4))]);
+    sandbox
+}
+
+#[test]
+fn steps_too_small_for_bf16_add_up_in_a_master_that_yields_to_a_set_weight() -> Result<()> {
+    let narrow = |number: f32| Array::new(&[1], &[number])?.cast(DType::Bf16);
+    let graph = Graph::new();
+    let weight = graph.parameter("w", &[1], Init::Array(narrow(1.0)?))?;
+    Optimizer::sgd(1.0 / 1024.0).minimize(&weight.sum_all()?)?;
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new())?;
+    let mut scope = executor.start(&program)?;
+    for (start, end) in [(1.0, 0.9375), (2.0, 1.9375)] {
+        scope.set("w", narrow(start)?);
+        for _ in 0..64 {
+            executor.run(&program, &mut scope, &[], &[])?;
+        }
+        assert_eq!(scope.get("w")?, narrow(end)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bf16_file_learns_as_an_f16_one_does_on_any_layout() {
+    let sandbox = sandbox();
+    let train = |job: &str| sandbox.losses(&format!("train {job} --data words.npz --lr 1e-4 --steps 150"));
+    let expected = train("float16.onnx");
+    assert!(expected[149] < 0.7 * expected[0], "{expected:?}");
+    for layout in ["", "--places cpu:0,cpu:1 --clip-norm 100", "--places cpu:0,cpu:1 --stages 2 --micro-batches 2"] {
+        assert_close(&train(&format!("bfloat16.onnx {layout}")), &expected, 0.02);
+    }
+}
+
+#[test]
+fn a_checkpoint_of_format_1_without_masters_goes_on() {
+    let sandbox = sandbox();
+    std::fs::create_dir(sandbox.path("run")).unwrap();
+    let name = polyreme_formats::checkpoint::path(&sandbox.path("run"), 3);
+    std::fs::copy(sample("checkpoint-1-bf16.safetensors"), name).unwrap();
+    let line = "train bfloat16.onnx --data words.npz --train-only head --lr 0.05 --steps 6";
+    let resumed = sandbox.losses(&format!("{line} --checkpoint run --resume"));
+    assert_close(&resumed, &sandbox.losses(line)[3..], 0.02);
+}
+
+#[test]
+fn frozen_weights_keep_their_size_and_change_no_bit() -> Result<()> {
+    let sandbox = sandbox();
+    for (model, flags) in [
+        ("float16.onnx", "--freeze up --freeze down"),
+        ("float16.onnx", "--train-only head --places cpu:0,cpu:1 --stages 2"),
+        ("bfloat16.onnx", "--freeze up --freeze down"),
+        ("mlp", "--freeze 3.*"),
+    ] {
+        let data = if model == "mlp" { "" } else { "--data words.npz" };
+        let [packed, plain] = ["parallel", "sequential"].map(|executor| {
+            let losses = sandbox
+                .losses(&format!("train {model} {data} {flags} --steps 3 --executor {executor} --save w.safetensors"));
+            (losses, Weights::load(sandbox.path("w.safetensors")).unwrap())
+        });
+        assert!(packed == plain, "{model} {flags}");
+    }
+    let plan: Value = sandbox.run("inspect float16.onnx --train-only head --json").parse().unwrap();
+    let frozen = (200 * 21 + 21 * 275 + 19 * 275) as f64;
+    assert!(plan["places"][0]["variable_bytes"].as_f64() < Some(3.0 * frozen), "{plan}");
+    Ok(())
+}
+
+#[test]
+fn a_run_with_frozen_weights_resumes_in_every_bit() {
+    let sandbox = sandbox();
+    let line = "train float16.onnx --data words.npz --eval-data words.npz --freeze up --freeze words --checkpoint run --resume";
+    let whole = sandbox.losses(&format!("{} --steps 4", line.replace("run", "other")));
+    sandbox.run(&format!("{line} --steps 2"));
+    std::fs::remove_file(sandbox.path("metrics.jsonl")).unwrap();
+    assert_eq!(sandbox.losses(&format!("{line} --steps 4")), whole[2..]);
+}
