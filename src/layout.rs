@@ -220,7 +220,7 @@ impl Layout {
     pub(crate) fn first_place(&self) -> Self {
         Self {
             places: Places(self.places.0[..1].to_vec()),
-            arrangement: Arrangement::default(),
+            arrangement: Arrangement { memory: self.arrangement.memory, ..Arrangement::default() },
             alone: true,
             ..self.clone()
         }

@@ -1,7 +1,10 @@
 //! Weights that a file has in 16 bits, learning and frozen.
 
+use polyreme::nn::Linear;
 use polyreme::optim::Optimizer;
-use polyreme::{Array, DType, Executor, Graph, Init, Layout, Result, Weights};
+use polyreme::{
+    Array, DType, Data, DataLoader, Executor, Graph, Init, Layout, Length, Result, Tensor, Trainer, Weights,
+};
 use serde_json::Value;
 
 use crate::sandbox::{Sandbox, assert_close, labels, sample};
@@ -84,4 +87,20 @@ fn a_run_with_frozen_weights_resumes_in_every_bit() {
     sandbox.run(&format!("{line} --steps 2"));
     std::fs::remove_file(sandbox.path("metrics.jsonl")).unwrap();
     assert_eq!(sandbox.losses(&format!("{line} --steps 4")), whole[2..]);
+}
+
+#[test]
+fn a_frozen_weight_that_the_model_writes_itself_is_read_anew() -> Result<()> {
+    let model = |x: &Tensor| {
+        let teacher = x.graph().parameter("teacher", &[64, 64], Init::Normal(0.1))?;
+        let variable = x.graph().variable("teacher", Array::zeros(DType::F32, &[64, 64])?)?;
+        variable.store(&(&teacher * 0.5)?)?;
+        Linear::new("head", 10).forward(&x.flatten(1)?.cast(DType::F32)?.matmul(&teacher)?)
+    };
+    let train = |layout: Layout| {
+        let trainer = Trainer::new(model, Optimizer::sgd(0.1)).freeze("teacher").layout(layout);
+        trainer.fit(DataLoader::new(Data::digits()), Length::Steps(3)).map(|report| report.evaluation)
+    };
+    assert_eq!(train(Layout::new())?, train(Layout::new().sequential(true))?);
+    Ok(())
 }

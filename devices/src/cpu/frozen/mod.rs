@@ -4,11 +4,11 @@
 mod narrow;
 mod panels;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use narrow::{Narrow, Widen};
 pub(super) use panels::{Packed, Panels};
-use polyreme_core::ir::{Builder, Node, Operation, Program, StoredAs, Value, VariableId};
+use polyreme_core::ir::{Builder, Effect, Node, Operation, Program, StoredAs, Value, VariableId};
 use polyreme_core::ops::{Cast, Gather, MatMul};
 use polyreme_core::{DType, Result};
 
@@ -73,12 +73,16 @@ pub(super) fn use_forms(isa: Isa, program: Program) -> Result<Program> {
 
 /// The values that are a large frozen weight, or such a weight of `bf16` in `f32`.
 fn frozen_weights(program: &Program) -> HashMap<Value, VariableId> {
+    // A model may still write a frozen weight itself, as a variable of that name, or load it inside a block.
+    let others = program.main().nodes.iter().filter(|node| !matches!(node.operation, Operation::Load(_)));
+    let touched: HashSet<VariableId> = others.flat_map(Node::effects).map(Effect::variable).collect();
     let mut weights = HashMap::new();
     for node in &program.main().nodes {
         if let Operation::Load(id) = node.operation {
             let variable = program.variable(id);
             let is_float = matches!(variable.ty.dtype, DType::F32 | DType::Bf16);
-            if variable.frozen.is_some() && is_float && variable.ty.elements() >= FEWEST_ELEMENTS {
+            let is_fixed = variable.frozen.is_some() && !touched.contains(&id);
+            if is_fixed && is_float && variable.ty.elements() >= FEWEST_ELEMENTS {
                 weights.insert(node.outputs[0], id);
             }
         } else if node.op::<Cast>().is_some_and(|cast| cast.to == DType::F32)
