@@ -15,7 +15,7 @@ const RESERVED: f64 = 0.05;
 const PROCESS_BYTES: usize = 16_000_000;
 
 /// What MPI adds to that.
-const MPI_BYTES: usize = 6_000_000;
+const MPI_BYTES: usize = 8_000_000;
 
 /// Memory that several places may draw on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

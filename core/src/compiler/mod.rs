@@ -1,6 +1,6 @@
 //! Takes a program as it was recorded to one that a place can plan and run.
 //!
-//! The work falls in two halves. [`Compiler::template`] does all that needs no numbers for the free axes, and its result
+//! The work falls in two halves. The first does all that needs no numbers for the free axes, and its result
 //! is kept. [`Compiler::compile`] binds a template to the shapes of one run, and does the rest.
 
 mod budget;
