@@ -2,14 +2,14 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::numbers::{combine, evaluate, number};
+use super::numbers::{combine, evaluate};
 use super::{Uses, either_order};
 use crate::Result;
 use crate::ir::{Builder, Value};
 use crate::ops::{Binary, Unary};
 
 pub(super) fn small_power(b: &mut Builder, x: Value, exponent: Value) -> Result<Option<Value>> {
-    let Some(exponent) = number(b, exponent).filter(|exponent| [2.0, 3.0].contains(exponent)) else { return Ok(None) };
+    let Some(exponent) = b.number(exponent).filter(|exponent| [2.0, 3.0].contains(exponent)) else { return Ok(None) };
     let square = b.mul(x, x)?;
     if exponent == 2.0 { Ok(square) } else { b.mul(square, x) }.map(Some)
 }

@@ -1,7 +1,7 @@
 //! Attention, from the product of its weights and its values back to the product of its queries and its keys.
 
 use super::masks::{Mask, Masks};
-use super::numbers::{number, repeated_number, viewed};
+use super::numbers::{repeated_number, viewed};
 use super::{Uses, either_order};
 use crate::Result;
 use crate::ir::{Builder, Dim, Node, Shape, Value};
@@ -52,7 +52,10 @@ pub(super) fn find(
     let leading = &shape[..shape.len() - 2];
     let value_leading = &b.shape(*values)[..b.rank(*values) - 2];
     let stays = Shape::broadcast(leading, value_leading).is_ok_and(|both| *both == *leading);
-    let fits = |x: Value| b.shape(x)[b.rank(x) - 1].fixed().is_some_and(|width| width <= Attention::MAX_WIDTH);
+    // Wider heads are spelled out again, which only pays where a row may see nothing.
+    let is_masked = scoring.kept.is_some() || !scoring.terms.is_empty();
+    let widest = if is_masked && dropout.is_none() { usize::MAX } else { Attention::MAX_WIDTH };
+    let fits = |x: Value| b.shape(x)[b.rank(x) - 1].fixed().is_some_and(|width| width <= widest);
     let dtype = b.dtype(*values);
     let is_alike = b.dtype(product.inputs[0]) == dtype && b.shape(product.outputs[0]) == shape;
     if !stays || !is_alike || !fits(product.inputs[0]) || !fits(*values) {
@@ -152,17 +155,17 @@ fn undropped(b: &Builder, dropped: Value) -> Option<(Value, Dropout)> {
     let (random, key) =
         b.made_by::<Random>(draws).filter(|(random, _)| random.distribution == Distribution::Uniform)?;
     let [source, factor] = b.operands(node.inputs[1], Binary::Mul)?;
-    let rate = number(b, rate).filter(|rate| (0.0..1.0).contains(rate) && *rate > 0.0)?;
+    let rate = b.number(rate).filter(|rate| (0.0..1.0).contains(rate) && *rate > 0.0)?;
     // The factor may have been rounded to `bf16`.
-    let keeps_the_mean = (number(b, factor)? * (1.0 - rate) - 1.0).abs() < 0.005;
-    let is_dropout = keeps_the_mean && number(b, node.inputs[2]) == Some(0.0) && random.shape == b.shape(source);
+    let keeps_the_mean = (b.number(factor)? * (1.0 - rate) - 1.0).abs() < 0.005;
+    let is_dropout = keeps_the_mean && b.number(node.inputs[2]) == Some(0.0) && random.shape == b.shape(source);
     is_dropout.then_some((source, Dropout { rate, draws: random, key }))
 }
 
 /// What a value is a multiple of, if an op makes it so, and the factor.
 fn multiple_of(b: &Builder, value: Value) -> Option<(Value, f64)> {
-    let of_product = |factors| either_order(factors).into_iter().find_map(|[x, factor]| Some((x, number(b, factor)?)));
-    let of_quotient = |[x, divisor]: [Value; 2]| Some((x, 1.0 / number(b, divisor)?));
+    let of_product = |factors| either_order(factors).into_iter().find_map(|[x, factor]| Some((x, b.number(factor)?)));
+    let of_quotient = |[x, divisor]: [Value; 2]| Some((x, 1.0 / b.number(divisor)?));
     let found =
         b.operands(value, Binary::Mul).and_then(of_product).or_else(|| of_quotient(b.operands(value, Binary::Div)?));
     found.filter(|&(x, factor)| b.ty(x) == b.ty(value) && factor.is_normal() && factor > 0.0)

@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashMap;
 
-use super::numbers::number;
 use super::{Uses, either_order};
 use crate::Result;
 use crate::ir::{Builder, Value};
@@ -57,8 +56,8 @@ impl Norms {
 fn divided_by_root(b: &Builder, op: Binary, operands: [Value; 2]) -> Option<(Value, Value)> {
     let under_root = |root: Value| b.operands(root, Unary::Sqrt).map(|[radicand]| radicand);
     let under_inverse_root = |factor: Value| match (b.operands(factor, Binary::Div), b.operands(factor, Binary::Pow)) {
-        (Some([one, root]), _) if number(b, one) == Some(1.0) => under_root(root),
-        (_, Some([radicand, exponent])) if number(b, exponent) == Some(-0.5) => Some(radicand),
+        (Some([one, root]), _) if b.number(one) == Some(1.0) => under_root(root),
+        (_, Some([radicand, exponent])) if b.number(exponent) == Some(-0.5) => Some(radicand),
         _ => None,
     };
     match op {
@@ -75,14 +74,14 @@ fn mean_of(b: &Builder, mean: Value) -> Option<Value> {
     let [total, count] = b.operands(mean, Binary::Div)?;
     let (Reduce { reduction, axes, .. }, x) = b.made_by(total)?;
     let over_rows = axes.len() == 1 && axes.end == b.rank(x) && b.rank(mean) == b.rank(x);
-    (reduction == Reduction::Sum && over_rows && number(b, count)? == b.shape(x)[axes.start].fixed()? as f64)
+    (reduction == Reduction::Sum && over_rows && b.number(count)? == b.shape(x)[axes.start].fixed()? as f64)
         .then_some(x)
 }
 
 /// `x / sqrt(mean(x²) + epsilon)` as a norm that neither scales nor shifts. If `x` is centred, it is a layer norm.
 fn standardized(b: &mut Builder, x: Value, padded_variance: Value) -> Result<Option<Value>> {
     let split = |[variance, epsilon]: [Value; 2]| {
-        Some((b.operands::<_, 2>(mean_of(b, variance)?, Binary::Mul)?, number(b, epsilon)?))
+        Some((b.operands::<_, 2>(mean_of(b, variance)?, Binary::Mul)?, b.number(epsilon)?))
     };
     let terms = b.operands(padded_variance, Binary::Add);
     let Some((factors, epsilon)) = terms.and_then(|terms| either_order(terms).into_iter().find_map(split)) else {

@@ -6,9 +6,11 @@ use crate::ops::{Binary, Broadcast, Cast, Identity, Unary};
 /// How many ops deep a constant is looked for.
 const DEPTH: usize = 8;
 
-/// The value of one element that is known already. Exporters compute some of their constants.
-pub(super) fn number(b: &Builder, value: Value) -> Option<f64> {
-    is_single(b, value).then(|| evaluate(b, value, None, DEPTH))?
+impl Builder {
+    /// The value of one element that is known already. Exporters compute some of their constants.
+    pub(crate) fn number(&self, value: Value) -> Option<f64> {
+        is_single(self, value).then(|| evaluate(self, value, None, DEPTH))?
+    }
 }
 
 /// The same, for a tensor that repeats one number.
@@ -16,7 +18,7 @@ pub(super) fn repeated_number(b: &Builder, mut value: Value) -> Option<f64> {
     while let Some((_, source)) = b.made_by::<Broadcast>(value) {
         value = source;
     }
-    number(b, value)
+    b.number(value)
 }
 
 fn is_single(b: &Builder, value: Value) -> bool {
@@ -46,7 +48,7 @@ pub(super) fn evaluate(b: &Builder, value: Value, input: Option<(Value, f64)>, d
         Some(Unary::Erf) => operand(0).map(libm::erf),
         Some(Unary::Tanh) => operand(0).map(libm::tanh),
         Some(Unary::Sqrt) if input.is_none() => operand(0).map(f64::sqrt),
-        Some(Unary::Sqrt) => number(b, value),
+        Some(Unary::Sqrt) => b.number(value),
         _ => combine(*node.op()?, || Some([operand(0)?, operand(1)?])),
     }
 }
