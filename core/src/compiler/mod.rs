@@ -138,6 +138,7 @@ impl Compiler {
         } else if self.passes.has(Pass::Recognize) {
             program = passes::recognize(&program, &*self.host)?;
         }
+        program = passes::stabilize(program)?;
         let large_ops = LargeOps::of(&program);
         if self.passes.has(Pass::Simplify) {
             program = prune(passes::simplify(&program, &*self.host)?);

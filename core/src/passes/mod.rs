@@ -12,6 +12,7 @@ mod recognize;
 mod recompute;
 mod simplify;
 mod sink;
+mod stabilize;
 mod update_early;
 
 pub(crate) use autodiff::{differentiate, pull_back};
@@ -25,6 +26,7 @@ pub use purify::purify;
 pub(crate) use recognize::recognize;
 pub(crate) use recompute::Recomputation;
 pub(crate) use simplify::simplify;
+pub(crate) use stabilize::stabilize;
 pub(crate) use update_early::update_early;
 
 /// A pass that only makes a program faster or leaner.
