@@ -5,6 +5,7 @@ mod expand;
 mod fuse;
 mod join_losses;
 mod lower;
+mod own_loss;
 mod precision;
 mod prune;
 mod purify;

@@ -4,12 +4,12 @@
 //! loses it is mended if the batch is its leading axis, and refused otherwise: elsewhere, equal sizes do not tell where
 //! the batch belongs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use polyreme_core::compiler::BATCH;
-use polyreme_core::ir::{Dim, Node, Operation, Program, Size};
-use polyreme_core::ops::{Concat, CumSum, MatMul, Slice, Softmax};
+use polyreme_core::ir::{Dim, Node, Operation, Program, Size, Value};
+use polyreme_core::ops::{Concat, CumSum, Gather, MatMul, Slice, Softmax};
 use polyreme_core::{Result, bail};
 
 use super::call::size;
@@ -24,9 +24,25 @@ pub(super) fn has_batch(dim: Dim) -> bool {
     dim.fixed().is_none() && dim.over(batch()).is_some()
 }
 
-/// Whether a node of a survey compares rows with one another. Picking from an axis that has more than the batch in
-/// it mostly keeps rows apart.
-pub(super) fn mixes_rows(program: &Program, node: &Node) -> bool {
+/// The first node of a survey that compares rows of the data with one another. What only counts the rows does not.
+pub(super) fn first_to_mix_rows(program: &Program) -> Option<&Node> {
+    let mut of_data = HashSet::new();
+    for node in &program.main().nodes {
+        let has_rows = |&output: &Value| program.ty(output).shape.iter().any(|&dim| has_batch(dim));
+        let is_data = matches!(node.operation, Operation::Input(_)) && node.outputs.iter().any(has_rows);
+        let moved = if node.op::<Gather>().is_some() { &node.inputs[..1] } else { &node.inputs[..] };
+        if moved.iter().any(|input| of_data.contains(input)) && mixes_rows(program, node) {
+            return Some(node);
+        }
+        if is_data || node.inputs.iter().any(|input| of_data.contains(input)) {
+            of_data.extend(node.outputs.iter().copied());
+        }
+    }
+    None
+}
+
+/// Picking from an axis that has more than the batch in it mostly keeps rows apart.
+fn mixes_rows(program: &Program, node: &Node) -> bool {
     let (Operation::Compute(op), Some(&input)) = (&node.operation, node.inputs.first()) else { return false };
     let sizes = &program.ty(input).shape;
     if let Some(product) = op.downcast::<MatMul>() {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use polyreme_core::compiler::BATCH;
 use polyreme_core::device::Device;
 use polyreme_core::ir::{Axes, AxisSizes, Builder, Dim, Shape, Size, Type, Value};
-use polyreme_core::ops::Op;
+use polyreme_core::ops::{Op, Squashing};
 use polyreme_core::passes::prune;
 use polyreme_core::{DType, Error, ErrorKind, Result, ensure};
 
-use super::batch::{Rebatch, mixes_rows};
+use super::batch::{Rebatch, first_to_mix_rows};
 use super::import::{Importer, Mode, Names};
 use super::{Axis, Network};
 
@@ -43,6 +43,10 @@ pub struct Imported {
     outputs: Vec<Type>,
     /// Why its result for one row depends on the other rows, in a way that shards cannot follow.
     pub mixing: Option<String>,
+    /// What has made its output, if that is probabilities.
+    pub squashing: Option<Squashing>,
+    /// Whether its output is a mean over something that is counted in the data. That count is then its last output.
+    pub has_count: bool,
 }
 
 /// What a trial import has shown.
@@ -50,6 +54,8 @@ struct Trial {
     /// With a name or nothing where a size depends on what is fed.
     outputs: Vec<Type>,
     mixing: Option<String>,
+    squashing: Option<Squashing>,
+    has_count: bool,
 }
 
 /// The size of a free axis in a trial. It only decides comparisons, such as that of a length with a table of positions.
@@ -65,13 +71,26 @@ impl Imported {
             Axis::Fixed(rows) => Some(*rows),
             Axis::Free(_) => None,
         });
-        let rebatch = Rebatch::survey(declared, !wanted.is_loss);
-        let mut op = Self { network, device, wanted, rebatch, outputs: Vec::new(), mixing: None };
+        let rebatch = Rebatch::survey(declared, true);
+        let mut op = Self {
+            network,
+            device,
+            wanted,
+            rebatch,
+            outputs: Vec::new(),
+            mixing: None,
+            squashing: None,
+            has_count: false,
+        };
         let trial = match op.survey() {
             Ok(trial) => trial,
             Err(error) => op.without_survey(error)?,
         };
-        Ok(Self { outputs: trial.outputs, mixing: trial.mixing, ..op })
+        let Trial { mut outputs, mixing, squashing, has_count } = trial;
+        if has_count {
+            outputs.push(Type::fixed(DType::F64, &[]));
+        }
+        Ok(Self { outputs, mixing, squashing, has_count, ..op })
     }
 
     fn survey(&mut self) -> Result<Trial> {
@@ -140,9 +159,11 @@ impl Imported {
         }
         inputs.push(b.feed("", Type::fixed(DType::I64, &[2]))?);
         let outputs = self.import(&mut b, &inputs, rebatch)?;
+        let squashing = b.squashing(outputs[0]);
+        let has_count = self.wanted.is_loss && b.counted_divisor(outputs[0]).is_some();
         let program = prune(b.finish(&outputs)?);
 
-        let mixing = program.main().nodes.iter().find(|node| mixes_rows(&program, node));
+        let mixing = first_to_mix_rows(&program);
         let recorded = |&dim: &Dim| {
             let name = axes.free().iter().find(|&&name| Size::of(dim) == Some(Size::free(name)));
             name.map_or(dim.fixed().map_or(Dim::Unknown, Dim::Fixed), |&name| Dim::Named(name))
@@ -151,6 +172,8 @@ impl Imported {
         Ok(Trial {
             outputs: program.types_of(&outputs).into_iter().map(recorded_type).collect(),
             mixing: mixing.map(|node| format!("{}{} mixes the rows of a batch", node.operation.name(), node.origin)),
+            squashing,
+            has_count,
         })
     }
 
@@ -188,7 +211,16 @@ impl Op for Imported {
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         let batched = self.wanted.inputs.iter().position(|(_, ty)| !ty.shape.is_fixed());
         let rows = batched.map_or(Dim::Fixed(1), |input| b.shape(inputs[input])[0]);
-        self.import(b, inputs, &self.rebatch.for_rows(rows)).map(Some)
+        let mut outputs = self.import(b, inputs, &self.rebatch.for_rows(rows))?;
+        if self.has_count {
+            let count = b.counted_divisor(outputs[0]).unwrap_or_else(|| b.scalar(DType::F64, 1.0));
+            let count = b.reshape(count, &Shape::default())?;
+            outputs.push(b.cast(count, DType::F64)?);
+        }
+        if self.wanted.is_loss && self.outputs[0].shape.is_fixed() {
+            outputs[0] = b.estimated_by_shard(outputs[0])?;
+        }
+        Ok(Some(outputs))
     }
 
     fn attributes(&self) -> Option<String> {

@@ -7,6 +7,7 @@ use polyreme_core::{DType, Result};
 use super::index::gather_elements;
 use super::{Call, Operator, one, several};
 use crate::onnx::call::{ONE, position};
+use crate::onnx::import::Mode;
 
 const ATTRIBUTES: &str = "ignore_index reduction=none|sum|mean";
 
@@ -42,10 +43,20 @@ fn combine(c: &Call, losses: Value, ignored: Value, labels: Value) -> Result<Val
         Some(table) => c.select(ignored, 0.0, c.gather(table, 0, labels)?)?,
         None => c.cast(c.not(ignored)?, c.dtype(losses))?,
     };
-    let (weighted, sum) = (c.mul(losses, weights)?, |x| c.b().reduce_all(Reduction::Sum, x));
+    let weighted = c.mul(losses, weights)?;
+    let has_rows = c.batch_axis(losses).is_some();
+    let sum = |x: Value| {
+        let own = c.b().reduce_all(Reduction::Sum, x)?;
+        if has_rows { c.b().over_shards(Reduction::Sum, own) } else { Ok(own) }
+    };
     match c.text("reduction", "mean") {
         "none" => Ok(weighted),
         "sum" => sum(weighted),
-        _ => c.div(sum(weighted)?, sum(weights)?),
+        _ if matches!(c.importer.mode, Mode::AsWritten) => c.div(sum(weighted)?, sum(weights)?),
+        _ => {
+            // A batch without a label that counts has loss 0, as it has under our own cross-entropy.
+            let count = sum(weights)?;
+            c.div(sum(weighted)?, c.select(c.equal(count, 0.0)?, 1.0, count)?)
+        }
     }
 }
