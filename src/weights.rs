@@ -5,7 +5,7 @@ use std::path::Path;
 
 use polyreme_core::ir::Type;
 use polyreme_core::{bail, ensure, with_element};
-use polyreme_formats::{Note, safetensors};
+use polyreme_formats::{Note, safetensors, state_dict};
 
 use crate::{Array, Element, Result};
 
@@ -17,9 +17,10 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Reads a `.safetensors` file, such as a PyTorch `state_dict`.
+    /// Reads a `.safetensors` file, such as a PyTorch `state_dict`. Of one in several files, give the `.index.json` or the
+    /// folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (tensors, note) = safetensors::read(path.as_ref())?;
+        let (tensors, note) = state_dict::read(path.as_ref())?;
         Ok(Self {
             arrays: tensors.into_iter().map(|(name, stored)| Ok((name, stored.to_array()?))).collect::<Result<_>>()?,
             note,

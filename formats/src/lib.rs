@@ -11,6 +11,7 @@ mod note;
 pub mod npz;
 pub mod onnx;
 pub mod safetensors;
+pub mod state_dict;
 mod stored;
 pub mod table;
 pub mod text;

@@ -1,0 +1,49 @@
+//! Weights in one safetensors file, or in several with an index, as `transformers` saves a large model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+
+use polyreme_core::{Result, ensure, error};
+use serde::Deserialize;
+
+use crate::{Note, Stored, file, safetensors};
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
+
+/// The tensors and the note of a file, of an index, or of a folder that has either under its usual name.
+pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
+    if path.is_dir() {
+        const NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+        let found = NAMES.iter().map(|name| path.join(name)).find(|path| path.is_file());
+        let missing =
+            || error!(Data, "the folder {} has no {}; give the weights' file", path.display(), NAMES.join(" or "));
+        return read(&found.ok_or_else(missing)?);
+    }
+    if file::extension(path) != "json" {
+        return safetensors::read(path);
+    }
+
+    let Index { weight_map } = file::read(path, |bytes| {
+        serde_json::from_slice(&bytes).map_err(|cause| error!(Data, "it is no index of safetensors files: {cause}"))
+    })?;
+    let mut tensors = BTreeMap::new();
+    for shard in BTreeSet::from_iter(weight_map.values()) {
+        let is_beside = Path::new(shard).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_beside, Data, "{} names {shard:?}, which lies outside its folder", path.display());
+        let (own, _) = safetensors::read(&path.with_file_name(shard))?;
+        tensors.extend(own.into_iter().filter(|(name, _)| weight_map.get(name) == Some(shard)));
+    }
+    for (name, shard) in &weight_map {
+        ensure!(
+            tensors.contains_key(name),
+            Data,
+            "{} puts {name:?} in {shard}, which lacks it; are the files of different saves?",
+            path.display()
+        );
+    }
+    Ok((tensors.into_iter().collect(), Note::default()))
+}
