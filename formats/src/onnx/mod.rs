@@ -19,5 +19,5 @@ mod tensor;
 
 pub use export::export;
 pub use imported::{Imported, Wanted};
-pub use learning::{Decision, Float, Trainable};
+pub use learning::{Arrangement, Decision, Float, Parameter, Trainable};
 pub use network::{Axis, Network, Port};

@@ -1,21 +1,26 @@
 //! Makes an inference export trainable: undoes what its exporter has merged, and decides which floats are weights.
 
 mod decide;
+
 mod names;
+mod parameters;
+mod removed;
 mod separate;
 mod ties;
+mod torch;
 mod wiring;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use polyreme_core::{Result, bail};
 
-use super::check::free_names;
-use super::import::cone;
 use super::proto::Node;
 use super::{Network, Port};
+use super::check::free_names;
+use super::import::cone;
 use crate::Stored;
+pub use parameters::{Arrangement, Parameter};
 use wiring::{Wiring, is_statistic, is_weight_slot};
 
 /// What becomes of a float tensor in training.
@@ -88,24 +93,6 @@ impl Trainable {
             Some(node) => (node.input(0).to_owned(), Some(node.title())),
             None => (name.clone(), None),
         })
-    }
-
-    /// The parameters that the model's source had and that are no weights here, if the file tells and there are fewer.
-    pub fn lost(&self) -> Vec<&str> {
-        let weights: Vec<&Float> = self.weights().collect();
-        let mut parameters = names::parameters(self.network.graph());
-        // A merged weight may have come back under another name.
-        let fewer = weights.len() < parameters.len();
-        // A tied weight is there under one of its names, and has a user in the layer of the other.
-        let wiring = Wiring::new(self.network.graph());
-        let shared = weights.iter().map(|weight| wiring.final_users(&weight.names[0])).filter(|users| users.len() > 1);
-        let present: HashSet<String> = shared
-            .flatten()
-            .filter_map(names::by_use)
-            .chain(weights.iter().flat_map(|weight| weight.names.clone()))
-            .collect();
-        parameters.retain(|name| fewer && !present.contains(*name));
-        parameters
     }
 
     /// The names of all that `output` is computed from.

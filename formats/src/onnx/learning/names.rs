@@ -1,6 +1,6 @@
 //! Tells the names that authors give from those that exporters make up, and recovers the former where it can.
 
-use super::super::proto::{Graph, Node, ValueInfo, lookup};
+use super::super::proto::{Node, ValueInfo, lookup};
 
 /// Words that exporters name values after: their own, and those of the ops that were folded into the value.
 const MADE_UP: &str = "val const constant cst tmp node tensor scalar scalar_tensor scalar_tensor_default \
@@ -58,16 +58,14 @@ pub(super) fn is_folded(info: &ValueInfo) -> bool {
     lookup(&info.metadata, FOLDED_FROM).is_some()
 }
 
-/// The parameters that the model had before PyTorch's exporter optimised it.
-pub(super) fn parameters(graph: &Graph) -> Vec<&str> {
-    let signature =
-        lookup(&graph.metadata, "pkg.torch.export.ExportedProgram.graph_signature").map_or("", String::as_str);
-    signature.lines().filter(|line| line.contains(": PARAMETER ")).flat_map(items).collect()
+/// The tensors that PyTorch's exporter has computed this one from.
+pub(super) fn folded_sources(info: &ValueInfo) -> Vec<&str> {
+    lookup(&info.metadata, FOLDED_FROM).map_or(Vec::new(), |list| items(list))
 }
 
 /// The one named tensor that PyTorch's exporter has computed this one from.
 pub(super) fn folded_from(info: &ValueInfo) -> Option<&str> {
-    let mut sources = items(lookup(&info.metadata, FOLDED_FROM)?)
+    let mut sources = folded_sources(info)
         .into_iter()
         .filter(|source| is_authored(source) && (source.contains('.') || sounds_like_parameter(source)));
     sources.next().filter(|_| sources.next().is_none())
@@ -94,16 +92,20 @@ pub(super) fn is_same_layer(first: (&Node, usize), other: (&Node, usize)) -> boo
     (own == theirs || is_later_call) && (&first.0.operator, first.1) == (&other.0.operator, other.1)
 }
 
-/// The name that PyTorch would have for the tensor in this input.
-pub(super) fn by_use((node, index): (&Node, usize)) -> Option<String> {
-    let part = match (node.operator.as_str(), index) {
+/// What PyTorch's layers call the tensor in this input.
+pub(super) fn slot_name((node, index): (&Node, usize)) -> Option<&'static str> {
+    Some(match (node.operator.as_str(), index) {
         ("BatchNormalization", 3) => "running_mean",
         ("BatchNormalization", 4) => "running_var",
         ("RNN" | "GRU" | "LSTM", _) => ["", "weight_ih", "weight_hh", "bias"].get(index)?,
         ("Add", _) | (_, 2) => "bias",
         _ => "weight",
-    };
-    Some(format!("{}.{part}", module(node)?))
+    })
+}
+
+/// The name that PyTorch would have for the tensor in this input.
+pub(super) fn by_use(user: (&Node, usize)) -> Option<String> {
+    Some(format!("{}.{}", module(user.0)?, slot_name(user)?))
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use polyreme_core::Result;
 use super::super::proto::{Attribute, Node};
 use super::names::module;
 use super::separate::{copy_for_each_user, replace_aliases};
+use super::torch::Signature;
 use super::{Float, Trainable, Wiring};
 use crate::Stored;
 
@@ -52,11 +53,19 @@ impl Trainable {
         copies
     }
 
-    /// The weights that layers share whose names differ only in their numbers, as those of a stack do. PyTorch makes
-    /// the layers of a transformer as copies of one, and its exporters merge them until they have been trained.
+    /// The weights that were several parameters or, if the file does not tell, that layers share whose names differ only in
+    /// their numbers. PyTorch makes the layers of a transformer as copies of one, and its exporters merge them until they
+    /// have been trained.
     pub fn stacked(&self) -> Vec<&Float> {
         let wiring = Wiring::new(self.network.graph());
+        let signature = Signature::new(self.network.graph());
         let is_stacked = |float: &&Float| {
+            // The present exporter has one name for a weight that is really tied.
+            let users = wiring.final_users(&float.names[0]);
+            let parameters: HashSet<&str> = users.into_iter().filter_map(|user| signature.argument(user)).collect();
+            if !parameters.is_empty() {
+                return parameters.len() > 1;
+            }
             let modules: HashSet<String> =
                 wiring.final_users(&float.names[0]).into_iter().filter_map(|(node, _)| module(node)).collect();
             // Only whole numbers go: the older exporter marks a second call of one layer as "layer_1".
