@@ -2,7 +2,9 @@
 
 mod inputs;
 mod record;
+mod state_dict;
 mod summary;
+mod warnings;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -71,6 +73,7 @@ impl Onnx {
 
     /// The model with these weights in place of the file's. Each must be one of the model's.
     pub fn with_weights(self, weights: &Weights) -> Result<Self> {
+        let weights = &self.file_weights(weights)?;
         let fit = |(name, _): (&str, &Array)| {
             let float = self.trainable.floats.iter().find(|float| float.names[0] == name);
             let float = float.ok_or_else(|| {

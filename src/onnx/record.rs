@@ -56,6 +56,8 @@ impl Onnx {
         recording: Recording,
         bind: impl FnOnce(&[Port]) -> Result<Vec<Tensor>>,
     ) -> Result<Tensor> {
+        let preset = graph.state().settings.preset.take();
+        graph.state().settings.preset = preset.map(|weights| self.file_weights(&weights)).transpose()?;
         let sources = self.trainable.sources(&recording.output);
         let _section = graph.section(&self.network().file);
         let ports: Vec<_> =
@@ -80,13 +82,8 @@ impl Onnx {
         let training = graph.is_training();
         let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
         let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
-        self.warn_of_ties(graph, &learning);
-        if let (true, lost @ [first, ..]) = (training, &self.trainable.lost()[..]) {
-            graph.warn(format!(
-                "{} of the model's parameters, such as {first:?}, are no weights of their own in the \
-                file, and do not learn as in PyTorch; export with optimize=False to keep them",
-                lost.len()
-            ));
+        for warning in self.warnings(&learning) {
+            graph.warn(warning);
         }
 
         let (key, stream) =
@@ -123,27 +120,5 @@ impl Onnx {
             batch.graph().warn(format!("the loss takes logits, so it is taken before the last node, {node}"))
         });
         Ok(output)
-    }
-
-    fn warn_of_ties(&self, graph: &Graph, learning: &HashSet<String>) {
-        if self.untied || learning.is_empty() {
-            return;
-        }
-        if let Some(float) = self.trainable.stacked().into_iter().find(|float| learning.contains(&float.names[0])) {
-            let name = &float.names[float.names.len() - 1];
-            graph.warn(format!(
-                "several layers of a stack share {name:?}; if they only started out equal, pass --untie '*'"
-            ));
-        }
-        let mut copies = self.trainable.copies();
-        copies.retain(|(copy, original, _)| learning.contains(&copy.names[0]) || learning.contains(&original.names[0]));
-        if let Some((copy, original, _)) = copies.first() {
-            let (copy, original, others) = (&copy.names[0], &original.names[0], copies.len() - 1);
-            let others = if others > 0 { format!(" (inspect shows {others} more)") } else { String::new() };
-            graph.warn(format!(
-                "{copy:?} is a copy of {original:?}{others}, and will learn apart from it; if \
-                they are one weight, pass --tie {original:?}"
-            ));
-        }
     }
 }

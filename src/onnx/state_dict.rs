@@ -1,0 +1,163 @@
+//! Between the weights of an exported file and the `state_dict` of the PyTorch module that it was made of.
+
+use std::collections::{BTreeMap, HashSet};
+
+use polyreme_core::ensure;
+use polyreme_formats::onnx::{Arrangement, Decision, Float, Parameter};
+
+use super::Onnx;
+use crate::{Array, Result, Tensor, Weights};
+
+impl Onnx {
+    /// The model with these weights in place of the file's, as its PyTorch module loads it: by that module's names, and
+    /// in its orientation. A weight whose name the file does not record keeps the one that it has there.
+    pub fn state_dict(&self, weights: &Weights) -> Result<Weights> {
+        let Some(floats) = self.trainable.parameters() else { return Ok(weights.clone()) };
+        let mut entries = Vec::new();
+        for (float, parameters) in floats {
+            let given = weights.get(&float.names[0]);
+            if parameters.is_empty() {
+                entries.extend(given.map(|array| (float.names[0].clone(), array.clone())));
+                continue;
+            }
+            let array = given.cloned().map_or_else(|| float.stored.to_array(), Ok)?;
+            for parameter in parameters {
+                entries.push((parameter.name.clone(), extract(&array, &parameter)?));
+            }
+        }
+
+        let mut state = Weights::from_iter(entries);
+        state.note = weights.note.clone();
+        Ok(state)
+    }
+
+    /// The weights that [`Self::state_dict`] has no name for.
+    pub(crate) fn unnamed_weights(&self) -> Vec<&str> {
+        let floats = self.trainable.parameters().unwrap_or_default().into_iter();
+        let unnamed =
+            floats.filter(|(float, parameters)| float.decision != Decision::Constant && parameters.is_empty());
+        unnamed.map(|(float, _)| float.names[0].as_str()).collect()
+    }
+
+    /// Weights by the file's names, from a `state_dict` or from such weights. Entries that the file has no use for stay.
+    pub(super) fn file_weights(&self, given: &Weights) -> Result<Weights> {
+        let Some(floats) = self.trainable.parameters() else { return Ok(given.clone()) };
+        let is_as_in_file = |float: &&Float| {
+            let is_weight = float.decision != Decision::Constant;
+            is_weight && given.get(&float.names[0]).is_some_and(|array| array.shape() == float.stored.shape())
+        };
+        if self.trainable.floats.iter().filter(is_as_in_file).count() == given.iter().count() {
+            return Ok(given.clone());
+        }
+
+        let mut arrays = BTreeMap::new();
+        let mut used = HashSet::new();
+        for (float, parameters) in &floats {
+            let Some(array) = assemble(given, float, parameters)? else { continue };
+            for parameter in parameters {
+                let Some(entry) = given.get(&parameter.name) else { continue };
+                ensure!(
+                    extract(&array, parameter)?.bytes() == entry.bytes(),
+                    Data,
+                    "{:?} and {:?} are one tensor in {}, but differ in the given weights; pass --untie {:?}",
+                    parameters[0].name,
+                    parameter.name,
+                    self.network().file,
+                    float.names[0]
+                );
+                used.insert(parameter.name.as_str());
+            }
+            // A buffer that is as the file has it needs no word.
+            if float.decision != Decision::Constant || array.cast(float.stored.dtype())? != float.stored.to_array()? {
+                arrays.insert(float.names[0].clone(), array);
+            }
+        }
+        for (name, array) in given.iter().filter(|(name, _)| !used.contains(name)) {
+            arrays.entry(name.to_owned()).or_insert_with(|| array.clone());
+        }
+        self.complete_copies(&mut arrays)?;
+        self.check_no_norm_is_folded(&arrays)?;
+
+        let mut weights = Weights::from_iter(arrays);
+        weights.note = given.note.clone();
+        Ok(weights)
+    }
+
+    /// A `state_dict` may have a tied weight only once.
+    fn complete_copies(&self, arrays: &mut BTreeMap<String, Array>) -> Result<()> {
+        for (copy, original, is_transposed) in self.trainable.copies() {
+            for (missing, present) in [(copy, original), (original, copy)] {
+                let is_missing = !arrays.contains_key(&missing.names[0]);
+                let Some(array) = arrays.get(&present.names[0]).filter(|_| is_missing) else { continue };
+                let array = if is_transposed { transposed(array)? } else { array.clone() };
+                arrays.insert(missing.names[0].clone(), array);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_no_norm_is_folded(&self, arrays: &BTreeMap<String, Array>) -> Result<()> {
+        let is_in_file = |name: &String| self.trainable.floats.iter().any(|float| float.names[0] == *name);
+        let mut norms =
+            arrays.keys().filter(|name| !is_in_file(name)).filter_map(|name| name.strip_suffix(".running_var"));
+        let folded = norms.next().filter(|_| !self.trainable.folded_with_norms().is_empty());
+        ensure!(
+            folded.is_none(),
+            Data,
+            "the given weights have the batch norm {:?}, which the exporter of {} has folded into another layer; {}",
+            folded.unwrap_or_default(),
+            self.network().file,
+            super::warnings::KEEP_NORMS
+        );
+        Ok(())
+    }
+}
+
+fn transposed(array: &Array) -> Result<Array> {
+    Tensor::from(array.clone()).transpose(0, 1)?.to_array()
+}
+
+/// These rows of an array that is cut into `count` equal ones.
+fn blocks(array: Tensor, count: usize, picked: &[usize]) -> Result<Array> {
+    let rows = array.reshape(&[count.into(), crate::Dim::Unknown])?;
+    let picked = Vec::from_iter(picked.iter().map(|&block| block as i64));
+    rows.take(0, &Array::new(&[picked.len()], &picked)?.into())?.to_array()
+}
+
+/// An entry of the `state_dict`, from the file's tensor.
+fn extract(array: &Array, parameter: &Parameter) -> Result<Array> {
+    match &parameter.arrangement {
+        Arrangement::Same => array.reshape(&parameter.shape),
+        Arrangement::Transposed => transposed(array),
+        Arrangement::Blocks { own, of } => blocks(array.clone().into(), *of, own)?.reshape(&parameter.shape),
+    }
+}
+
+/// The file's tensor, if the `state_dict` has what it is made of.
+fn assemble(given: &Weights, float: &Float, parameters: &[Parameter]) -> Result<Option<Array>> {
+    let mut parts = Vec::new();
+    let mut positions = Vec::new();
+    for Parameter { name, shape, arrangement } in parameters {
+        let Some(entry) = given.get(name) else { continue };
+        ensure!(
+            entry.shape() == shape,
+            Data,
+            "the model's {name:?} has shape {shape:?}, but the given weights have {:?}; are they of another model or data?",
+            entry.shape()
+        );
+        match arrangement {
+            Arrangement::Same => return entry.reshape(float.stored.shape()).map(Some),
+            Arrangement::Transposed => return transposed(entry).map(Some),
+            Arrangement::Blocks { own, .. } => positions.extend(own),
+        }
+        parts.push(Tensor::from(entry.clone()));
+    }
+    if parts.is_empty() || parts.len() < parameters.len() {
+        return Ok(None);
+    }
+
+    let mut order = Vec::from_iter(0..positions.len());
+    order.sort_by_key(|&block| -> usize { positions[block] });
+    let joined = Tensor::concat(&Vec::from_iter(&parts), 0)?;
+    blocks(joined, order.len(), &order)?.reshape(float.stored.shape()).map(Some)
+}
