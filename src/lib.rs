@@ -21,6 +21,7 @@
 //!
 //! For a loop of your own, build a [`Program`] on a [`Graph`], and run it with an [`Executor`].
 
+mod classes;
 mod custom;
 mod data;
 mod debug;

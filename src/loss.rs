@@ -1,15 +1,17 @@
 //! Losses, and the accuracy that goes with each.
 
-use polyreme_core::ops::{CrossEntropy, Extent, IGNORED_LABEL};
+use polyreme_core::ops::{CrossEntropy, Extent, IGNORED_LABEL, Transpose};
 use polyreme_core::{bail, ensure};
 
-use crate::{DType, Dim, Error, Result, Tensor};
+use crate::classes::class_axis;
+use crate::{DType, Dim, Result, Tensor};
 
 /// What training makes small: a mean over the batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loss {
-    /// Of logits on the last axis and integer labels. Label -100 is ignored; a batch of nothing else has loss 0.
+    /// Of logits and integer labels. The classes are on the axis that the labels' shape leaves over, or the last of
+    /// several. Label -100 is ignored; a batch of nothing else has loss 0.
     #[default]
     CrossEntropy,
     /// The squared difference of each element.
@@ -35,9 +37,14 @@ impl Loss {
     #[track_caller]
     pub fn of(&self, output: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let _layer = output.graph().layer("loss");
+        if *self == Self::CrossEntropy {
+            let logits = classes_last(output, class_axis(output, labels, None)?)?;
+            return Ok(self.terms(&logits, labels)?.mean);
+        }
         Ok(self.terms(output, labels)?.mean)
     }
 
+    /// Classes are on the last axis.
     pub(crate) fn terms(&self, output: &Tensor, labels: &Tensor) -> Result<Terms> {
         let count = |truths: &Tensor| truths.cast(DType::I64)?.sum_all();
         let (losses, correct) = match self {
@@ -49,17 +56,7 @@ impl Loss {
                     "cross-entropy needs a logit for each class, but the output is {}; for one logit use the bce loss",
                     output.ty()
                 );
-                let hint = |error: Error| {
-                    Error::new(
-                        error.kind(),
-                        format!(
-                            "{error}\n  cross-entropy takes the classes on the last axis of the output, and their \
-                             numbers, not one-hot rows, as labels"
-                        ),
-                    )
-                };
-                let labels =
-                    fit(labels, &output.shape()[..output.rank() - 1], output).map_err(hint)?.cast(DType::I64)?;
+                let labels = fit(labels, &output.shape()[..output.rank() - 1], output)?.cast(DType::I64)?;
                 let valid = count(&labels.not_equal(IGNORED_LABEL as f64)?)?;
                 let total = output.apply(CrossEntropy, &[&labels])?.sum_all()?;
                 let mean = (total / valid.maximum(1)?.cast(output.dtype())?)?;
@@ -95,14 +92,23 @@ fn per_row(x: &Tensor) -> Result<Tensor> {
     x.cast(DType::F64)?.apply(Extent { axes: (1..x.rank()).collect() }, &[])
 }
 
-/// The labels under the shape that the loss needs. They never broadcast: `[n]` against `[n, 1]` would pair all rows.
-fn fit(labels: &Tensor, shape: &[Dim], output: &Tensor) -> Result<Tensor> {
+/// The output with one of its axes moved to the end.
+pub(crate) fn classes_last(output: &Tensor, axis: usize) -> Result<Tensor> {
+    let rank = output.rank();
+    if axis + 1 == rank { Ok(output.clone()) } else { output.apply(Transpose::moving(rank, axis, rank), &[]) }
+}
+
+/// Whether labels can take a shape. They never broadcast: `[n]` against `[n, 1]` would pair all rows.
+pub(crate) fn fits(labels: &[Dim], shape: &[Dim]) -> bool {
     let essential = |shape: &[Dim]| shape.iter().copied().filter(|&dim| dim != Dim::Fixed(1)).collect::<Vec<_>>();
-    let (have, want) = (essential(&labels.shape()), essential(shape));
     // A model may have joined the batch axis with the next.
-    let agree = want.contains(&Dim::Unknown) || have == want;
+    shape.contains(&Dim::Unknown) || essential(labels) == essential(shape)
+}
+
+/// The labels under the shape that the loss needs.
+fn fit(labels: &Tensor, shape: &[Dim], output: &Tensor) -> Result<Tensor> {
     ensure!(
-        agree,
+        fits(&labels.shape(), shape),
         Data,
         "the labels are {}, but the model's output, {}, needs them to be {:?}",
         labels.ty(),

@@ -1,5 +1,7 @@
 //! What a trainer asks of a model, and what it gives it.
 
+use std::sync::OnceLock;
+
 use polyreme_core::ir::Type;
 use polyreme_core::{bail, ensure};
 
@@ -36,7 +38,13 @@ pub struct Batch<'a> {
     /// The numbers of samples that batches will have.
     pub(crate) sizes: Vec<usize>,
     /// One for each field of the data.
-    tensors: Vec<Tensor>,
+    pub(crate) tensors: Vec<Tensor>,
+    /// The axis of the output that the user says has the classes.
+    pub(crate) given_class_axis: Option<isize>,
+    /// The one that the model points to, as by its softmax.
+    pub(crate) likely_class_axis: OnceLock<usize>,
+    /// What an imported model's own loss is a mean over, if not the rows.
+    pub(crate) count: OnceLock<Tensor>,
 }
 
 impl<'a> Batch<'a> {
@@ -47,7 +55,16 @@ impl<'a> Batch<'a> {
         let section = graph.section("data");
         let tensors = graph.read(loader)?;
         drop(section);
-        Ok(Self { graph, data, loss, sizes, tensors })
+        Ok(Self {
+            graph,
+            data,
+            loss,
+            sizes,
+            tensors,
+            given_class_axis: None,
+            likely_class_axis: OnceLock::new(),
+            count: OnceLock::new(),
+        })
     }
 
     pub(crate) fn type_of(field: &Field) -> Type {

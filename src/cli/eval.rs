@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use polyreme::{Evaluator, Event, Result};
+use polyreme::{Event, Result};
 
 use crate::flags::{Chosen, DataFlags, LayoutFlags, ModelFlags};
 use crate::progress::{Progress, describe};
@@ -24,12 +24,12 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Result<String> {
         let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
-        let (data, weights, mut progress) = (self.data.data(&model)?, self.model_flags.weights()?, Progress::default());
-        if weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {
+        let data = self.data.data(&model)?;
+        let mut progress = Progress::default();
+        if self.model_flags.weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {
             progress.show(&Event::Warning("without --weights, a built-in model is untrained".to_owned()));
         }
-        let evaluator = Evaluator::new(model).loss(self.model_flags.loss()).layout(layout);
-        let evaluator = weights.into_iter().fold(evaluator, Evaluator::weights).on_event(|event| progress.show(event));
+        let evaluator = self.model_flags.evaluator(model)?.layout(layout).on_event(|event| progress.show(event));
         Ok(describe(&evaluator.run(self.data.loader(data.test().unwrap_or(&data).clone()))?))
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
-    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Job, Layout, Loss, Model, Onnx, Places, Precision, Result,
-    Tensor, Trainer, Weights,
+    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Job, Layout, Loss, Model, Onnx, Places,
+    Precision, Result, Tensor, Trainer, Weights,
 };
 
 /// The model that the command line names.
@@ -87,7 +87,7 @@ impl DataFlags {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum LossName {
-    /// Of logits on the last axis; label -100 is ignored
+    /// Of logits; label -100 is ignored
     CrossEntropy,
     /// Mean squared error
     Mse,
@@ -98,12 +98,21 @@ enum LossName {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// Weights to start from, as .safetensors
+    /// Weights to start from: a .safetensors file, or the .index.json or folder of several
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
-    /// The loss of the model's first output
-    #[arg(long, value_enum, default_value = "cross-entropy", ignore_case = true)]
-    loss: LossName,
+    /// The loss of the model's output [default: cross-entropy]
+    #[arg(long, value_enum, ignore_case = true)]
+    loss: Option<LossName>,
+    /// The output of an ONNX model that the loss is taken of [default: the first of floats]
+    #[arg(long, value_name = "NAME", conflicts_with = "loss_output")]
+    model_output: Option<String>,
+    /// The axis of the output that has the classes [default: the one that the labels' shape leaves over]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    class_axis: Option<isize>,
+    /// Have each position predict the next one's label, for labels that are a copy of the tokens
+    #[arg(long)]
+    shift_labels: bool,
     /// Instead: the output in which an ONNX model gives its own loss
     #[arg(long, value_name = "NAME", conflicts_with = "loss")]
     loss_output: Option<String>,
@@ -136,11 +145,14 @@ impl ModelFlags {
     /// A name with a dot or a folder in it is a file.
     pub fn model(&self, name: &str) -> Result<Chosen> {
         if name.contains(['.', '/']) {
-            let model = self.untie.iter().try_fold(Onnx::load(name)?, |model, glob| model.untie(glob))?;
+            let mut model = self.untie.iter().try_fold(Onnx::load(name)?, |model, glob| model.untie(glob))?;
+            if let Some(output) = &self.model_output {
+                model = model.output(output)?;
+            }
             return self.tie.iter().try_fold(model, |model, glob| model.tie(glob)).map(Chosen::Onnx);
         }
-        if !self.tie.is_empty() || !self.untie.is_empty() {
-            return Err(Error::new(ErrorKind::Setting, "--tie and --untie are for ONNX files"));
+        if !self.tie.is_empty() || !self.untie.is_empty() || self.model_output.is_some() {
+            return Err(Error::new(ErrorKind::Setting, "--tie, --untie and --model-output are for ONNX files"));
         }
         name.parse().map(Chosen::BuiltIn)
     }
@@ -150,14 +162,35 @@ impl ModelFlags {
             return Loss::Output(name.clone());
         }
         match self.loss {
-            LossName::CrossEntropy => Loss::CrossEntropy,
-            LossName::Mse => Loss::Mse,
-            LossName::Bce => Loss::Bce,
+            None | Some(LossName::CrossEntropy) => Loss::CrossEntropy,
+            Some(LossName::Mse) => Loss::Mse,
+            Some(LossName::Bce) => Loss::Bce,
         }
     }
 
-    pub fn weights(&self) -> Result<Option<Weights>> {
-        self.weights.as_ref().map(Weights::load).transpose()
+    /// Gives a trainer its loss and its first weights.
+    pub fn apply<'a>(&self, mut trainer: Trainer<'a>) -> Result<Trainer<'a>> {
+        if self.loss.is_some() || self.loss_output.is_some() {
+            trainer = trainer.loss(self.loss());
+        }
+        if let Some(axis) = self.class_axis {
+            trainer = trainer.class_axis(axis);
+        }
+        if let Some(path) = &self.weights {
+            trainer = trainer.weights(Weights::load(path)?);
+        }
+        Ok(trainer.shift_labels(self.shift_labels))
+    }
+
+    pub fn evaluator<'a>(&self, model: Chosen) -> Result<Evaluator<'a>> {
+        let mut evaluator = Evaluator::new(model).loss(self.loss()).shift_labels(self.shift_labels);
+        if let Some(axis) = self.class_axis {
+            evaluator = evaluator.class_axis(axis);
+        }
+        if let Some(path) = &self.weights {
+            evaluator = evaluator.weights(Weights::load(path)?);
+        }
+        Ok(evaluator)
     }
 }
 

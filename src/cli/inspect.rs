@@ -31,10 +31,8 @@ impl Inspect {
         let model = self.model_flags.model(&self.model)?;
         let is_sized = self.json || self.layout.is_given() || self.data.data.is_some() || self.data.context.is_some();
         let data = self.data(&model, is_sized);
-        let trainer = Trainer::new(model, Optimizer::adam(0.0))
-            .layout(self.layout.layout()?.alone(true))
-            .loss(self.model_flags.loss());
-        let trainer = self.model_flags.weights()?.into_iter().fold(self.learning.apply(trainer), Trainer::weights);
+        let trainer = Trainer::new(model, Optimizer::adam(0.0)).layout(self.layout.layout()?.alone(true));
+        let trainer = self.model_flags.apply(self.learning.apply(trainer))?;
         let plan = || trainer.plan(&self.data.loader(data.clone()?));
         if self.json {
             return Ok(plan()?.to_json());

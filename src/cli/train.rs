@@ -170,11 +170,8 @@ impl Train {
             .shuffle(!self.no_shuffle)
             .drop_last(self.drop_last)
             .workers(Workers::Threads(self.workers));
-        let mut trainer = Trainer::new(model, self.training.optimizer())
-            .loss(self.model_flags.loss())
-            .layout(layout)
-            .seed(self.training.seed);
-        trainer = self.model_flags.weights()?.into_iter().fold(trainer, Trainer::weights);
+        let mut trainer = Trainer::new(model, self.training.optimizer()).layout(layout).seed(self.training.seed);
+        trainer = self.model_flags.apply(trainer)?;
         trainer = eval_data.iter().map(|data| data.test().unwrap_or(data).clone()).fold(trainer, Trainer::eval_data);
         Ok((self.learning.apply(trainer), loader))
     }

@@ -35,6 +35,8 @@ pub struct Onnx {
     trainable: Trainable,
     /// Whether the user has said that copies are meant to be.
     untied: bool,
+    /// The output that the user has chosen.
+    output: Option<String>,
 }
 
 impl Onnx {
@@ -42,7 +44,12 @@ impl Onnx {
     ///
     /// A model with unsupported operators loads, and is refused when it is used.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { trainable: Trainable::new(Network::read(path.as_ref())?)?, untied: false })
+        Ok(Self { trainable: Trainable::new(Network::read(path.as_ref())?)?, untied: false, output: None })
+    }
+
+    /// Chooses the output that a loss is taken of, and that [`Self::apply`] gives. By default it is the first of floats.
+    pub fn output(self, name: &str) -> Result<Self> {
+        Ok(Self { output: Some(self.trainable.output(Some(name))?.name), ..self })
     }
 
     /// Makes one weight of those that match a glob and their copies, transposed or not. An exporter may have
@@ -68,10 +75,11 @@ impl Onnx {
             Setting,
             "no weight that matches {glob:?} has several users"
         );
-        Ok(Self { trainable, untied: true })
+        Ok(Self { trainable, untied: true, ..self })
     }
 
-    /// The model with these weights in place of the file's. Each must be one of the model's.
+    /// The model with these weights in place of the file's. Each must be one of the model's, by its name in the file
+    /// or in [`Self::state_dict`].
     pub fn with_weights(self, weights: &Weights) -> Result<Self> {
         let weights = &self.file_weights(weights)?;
         let fit = |(name, _): (&str, &Array)| {
@@ -138,7 +146,8 @@ impl Onnx {
             })?;
             Array::zeros(dtype, &[&[rows], &sizes[..]].concat())
         };
-        let (output, classes) = (&self.network().outputs()[0], *loss == Loss::CrossEntropy);
+        let output = &self.trainable.output(self.output.as_deref())?;
+        let classes = *loss == Loss::CrossEntropy;
         let label = (!matches!(loss, Loss::Output(_))).then(|| {
             Ok((
                 "label".to_owned(),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use polyreme_core::bail;
+use polyreme_core::ops::Squashing;
 use polyreme_formats::onnx::{Decision, Float, Imported, Port, Wanted};
 
 use super::{Onnx, inputs};
@@ -20,15 +21,33 @@ struct Recording {
     batch_sizes: Vec<usize>,
 }
 
+/// What a model gives.
+struct Recorded {
+    output: Tensor,
+    /// What has made it, if it holds probabilities.
+    squashing: Option<Squashing>,
+    /// What a loss is a mean over, if not the rows.
+    count: Option<Tensor>,
+}
+
 impl Model for Onnx {
     fn forward(&self, batch: &Batch) -> Result<Tensor> {
         self.network().check_supported()?;
-        let recording = Recording {
-            output: self.output(batch)?,
-            is_loss: matches!(batch.loss, Loss::Output(_)),
-            batch_sizes: batch.sizes.clone(),
-        };
-        self.record(batch.graph(), recording, |ports| inputs::bind(ports, batch))
+        let own_loss = if let Loss::Output(name) = batch.loss { Some(name) } else { None };
+        let name = self.trainable.output(own_loss.or(self.output.as_ref()).map(String::as_str))?.name;
+        let recording =
+            Recording { output: name.clone(), is_loss: own_loss.is_some(), batch_sizes: batch.sizes.clone() };
+        let Recorded { output, squashing, count } =
+            self.record(batch.graph(), recording, |ports| inputs::bind(ports, batch))?;
+        if let Some(count) = count {
+            batch.count.get_or_init(|| count);
+        }
+
+        let squashing = squashing.map(|Squashing { squash, origin }| (squash, origin.label()));
+        match squashing.or_else(|| self.trainable.squashing_behind(&name)) {
+            Some((squash, node)) => batch.logits(output, squash, &node),
+            None => Ok(output),
+        }
     }
 
     fn as_onnx(&self) -> Option<&Onnx> {
@@ -37,16 +56,17 @@ impl Model for Onnx {
 }
 
 impl Onnx {
-    /// Records the model on tensors of a graph, by the names of its inputs, and gives its first output. Its weights
+    /// Records the model on tensors of a graph, by the names of its inputs, and gives its output. Its weights
     /// become the graph's. The first axis of each input must be `"batch"`, and any other may have a name too, such as
     /// `"length"`: one program then serves all lengths.
     pub fn apply(&self, inputs: &[(&str, &Tensor)]) -> Result<Tensor> {
         self.network().check_supported()?;
         let Some((_, first)) = inputs.first() else { bail!(Invalid, "{} needs an input", self.network().file) };
         first.graph().check_recording("an imported model")?;
-        let (output, _) = self.trainable.output(None, &[])?;
+        let output = self.trainable.output(self.output.as_deref())?.name;
         let recording = Recording { output, is_loss: false, batch_sizes: Vec::new() };
-        self.record(first.graph(), recording, |ports| ports.iter().map(|port| inputs::find(port, inputs)).collect())
+        let bind = |ports: &[Port]| ports.iter().map(|port| inputs::find(port, inputs)).collect();
+        Ok(self.record(first.graph(), recording, bind)?.output)
     }
 
     /// `bind` gives a tensor for each input that the output needs.
@@ -55,7 +75,7 @@ impl Onnx {
         graph: &Graph,
         recording: Recording,
         bind: impl FnOnce(&[Port]) -> Result<Vec<Tensor>>,
-    ) -> Result<Tensor> {
+    ) -> Result<Recorded> {
         let preset = graph.state().settings.preset.take();
         graph.state().settings.preset = preset.map(|weights| self.file_weights(&weights)).transpose()?;
         let sources = self.trainable.sources(&recording.output);
@@ -99,26 +119,14 @@ impl Onnx {
         };
         let op = Imported::new(self.network().clone(), cpu()?, wanted)?;
         graph.state().mixing = op.mixing.clone();
+        let squashing = op.squashing.clone();
+        let has_count = op.has_count;
         let mut outputs = graph
             .apply(&inputs.iter().map(|(_, tensor)| tensor).chain([&key]).collect::<Vec<_>>(), |b, inputs| {
                 b.apply_all(op, inputs)
             })?;
         having(Role::Statistic).zip(&outputs[1..]).try_for_each(|(weight, updated)| weight.variable.store(updated))?;
-        Ok(outputs.remove(0))
-    }
-
-    /// The tensor that the loss is taken of. Both cross-entropies take logits, so they look behind what makes
-    /// probabilities of those.
-    fn output(&self, batch: &Batch) -> Result<String> {
-        let (output, skipped) = match batch.loss {
-            Loss::CrossEntropy => self.trainable.output(None, &["Softmax"])?,
-            Loss::Bce => self.trainable.output(None, &["Sigmoid"])?,
-            Loss::Mse => self.trainable.output(None, &[])?,
-            Loss::Output(name) => self.trainable.output(Some(name), &[])?,
-        };
-        skipped.into_iter().for_each(|node| {
-            batch.graph().warn(format!("the loss takes logits, so it is taken before the last node, {node}"))
-        });
-        Ok(output)
+        let count = outputs.pop_if(|_| has_count);
+        Ok(Recorded { output: outputs.remove(0), squashing, count })
     }
 }

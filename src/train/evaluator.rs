@@ -2,6 +2,7 @@
 
 use polyreme_core::ensure;
 
+use super::criterion::Criterion;
 use super::identity::{self, facts};
 use super::objective::{Objective, as_trained};
 use super::{Evaluation, Event};
@@ -13,7 +14,7 @@ use crate::{DataLoader, Executor, Layout, Loss, Model, Outcome, Program, Result,
 #[must_use]
 pub struct Evaluator<'a> {
     model: Box<dyn Model + 'a>,
-    loss: Loss,
+    loss: Criterion,
     weights: Option<Weights>,
     layout: Layout,
     observer: Box<dyn FnMut(&Event) + 'a>,
@@ -24,7 +25,7 @@ impl<'a> Evaluator<'a> {
     pub fn new(model: impl Model + 'a) -> Self {
         Self {
             model: Box::new(model),
-            loss: Loss::default(),
+            loss: Criterion::default(),
             weights: None,
             layout: Layout::new(),
             observer: Box::new(|_| {}),
@@ -33,7 +34,18 @@ impl<'a> Evaluator<'a> {
 
     /// Sets the loss.
     pub fn loss(self, loss: Loss) -> Self {
-        Self { loss, ..self }
+        Self { loss: Criterion { loss, is_chosen: true, ..self.loss }, ..self }
+    }
+
+    /// Sets the axis of the model's output that has the classes of a cross-entropy. By default it is the one that the
+    /// labels' shape leaves over.
+    pub fn class_axis(self, axis: isize) -> Self {
+        Self { loss: Criterion { class_axis: Some(axis), ..self.loss }, ..self }
+    }
+
+    /// Sets whether each position is to predict the next one's label, for labels that are a copy of the tokens.
+    pub fn shift_labels(self, shift: bool) -> Self {
+        Self { loss: Criterion { shifts_labels: shift, ..self.loss }, ..self }
     }
 
     /// Sets the weights.
@@ -76,7 +88,9 @@ impl<'a> Evaluator<'a> {
                 ("weights", identity::of_first_weights(&pass.objective, &pass.program)?),
                 ("program", identity::of_program(&pass.program)),
             ]);
-            job.agree(&[identity::of_run(&*self.model, &self.loss, &pass.loader, &pass.objective)?, weights].concat())?;
+            job.agree(
+                &[identity::of_run(&*self.model, &self.loss.loss, &pass.loader, &pass.objective)?, weights].concat(),
+            )?;
         }
         let warnings = [pass.objective.warnings(&self.layout, &executor), self.layout.warnings(&executor)].concat();
         warnings.into_iter().for_each(|warning| (self.observer)(&Event::Warning(warning)));
@@ -95,7 +109,7 @@ pub(super) struct Pass {
 
 impl Pass {
     /// One that runs on the weights of `trained`.
-    pub fn new(model: &dyn Model, loss: &Loss, loader: &DataLoader, trained: &Objective) -> Result<Self> {
+    pub fn new(model: &dyn Model, loss: &Criterion, loader: &DataLoader, trained: &Objective) -> Result<Self> {
         // The weights tell a model that sizes itself to the data to stay as it is.
         let settings = Settings { inference: true, preset: Some(trained.blank_weights()?), ..Settings::default() };
         let objective = Objective::record(model, loss, loader, settings)?;
@@ -119,15 +133,17 @@ impl Pass {
         let fetch = [&terms.mean, &terms.count, samples, terms.correct.as_ref().unwrap_or(samples)];
         let (mut loss, mut count, mut samples, mut correct) = (0.0, 0.0, 0, 0.0);
         while let Outcome::Fetched(values) = executor.run_unsettled(&self.program, scope, &[], &fetch)? {
-            let mean = values[0].item()?;
+            let counted = values[1].item()?;
+            // A model's own mean of nothing may be NaN.
+            let mean = if counted == 0.0 { 0.0 } else { values[0].item()? };
             ensure!(
                 mean.is_finite(),
                 Diverged,
                 "the evaluation loss is {mean} in the batch from sample {samples}; look for NaN or infinity in the \
                  data and the weights"
             );
-            loss += mean * values[1].item()?;
-            count += values[1].item()?;
+            loss += mean * counted;
+            count += counted;
             samples += values[2].item()? as usize;
             correct += values[3].item()?;
             if !goes_on()? {

@@ -1,6 +1,7 @@
 //! Training and evaluation, from a model and data to weights and figures.
 
 mod checkpoints;
+mod criterion;
 mod evaluator;
 mod events;
 mod identity;

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use polyreme_core::ensure;
-use polyreme_core::ops::IGNORED_LABEL;
+use polyreme_core::ops::{Squash, Squashing};
 
+use super::criterion::Criterion;
 use crate::graph::{Role, Settings, Weight};
-use crate::loss::{Terms, rows};
+use crate::loss::{Terms, classes_last, rows};
 use crate::summary::{Row, Summary};
 use crate::{Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Loss, Model, Result, Tensor, Weights};
 
@@ -19,25 +19,26 @@ pub(super) struct Objective {
 }
 
 impl Objective {
-    /// Also checks every label, so that a wrong one stops the run before its first step and not hours into it.
-    pub fn record(model: &dyn Model, loss: &Loss, loader: &DataLoader, settings: Settings) -> Result<Self> {
-        let (graph, data) = (Graph::with_settings(settings), &loader.data);
-        let batch = Batch::new(graph.clone(), loader, loss)?;
-        let labels = (!matches!(loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
+    /// Also checks the labels.
+    pub fn record(model: &dyn Model, criterion: &Criterion, loader: &DataLoader, settings: Settings) -> Result<Self> {
+        criterion.check()?;
+        let graph = Graph::with_settings(settings);
+        let mut batch = Batch::new(graph.clone(), loader, &criterion.loss)?;
+        batch.given_class_axis = criterion.class_axis;
+        let labels = (!matches!(criterion.loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
         let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
+
         let section = graph.section("loss");
-        // A sum over a batch has too few bits in `bf16`.
-        let wide = if output.dtype() == DType::Bf16 { output.cast(DType::F32)? } else { output.clone() };
-        let samples = rows(&batch.get(&data.fields()[0].name)?)?;
+        let samples = rows(&batch.tensors[0])?;
         let terms = match labels {
-            None => Terms { mean: wide.mean_all()?, count: samples.clone(), correct: None },
-            Some(labels) => {
-                let terms = loss.terms(&wide, &labels)?;
-                check_labels(loss, data, &output)?;
-                terms
-            }
+            Some(labels) => terms_of_labels(criterion, &batch, &output, labels)?,
+            None => terms_of_own_loss(&batch, &output, &samples)?,
         };
         drop(section);
+
+        if let Some(warning) = criterion.misplaced_labels(loader, &fields_behind(&output, &batch)?)? {
+            graph.warn(warning);
+        }
         if graph.is_training()
             && batch.sizes.contains(&1)
             && graph.declared().iter().any(|weight| weight.role == Role::Statistic)
@@ -96,7 +97,15 @@ impl Objective {
         let mixing = state.mixing.iter().filter(|_| layout.pieces(executor) > 1).map(|cause| {
             format!("{cause}, and sees only those of one share, so the result differs from that of one place")
         });
-        state.warnings.iter().cloned().chain(local).chain(mixing).collect()
+        let mut said = HashSet::new();
+        state
+            .warnings
+            .iter()
+            .cloned()
+            .chain(local)
+            .chain(mixing)
+            .filter(|warning| said.insert(warning.clone()))
+            .collect()
     }
 }
 
@@ -111,33 +120,54 @@ fn check_given(graph: &Graph) {
     }
 }
 
-fn check_labels(loss: &Loss, data: &Data, output: &Tensor) -> Result<()> {
-    let named = data.legend().map_or(&[][..], |legend| &legend.classes);
-    ensure!(
-        named.is_empty() || *loss != Loss::Mse,
-        Data,
-        "the labels of {data} are words, such as {:?}, and the mse loss needs numbers",
-        named[0]
-    );
-    let classes = if *loss == Loss::CrossEntropy { output.size(-1)? } else { 0 };
-    data.scan(data.label()?, |label| {
-        match loss {
-            Loss::CrossEntropy => {
-                ensure!(
-                    label.fract() == 0.0,
-                    Data,
-                    "label {label} is not the number of a class; for real numbers use the mse loss"
-                );
-                let valid = (0.0..classes as f64).contains(&label) || label == IGNORED_LABEL as f64;
-                ensure!(valid, Data, "label {label} is out of range: the model has {classes} classes, counted from 0");
-            }
-            Loss::Bce => {
-                ensure!((0.0..=1.0).contains(&label), Data, "label {label} is out of range: the bce loss takes 0 to 1")
-            }
-            _ => ensure!(label.is_finite(), Data, "label {label} is not finite; remove the sample"),
+/// A sum over a batch has too few bits in `bf16`.
+fn widened(output: Tensor) -> Result<Tensor> {
+    if output.dtype() == DType::Bf16 { output.cast(DType::F32) } else { Ok(output) }
+}
+
+fn terms_of_labels(criterion: &Criterion, batch: &Batch, output: &Tensor, labels: Tensor) -> Result<Terms> {
+    let value = output.value_in(batch.graph())?;
+    let squashing = batch.graph().state().main.squashing(value);
+    let mut logits = output.clone();
+    if let Some(Squashing { squash, origin }) = squashing {
+        let function = if matches!(squash, Squash::Sigmoid | Squash::TwoClasses) { "sigmoid" } else { "softmax" };
+        logits = batch.logits(logits, squash, &format!("a {function}{origin}"))?;
+    }
+
+    let mut classes = 0;
+    if criterion.loss == Loss::CrossEntropy {
+        logits = classes_last(&logits, batch.class_axis(&logits)?)?;
+        classes = logits.size(-1)?;
+    }
+    let terms = criterion.loss.terms(&widened(logits)?, &criterion.targets(labels)?)?;
+    criterion.check_labels(batch.data, classes)?;
+    Ok(terms)
+}
+
+fn terms_of_own_loss(batch: &Batch, loss: &Tensor, samples: &Tensor) -> Result<Terms> {
+    let graph = batch.graph();
+    let value = loss.value_in(graph)?;
+    let divisor = graph.state().main.counted_divisor(value);
+    let count = match (batch.count.get(), divisor) {
+        (Some(count), _) => count.clone(),
+        (_, Some(divisor)) => graph.traced(vec![divisor])[0].reshape(&[])?,
+        _ => samples.clone(),
+    };
+    Ok(Terms { mean: widened(loss.clone())?.mean_all()?, count, correct: None })
+}
+
+/// The fields of the data that an output is computed from.
+fn fields_behind(output: &Tensor, batch: &Batch) -> Result<Vec<usize>> {
+    let graph = batch.graph();
+    let value = output.value_in(graph)?;
+    let ancestors = graph.state().main.ancestors(&[value]);
+    let mut fields = Vec::new();
+    for (field, tensor) in batch.tensors.iter().enumerate() {
+        if ancestors.contains(&tensor.value_in(graph)?) {
+            fields.push(field);
         }
-        Ok(())
-    })
+    }
+    Ok(fields)
 }
 
 /// The data with its columns and classes in the order that the weights, or else the model, were trained with.

@@ -43,7 +43,8 @@ impl Session {
         );
         let (mut identity, mut settings) = (Facts::new(), optimizer.settings());
         if job.ranks() > 1 || trainer.checkpoints.is_some() {
-            identity = identity::of_run(&*trainer.model, &trainer.loss, loader, &objective)?;
+            identity = identity::of_run(&*trainer.model, &trainer.loss.loss, loader, &objective)?;
+            identity.extend(trainer.loss.facts());
             identity.extend(facts([("optimizer", optimizer.name().to_owned())]));
             settings.extend(facts([("the model's code", identity::of_program(&objective.graph.finish()?))]));
         }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::criterion::Criterion;
 use super::objective::{Objective, as_trained};
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
@@ -19,14 +20,14 @@ pub enum Length {
     Steps(u64),
 }
 
-type Criterion<'a> = Box<dyn FnMut(&Evaluation) -> bool + 'a>;
+type Condition<'a> = Box<dyn FnMut(&Evaluation) -> bool + 'a>;
 
 /// Trains a model. The crate's first page has an example.
 #[must_use]
 pub struct Trainer<'a> {
     pub(super) model: Box<dyn Model + 'a>,
     pub(super) optimizer: Optimizer,
-    pub(super) loss: Loss,
+    pub(super) loss: Criterion,
     pub(super) layout: Layout,
     pub(super) seed: u64,
     pub(super) weights: Option<Weights>,
@@ -40,7 +41,7 @@ pub struct Trainer<'a> {
     stop_on_signals: Option<bool>,
     pub(super) clock: Instant,
     pub(super) observer: Box<dyn FnMut(&Event) + 'a>,
-    pub(super) stop_when: Option<Criterion<'a>>,
+    pub(super) stop_when: Option<Condition<'a>>,
 }
 
 impl<'a> Trainer<'a> {
@@ -49,7 +50,7 @@ impl<'a> Trainer<'a> {
         Self {
             model: Box::new(model),
             optimizer,
-            loss: Loss::default(),
+            loss: Criterion::default(),
             layout: Layout::new(),
             seed: 0,
             weights: None,
@@ -69,7 +70,18 @@ impl<'a> Trainer<'a> {
 
     /// Sets the loss.
     pub fn loss(self, loss: Loss) -> Self {
-        Self { loss, ..self }
+        Self { loss: Criterion { loss, is_chosen: true, ..self.loss }, ..self }
+    }
+
+    /// Sets the axis of the model's output that has the classes of a cross-entropy. By default it is the one that the
+    /// labels' shape leaves over.
+    pub fn class_axis(self, axis: isize) -> Self {
+        Self { loss: Criterion { class_axis: Some(axis), ..self.loss }, ..self }
+    }
+
+    /// Sets whether each position is to predict the next one's label, for labels that are a copy of the tokens.
+    pub fn shift_labels(self, shift: bool) -> Self {
+        Self { loss: Criterion { shifts_labels: shift, ..self.loss }, ..self }
     }
 
     /// Sets where it runs.

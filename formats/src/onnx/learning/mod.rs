@@ -3,6 +3,7 @@
 mod decide;
 
 mod names;
+mod output;
 mod parameters;
 mod removed;
 mod separate;
@@ -13,10 +14,9 @@ mod wiring;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use polyreme_core::{Result, bail};
+use polyreme_core::Result;
 
-use super::proto::Node;
-use super::{Network, Port};
+use super::Network;
 use super::check::free_names;
 use super::import::cone;
 use crate::Stored;
@@ -65,34 +65,6 @@ impl Trainable {
 
     fn weights(&self) -> impl Iterator<Item = &Float> {
         self.floats.iter().filter(|float| float.decision == Decision::Weight)
-    }
-
-    /// The tensor that a loss is taken of: the output of this name or else the first. If the last node is one of
-    /// `undone`, on the last axis, it is that node's input, and the node is described too.
-    pub fn output(&self, name: Option<&str>, undone: &[&str]) -> Result<(String, Option<String>)> {
-        let outputs = self.network.outputs();
-        let Some(Port { name, shape, .. }) = outputs.iter().find(|output| name.is_none_or(|name| output.name == name))
-        else {
-            let names: Vec<&String> = outputs.iter().map(|output| &output.name).collect();
-            bail!(Setting, "{} has no output {:?}; it has {names:?}", self.network.file, name.unwrap_or_default())
-        };
-        let wiring = Wiring::new(self.network.graph());
-        let mut last = wiring.maker(name);
-        while let Some(node) = last.filter(|node| node.operator == "Identity") {
-            last = wiring.maker(node.input(0));
-        }
-        let on_last_axis = |node: &Node| {
-            let axis = node
-                .attribute("axis")
-                .map_or(if self.network.opset < 13 { 1 } else { -1 }, |axis| axis.int.unwrap_or(0));
-            node.operator != "Softmax"
-                || axis == -1
-                || shape.as_ref().is_some_and(|shape| shape.len() as i64 - 1 == axis)
-        };
-        Ok(match last.filter(|node| undone.contains(&&*node.operator) && on_last_axis(node)) {
-            Some(node) => (node.input(0).to_owned(), Some(node.title())),
-            None => (name.clone(), None),
-        })
     }
 
     /// The names of all that `output` is computed from.
