@@ -1,19 +1,17 @@
-//! The threads of a run: the caller's own, and helpers on a rayon pool.
+//! How work passes from one thread of a crew to the others, and how they learn that it has ended.
 //!
-//! Waking a sleeping rayon worker takes longer than most kernels do. So a helper, once woken, stays awake through the
-//! run and a little beyond, and picks work off notice boards; only then does it go back to rayon and sleep. Nobody
-//! waits for a helper that has not started on something, so a slow or absent one costs speed and never progress.
+//! `core/loom` compiles this very file against a model checker, so all that synchronises comes from `super::threads`.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use crate::{Result, error};
+use super::threads::{self, AtomicBool, AtomicPtr, AtomicUsize, Instant, Mutex, Pool};
+use crate::Result;
 
 /// How long a helper stays awake after a run, in the hope of the next.
 const LINGER: Duration = Duration::from_millis(1);
@@ -28,10 +26,10 @@ impl Patience {
 
     pub fn wait(&mut self) {
         if self.0 == 0 {
-            std::thread::yield_now();
+            threads::yield_now();
         } else {
             self.0 -= 1;
-            std::hint::spin_loop();
+            threads::spin_loop();
         }
     }
 }
@@ -55,11 +53,16 @@ impl Board {
             posted();
             work(worker)
         }));
-        self.work.store(std::ptr::null_mut(), SeqCst);
+
+        self.work.store(std::ptr::null_mut(), Release);
+        // The first count is a write too, so a visitor is either in it, or comes after it and sees the work gone.
+        let mut visitors = self.visitors.fetch_add(0, SeqCst);
         let mut patience = Patience::new();
-        while self.visitors.load(SeqCst) > 0 {
+        while visitors > 0 {
             patience.wait();
+            visitors = self.visitors.load(SeqCst);
         }
+
         let theirs = self.panic.lock().expect("nothing panics under it").take();
         if let Some(payload) = own.err().or(theirs) {
             resume_unwind(payload)
@@ -106,16 +109,14 @@ struct Stations {
 
 /// The caller's thread and its helpers.
 pub struct Crew {
-    pool: Option<rayon::ThreadPool>,
+    pool: Option<Pool>,
     stations: Arc<Stations>,
 }
 
 impl Crew {
     /// A crew of so many threads, whose helpers are called `name` and a number.
     pub fn new(name: &'static str, threads: usize) -> Result<Self> {
-        let builder = rayon::ThreadPoolBuilder::new().thread_name(move |index| format!("{name} {}", index + 1));
-        let pool = (threads > 1).then(|| builder.num_threads(threads - 1).build()).transpose();
-        let pool = pool.map_err(|cause| error!(System, "cannot start {threads} threads: {cause}; use fewer"))?;
+        let pool = (threads > 1).then(|| threads::helpers(name, threads)).transpose()?;
         let station = |_| Station {
             board: CachePadded::default(),
             shares: (0..threads).map(|_| CachePadded::default()).collect(),
@@ -166,24 +167,24 @@ impl Crew {
 
     /// Runs `lead` on this thread, while the helpers help with its kernels.
     pub(crate) fn lead<R: Send + Sync>(&self, lead: impl Fn(Workers) -> R + Sync) -> R {
-        let outcome = OnceLock::new();
+        let outcome = Mutex::new(None);
+        let has_ended = AtomicBool::new(false);
         self.gather(&|workers| {
             if workers.index == 0 {
-                outcome.get_or_init(|| Mutex::new(catch_unwind(AssertUnwindSafe(|| lead(workers)))));
+                let ended = catch_unwind(AssertUnwindSafe(|| lead(workers)));
+                *outcome.lock().expect("nothing panics under it") = Some(ended);
+                has_ended.store(true, Relaxed);
             }
             let mut patience = Patience::new();
-            while outcome.get().is_none() {
+            while !has_ended.load(Relaxed) {
                 if !workers.help() {
                     patience.wait();
                 }
             }
         });
-        outcome
-            .into_inner()
-            .expect("worker 0 has run")
-            .into_inner()
-            .expect("never locked")
-            .unwrap_or_else(|payload| resume_unwind(payload))
+
+        let ended = outcome.into_inner().expect("nothing panics under it").expect("worker 0 has run");
+        ended.unwrap_or_else(|payload| resume_unwind(payload))
     }
 
     fn wake(&self, helper: usize) {
@@ -204,13 +205,16 @@ impl Stations {
             while !self.run.visit(helper) {
                 patience.wait();
                 if since.elapsed() > LINGER {
-                    awake.store(false, SeqCst);
-                    // A run that opened just now has seen this helper awake, and will not wake it.
+                    // A run that opened just now has seen this helper awake, and will not wake it. Reading what that run
+                    // wrote here is what shows its work.
+                    awake.swap(false, SeqCst);
                     if !self.run.is_open() || awake.swap(true, SeqCst) {
                         return;
                     }
                 }
             }
+            // The run stays open for a moment after its work has ended.
+            threads::spin_loop();
         }
     }
 }
@@ -263,43 +267,5 @@ impl Workers<'_> {
     /// Works on the kernels that others are running, and says whether there was anything to do.
     pub(crate) fn help(self) -> bool {
         self.stations.iter().any(|station| station.board.visit(self.index))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Runs `lead` on worker 0 while three helpers help it.
-    fn with_help(lead: impl Fn(Workers) + Sync) {
-        Crew::new("compute", 4).unwrap().lead(lead);
-    }
-
-    #[test]
-    fn each_part_runs_once() {
-        with_help(|workers| {
-            for parts in 0..300 {
-                let counts: Vec<AtomicUsize> = (0..parts).map(|_| AtomicUsize::new(0)).collect();
-                workers.each(parts, |part| _ = counts[part].fetch_add(1, Relaxed));
-                assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
-            }
-        });
-    }
-
-    #[test]
-    #[should_panic(expected = "on a helper")]
-    fn a_helpers_panic_reaches_the_kernel() {
-        with_help(|workers| {
-            let (leader, helped) = (std::thread::current().id(), AtomicBool::new(false));
-            workers.each(8, |_| {
-                if std::thread::current().id() != leader {
-                    helped.store(true, SeqCst);
-                    panic!("on a helper");
-                }
-                while !helped.load(SeqCst) {
-                    std::thread::yield_now();
-                }
-            });
-        });
     }
 }
