@@ -4,16 +4,17 @@
 //! scheduler, so no thread ever blocks, and a deadlock shows at once: nothing is running, and nothing is ready.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use super::channels::{Call, Channels, MAIN, Reply};
 use super::{Canceller, Workers};
-use crate::Result;
 use crate::crew::{Crew, Patience};
+use crate::{Result, panicked};
 
 /// After how many trips a loop lets other fibers run.
 const TRIPS_PER_TURN: u32 = 64;
@@ -176,9 +177,24 @@ pub(super) fn drive<'a>(main: Fiber<'a>, crew: Option<&Crew>, canceller: &Cancel
                 scheduler.outcome.get_or_insert(Err(cancelled));
             }
             any_ready.store(!scheduler.ready.is_empty(), Relaxed);
-            over.store(scheduler.outcome.is_some(), Relaxed);
+            if scheduler.outcome.is_some() {
+                over.store(true, Relaxed);
+            }
+        }
+    };
+
+    // The fiber that panicked still counts as running, so the other workers would wait for it for ever.
+    let panic = OnceLock::new();
+    let work = |workers: Workers| {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| work(workers))) {
+            _ = panic.set(panicked(payload));
+            over.store(true, Relaxed);
         }
     };
     crew.map_or_else(|| work(Workers::ALONE), |crew| crew.gather(&work));
+
+    if let Some(error) = panic.into_inner() {
+        return Err(error);
+    }
     lock(&scheduler).outcome.take().expect("the run is over")
 }

@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::frame::Frame;
@@ -14,7 +15,7 @@ use crate::crew::{Crew, Patience};
 
 use crate::ir::Program;
 use crate::plan::{Action, Plan};
-use crate::{Array, Error, Memory, Result, Store};
+use crate::{Array, Error, Memory, Result, Store, panicked};
 
 /// A task of so many nanoseconds has a kernel that the workers can share.
 const WIDE: u64 = 50_000;
@@ -108,7 +109,9 @@ impl Planned {
     fn schedule(&self, crew: Option<&Crew>, run: &Run) -> Result<()> {
         let main = &self.plan.main;
         self.ready.lock().expect("nothing panics under it").clear();
-        self.parked.lock().expect("nothing panics under it").clear();
+        // Transfers are asked under this lock, and one may have panicked in an earlier run.
+        self.parked.clear_poison();
+        self.parked.lock().expect("no worker has started").clear();
         self.ready_count.store(0, Relaxed);
         self.wide.store(0, Relaxed);
         for (index, task) in main.tasks.iter().enumerate() {
@@ -128,7 +131,7 @@ impl Planned {
                     (patience, idle_since) = (Patience::new(), None);
                 } else if let Some(index) = self.pop(&mut idle_since) {
                     if self.awaited(index).is_some() {
-                        self.parked.lock().expect("nothing panics under it").push(index);
+                        self.parked.lock().unwrap_or_else(PoisonError::into_inner).push(index);
                         continue;
                     }
                     stalled.take().into_iter().for_each(|since| run.record_stall(since, frame.track));
@@ -153,7 +156,13 @@ impl Planned {
             }
             Ok(())
         };
-        let work = |workers: Workers| work(workers).unwrap_or_else(|error| _ = failure.set(error));
+        // A panic is a failure like any other: the other workers stop waiting for its task, and transfers are given up.
+        let work = |workers: Workers| {
+            let ended = catch_unwind(AssertUnwindSafe(|| work(workers)));
+            if let Err(error) = ended.unwrap_or_else(|payload| Err(panicked(payload))) {
+                _ = failure.set(error);
+            }
+        };
         crew.map_or_else(|| work(Workers::ALONE), |crew| crew.gather(&work));
         failure.into_inner().map_or(Ok(()), Err)
     }

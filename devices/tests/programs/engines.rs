@@ -1,9 +1,12 @@
 //! The planned, parallel engine against the sequential one, and what both promise about state.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
+use polyreme_core::communicator::{Communicator, Transfer};
 use polyreme_core::executor::{Engine, Executor, Setup};
-use polyreme_core::ir::{Builder, Dim, Type, Value, VariableId};
+use polyreme_core::ir::{Builder, Dim, Operation, Type, Value, VariableId};
 use polyreme_core::ops::*;
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Result, Scope};
@@ -249,6 +252,60 @@ fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
         let fetched =
             executor.run(&program, &mut Scope::new(), &[("x", &Array::scalar(run as f32))], &[y])?.values()?;
         assert_eq!((fetched[0].item()?, detours.take_warnings().len()), (9.0 * f64::from(run), usize::from(run == 0)));
+    }
+    Ok(())
+}
+
+/// Panics outside of any kernel, once, when it has been polled so many times.
+struct Fuse {
+    polls_left: AtomicI64,
+    is_abandoned: AtomicBool,
+}
+
+impl Communicator for Fuse {
+    fn prepare(&self, _: &dyn Op, _: &[&Type], _: &[&Type]) -> Result<Arc<dyn Transfer>> {
+        unreachable!("the programs have no collectives")
+    }
+
+    fn progress(&self) -> Result<()> {
+        assert!(self.polls_left.fetch_sub(1, Relaxed) != 0, "the fuse has blown");
+        Ok(())
+    }
+
+    fn abandon(&self) -> bool {
+        self.is_abandoned.store(true, Relaxed);
+        false
+    }
+
+    fn reset(&self) {}
+}
+
+#[test]
+fn a_panic_between_kernels_stops_all_workers_and_spares_the_next_run() -> Result<()> {
+    for as_fibers in [false, true] {
+        let mut b = Builder::new();
+        let mut x = b.feed("x", Type::fixed(DType::F32, &[1, 1]))?;
+        for _ in 0..4 {
+            x = b.apply(MatMul::default(), &[x, x])?;
+        }
+        if as_fibers {
+            let idle = b.nest(&[], |_, _| Ok(Vec::new()))?;
+            b.add_capturing(Operation::Go, &[], vec![idle])?;
+        }
+        let program = b.finish(&[x])?;
+        let two = Array::new(&[1, 1], &[2f32])?;
+
+        for polls in 0..4 {
+            let fuse = Arc::new(Fuse { polls_left: polls.into(), is_abandoned: false.into() });
+            let mut setup = Setup::new(Arc::new(Cpu { isa: Isa::best() }), eager_threads(3));
+            setup.communicator = Some(fuse.clone());
+            let mut executor = Executor::new(setup)?;
+            let mut run = || executor.run(&program, &mut Scope::new(), &[("x", &two)], &[x])?.values()?[0].item();
+
+            assert_eq!(run().unwrap_err().to_string(), "it panicked: the fuse has blown");
+            assert!(fuse.is_abandoned.load(Relaxed));
+            assert_eq!(run()?, 65536.0);
+        }
     }
     Ok(())
 }
