@@ -181,9 +181,14 @@ pub fn check(
     }
     let narrow = arrays(&inputs, DType::Bf16);
     let rounded: Vec<Plain> = narrow.iter().map(|x| Plain { shape: x.shape().to_vec(), data: x.to_f64s() }).collect();
-    let wide = run_on(&mut sequential, &arrays(&rounded, DType::F64), |b, x| Ok(vec![build(b, x)?])).unwrap();
+    let wide = run_on(&mut sequential, &arrays(&rounded, DType::F64), both).unwrap();
     for mut executor in [executor(Isa::best(), eager_threads(2))].into_iter().chain(gpu_executors().pop()) {
         let ours = run_on(&mut executor, &narrow, both).unwrap();
         assert_close(&format!("{name:?} in bf16"), &ours[0].to_f64s(), &wide[0].to_f64s(), 2e-2);
+        assert_eq!(ours.len(), wide.len(), "{name:?} in bf16");
+        for ((index, ours), wide) in floats.iter().zip(&ours[1..]).zip(&wide[1..]) {
+            let what = format!("{name:?} in bf16, the gradient of input {index}");
+            assert_close(&what, &ours.to_f64s(), &wide.to_f64s(), 2e-2);
+        }
     }
 }
