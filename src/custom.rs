@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use polyreme_core::device::{Kernel, Launch};
-use polyreme_core::ir::{Builder, Type, Value};
+use polyreme_core::ir::{Builder, Node, Operation, Type, Value};
 use polyreme_core::ops::{Backward, Gradients, Op};
 use polyreme_core::{bail, ensure, error};
 
@@ -60,6 +60,8 @@ pub trait CustomOp: Send + Sync + 'static {
 
     /// The gradient of each input, or `None` for zero, from the inputs, the outputs and the outputs' `gradients`.
     /// It is written with any ops on those tensors, custom ones too. By default there is none, and asking is an error.
+    ///
+    /// It cannot have inputs, variables, weights, random draws, channels or gradients of its own.
     fn gradient(&self, inputs: &[Tensor], outputs: &[Tensor], gradients: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
         let _ = (inputs, outputs, gradients);
         bail!(Invalid, "it has no gradient; implement CustomOp::gradient, or detach its inputs")
@@ -183,8 +185,9 @@ impl Op for Custom {
         let [inputs, outputs, given] = [at.inputs, at.outputs, &given].map(|values| {
             Vec::from_iter(values.iter().map(|&value| Tensor::new(graph.clone(), Content::Traced(value))))
         });
+        graph.state().is_gradient_rule = true;
         std::mem::swap(b, &mut graph.state().main);
-        let parts = self.0.gradient(&inputs, &outputs, &given).and_then(|parts| {
+        let parts: Result<Gradients> = self.0.gradient(&inputs, &outputs, &given).and_then(|parts| {
             ensure!(
                 parts.len() == inputs.len(),
                 Invalid,
@@ -195,7 +198,16 @@ impl Op for Custom {
             parts.iter().map(|part| part.as_ref().map(|part| part.value_in(&graph)).transpose()).collect()
         });
         std::mem::swap(b, &mut graph.state().main);
-        parts
+
+        let parts = parts?;
+        let is_gradient = |node: &Node| matches!(node.operation, Operation::Gradients);
+        let used = b.ancestors(&Vec::from_iter(parts.iter().flatten().copied()));
+        ensure!(
+            !used.iter().filter_map(|&value| b.producer(value)).any(|node| node.contains(&is_gradient)),
+            Invalid,
+            "a gradient rule cannot take gradients itself; write the derivative out"
+        );
+        Ok(parts)
     }
 
     fn host_kernel(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Box<dyn Kernel>> {

@@ -238,6 +238,7 @@ impl Graph {
     #[track_caller]
     pub fn read(&self, loader: &DataLoader) -> Result<Vec<Tensor>> {
         self.check_recording("reading a loader")?;
+        self.check_outside_rule("a loader")?;
         self.apply(&[], |b, _| {
             loader.data.fields().iter().map(|field| b.read(&loader.name, &field.name, Batch::type_of(field))).collect()
         })

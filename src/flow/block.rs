@@ -39,7 +39,6 @@ impl Truth {
 /// An open block. If an error leaves it behind, it is thrown away.
 pub(super) struct Open {
     graph: Option<Graph>,
-    is_loop: bool,
 }
 
 impl Open {
@@ -47,8 +46,8 @@ impl Open {
     pub fn new(graph: &Graph, operands: &[Value], is_loop: bool) -> Result<(Self, Vec<Tensor>)> {
         let mut state = graph.state();
         let arguments = state.main.open(operands)?;
-        state.loops += usize::from(is_loop);
-        Ok((Self { graph: Some(graph.clone()), is_loop }, graph.traced(arguments)))
+        state.readings.open_block(is_loop);
+        Ok((Self { graph: Some(graph.clone()) }, graph.traced(arguments)))
     }
 
     pub fn close(mut self) -> Block {
@@ -58,7 +57,7 @@ impl Open {
     fn end(&mut self) -> Option<Block> {
         let graph = self.graph.take()?;
         let mut state = graph.state();
-        state.loops -= usize::from(self.is_loop);
+        state.readings.close_block();
         Some(state.main.close())
     }
 }
@@ -80,5 +79,6 @@ pub(super) fn add(
     let mut state = graph.state();
     state.main.origin = origin;
     state.main.place = state.place;
+    state.readings.note_blocks(&blocks);
     Ok(graph.traced(state.main.add_capturing(operation, inputs, blocks)?))
 }

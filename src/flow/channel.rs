@@ -83,6 +83,7 @@ impl Graph {
     #[track_caller]
     pub fn go(&self, block: impl FnOnce() -> Result<()>) -> Result<()> {
         let origin = self.check_recording("a go block")?;
+        self.check_outside_rule("a go block")?;
         let (open, _) = Open::new(self, &[], false)?;
         block()?;
         add(self, origin, Operation::Go, &[], vec![open.close()]).map(drop)
@@ -117,6 +118,7 @@ impl Graph {
     #[track_caller]
     fn communicate(&self, what: Communication, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.check_recording("a channel")?;
+        self.check_outside_rule("a channel")?;
         self.apply(inputs, |b, inputs| {
             Ok(b.add(Operation::Communicate(Arc::new(what)), inputs, Vec::new())?.into_vec())
         })

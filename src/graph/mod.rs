@@ -2,6 +2,7 @@
 
 mod program;
 mod random;
+mod readings;
 mod selection;
 mod variable;
 
@@ -13,6 +14,7 @@ use polyreme_core::eager::Eager;
 use polyreme_core::ensure;
 use polyreme_core::ir::{Builder, Origin, Type, Value, VariableId};
 pub use program::Program;
+use readings::Readings;
 pub(crate) use selection::Selection;
 use variable::Declared;
 pub use variable::{Init, Variable};
@@ -53,8 +55,9 @@ pub(crate) struct State {
     pub settings: Settings,
     random_key: Option<Value>,
     streams: u64,
-    /// How many of the open blocks are loops.
-    pub loops: usize,
+    pub readings: Readings,
+    /// Whether it only lends its methods to a custom op's gradient rule, in a program that is being compiled.
+    pub is_gradient_rule: bool,
     /// The place of what is being recorded.
     pub place: Option<usize>,
     /// The layers that are recording, outermost first.
@@ -137,6 +140,7 @@ impl Graph {
     #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: &[Dim]) -> Result<Tensor> {
         self.check_recording("an input")?;
+        self.check_outside_rule("an input")?;
         self.record(|b| b.feed(name, Type::new(dtype, shape)))
     }
 
@@ -164,6 +168,7 @@ impl Graph {
     /// The program so far. The graph can go on recording, for another.
     pub fn finish(&self) -> Result<Program> {
         self.check_recording("a program")?;
+        self.check_outside_rule("a program of its own")?;
         let state = self.state();
         let mut main = state.main.clone();
         state.random_key.map_or(Ok(()), |key| random::advance(&mut main, key))?;
@@ -206,6 +211,20 @@ impl Graph {
             self.origin()
         );
         Ok(self.origin())
+    }
+
+    /// A program's inputs, variables and effects are settled before its gradient is taken, so a rule can add none.
+    #[track_caller]
+    pub(crate) fn check_outside_rule(&self, what: &str) -> Result<()> {
+        let is_gradient_rule = self.state().is_gradient_rule;
+        ensure!(
+            !is_gradient_rule,
+            Invalid,
+            "a gradient rule cannot have {what}{}; compute from the op's inputs, outputs and gradients, and from \
+             constants",
+            self.origin()
+        );
+        Ok(())
     }
 
     /// Records, or runs, the nodes that `build` adds for `inputs`.

@@ -16,10 +16,11 @@ const TRIPS: &str = "polyreme.random.trips";
 impl Graph {
     /// The key of the next random draws, and the first of `count` streams that nothing else draws from.
     pub(crate) fn random(&self, count: u64) -> Result<(Tensor, u64)> {
+        self.check_outside_rule("random draws")?;
         let mut state = self.open();
         state.streams += count;
         let (first, stream, in_loop) =
-            (Array::new(&[2], &[state.settings.seed as i64, 1])?, state.streams - count, state.loops > 0);
+            (Array::new(&[2], &[state.settings.seed as i64, 1])?, state.streams - count, state.readings.is_in_loop());
         let key = match (self.mode(), state.random_key) {
             (Mode::Recording, Some(key)) => key,
             (Mode::Recording, None) => {

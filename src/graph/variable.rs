@@ -1,7 +1,7 @@
 //! State that persists from run to run: a model's weights, and plain variables.
 
 use polyreme_core::eager::Eager;
-use polyreme_core::ir::{Builder, Shape, StoredAs, Type, Value, VariableId};
+use polyreme_core::ir::{Builder, Shape, StoredAs, Type, VariableId};
 use polyreme_core::ops::{Binary, Distribution, Random};
 use polyreme_core::random::Key;
 use polyreme_core::{Deferred, bail, ensure};
@@ -32,12 +32,13 @@ pub struct Variable {
 }
 
 impl Variable {
-    /// Its value at this point of the program. Later stores do not change that tensor.
+    /// Its value at this point of the program. Later stores do not change that tensor, and no gradient passes through it
+    /// to a weight of the same name.
     #[track_caller]
     pub fn load(&self) -> Result<Tensor> {
         let mut state = self.graph.open();
         let content = match state.contents.get(&self.id) {
-            Some(eager) => Content::Eager(eager.clone()),
+            Some(eager) => Content::Eager(Eager::new(eager.array().clone(), false)),
             None => Content::Traced(state.main.load(self.id)?),
         };
         Ok(Tensor::new(self.graph.clone(), content))
@@ -48,20 +49,38 @@ impl Variable {
     pub fn store(&self, tensor: &Tensor) -> Result<()> {
         if self.graph.mode() == Mode::Recording {
             let value = tensor.value_in(&self.graph)?;
-            return self.graph.open().main.store(self.id, value);
+            let state = &mut *self.graph.open();
+            return state.readings.store(&mut state.main, self.id, value);
         }
-        let (array, old) = (tensor.to_array()?, self.load()?);
+
+        let array = tensor.to_array()?;
+        let old = self.graph.state().contents[&self.id].clone();
+        let ty = Type::of(old.array());
         ensure!(
-            old.ty() == tensor.ty(),
+            ty == tensor.ty(),
             Invalid,
-            "cannot store {} in a variable of {}{}",
+            "cannot store {} in a variable of {ty}{}",
             tensor.ty(),
-            old.ty(),
             self.graph.origin()
         );
-        let new = Eager::new(array, old.eager()?.is_tracked());
-        self.graph.state().contents.insert(self.id, new);
+
+        let mut state = self.graph.state();
+        if old.is_tracked() {
+            state.readings.replace(self.id, &old);
+        }
+        state.contents.insert(self.id, Eager::new(array, old.is_tracked()));
         Ok(())
+    }
+
+    /// Of a weight: each of its values that a tensor may come from, oldest first. There is at least one.
+    pub(crate) fn readings(&self) -> Vec<Tensor> {
+        let state = self.graph.state();
+        match state.contents.get(&self.id) {
+            Some(now) => {
+                state.readings.replaced(self.id).chain([now.clone()]).map(|own| self.graph.wrap(own)).collect()
+            }
+            None => self.graph.traced(state.readings.loads(self.id).to_vec()),
+        }
     }
 }
 
@@ -88,8 +107,6 @@ impl Role {
 pub(super) struct Declared {
     names: Vec<String>,
     id: VariableId,
-    /// In a program: its value at the start of a run. All uses share it, so that their gradients add up.
-    value: Option<Value>,
     role: Role,
 }
 
@@ -97,12 +114,24 @@ pub(crate) struct Weight {
     /// Its name, and any others that patterns may match.
     pub names: Vec<String>,
     pub variable: Variable,
+    /// Its value where it was last asked for.
     pub tensor: Tensor,
     pub role: Role,
 }
 
+impl Weight {
+    /// Its value at this point, after all stores so far.
+    #[track_caller]
+    pub fn current(&self) -> Result<Tensor> {
+        let Variable { graph, id } = &self.variable;
+        graph.read_weight(*id, &self.names[0], self.role)
+    }
+}
+
 impl Graph {
     /// A weight that an optimizer updates. Asking for a name again gives the same weight, which ties its uses.
+    ///
+    /// The tensor is its value at this point: after an optimizer's step, ask again for the new one.
     #[track_caller]
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
         Ok(self.weight(&[name.to_owned()], shape, init, false)?.tensor)
@@ -136,6 +165,7 @@ impl Graph {
             "{name:?} needs a graph to live in{}; pass the input through the constant method of a Graph::eager()",
             self.origin()
         );
+        self.check_outside_rule("a variable or a weight")?;
         let mut state = self.state();
         let id = state.main.variable(name, dtype, shape)?;
         if !state.contents.contains_key(&id) && !state.given.contains_key(name) {
@@ -182,7 +212,8 @@ impl Graph {
         if let Some(declared) = state.weight_numbers.get(name).map(|&number| state.weights[number].clone()) {
             state.main.variable(name, dtype, shape)?;
             drop(state);
-            return Ok(self.resolve(declared));
+            let tensor = self.read_weight(declared.id, name, declared.role)?;
+            return Ok(self.resolve(declared, tensor));
         }
         let (ty, learns) = (Type::fixed(dtype, shape), state.settings.selection.learns(names));
         let role = if statistic {
@@ -196,34 +227,49 @@ impl Graph {
         drop(state);
         let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::cast(array, dtype))));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
-        let mut state = self.open();
+        let mut state = self.state();
         // Of an array that is kept anyway, a packed form would be a second copy.
         let stored_as = state.given.get(name).map_or(Some(StoredAs::Computed), |first| first.stored_as);
         if let (Role::Frozen, Some(stored_as)) = (role, stored_as) {
             state.main.freeze(id, stored_as);
         }
-        let value = (self.mode() == Mode::Recording).then(|| state.main.outermost(|b| b.load(id))).transpose()?;
-        let (declared, number) = (Declared { names: names.to_vec(), id, value, role }, state.weights.len());
-        state.weight_numbers.insert(name.clone(), number);
-        state.weights.push(declared.clone());
-        drop(state);
-        Ok(self.resolve(declared))
-    }
-
-    /// The model's variables, in the order of their first use.
-    pub(crate) fn declared(&self) -> Vec<Weight> {
-        let declared = self.state().weights.clone();
-        declared.into_iter().map(|declared| self.resolve(declared)).collect()
-    }
-
-    fn resolve(&self, Declared { names, id, value, role }: Declared) -> Weight {
-        let content = value.map_or_else(|| Content::Eager(self.state().contents[&id].clone()), Content::Traced);
-        Weight {
-            names,
-            variable: Variable { graph: self.clone(), id },
-            tensor: Tensor::new(self.clone(), content),
-            role,
+        // It may have been declared as a plain variable before.
+        if let Some(eager) = state.contents.get_mut(&id) {
+            *eager = Eager::new(eager.array().clone(), role == Role::Learns);
         }
+        drop(state);
+
+        let tensor = self.read_weight(id, name, role)?;
+        let declared = Declared { names: names.to_vec(), id, role };
+        let state = &mut *self.state();
+        state.weight_numbers.insert(name.clone(), state.weights.len());
+        state.weights.push(declared.clone());
+        Ok(self.resolve(declared, tensor))
+    }
+
+    #[track_caller]
+    fn read_weight(&self, id: VariableId, name: &str, role: Role) -> Result<Tensor> {
+        let state = &mut *self.open();
+        let content = match (state.contents.get(&id), role) {
+            (Some(eager), _) => Content::Eager(eager.clone()),
+            (None, Role::Statistic) => Content::Traced(state.readings.read_statistic(&mut state.main, id, name)?),
+            (None, _) => Content::Traced(state.readings.read(&mut state.main, id, name)?),
+        };
+        Ok(Tensor::new(self.clone(), content))
+    }
+
+    /// The model's variables, in the order of their first use. It records nothing.
+    pub(crate) fn declared(&self) -> Vec<Weight> {
+        let resolve = |declared: Declared| {
+            let mut readings = Variable { graph: self.clone(), id: declared.id }.readings();
+            self.resolve(declared, readings.pop().expect("declaring it has read it"))
+        };
+        let declared = self.state().weights.clone();
+        declared.into_iter().map(resolve).collect()
+    }
+
+    fn resolve(&self, Declared { names, id, role }: Declared, tensor: Tensor) -> Weight {
+        Weight { names, variable: Variable { graph: self.clone(), id }, tensor, role }
     }
 
     /// The shape of a preset weight, for a model that sizes itself.

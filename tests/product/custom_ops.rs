@@ -1,10 +1,11 @@
 //! Ops that a user's crate defines.
 
 use insta::assert_snapshot;
-use polyreme::nn::Linear;
+use polyreme::nn::{Linear, dropout};
 use polyreme::optim::Optimizer;
 use polyreme::{
-    Array, Buffers, CustomOp, DType, Data, DataLoader, Layout, Length, Result, Tensor, TensorType, Trainer,
+    Array, Buffers, CustomOp, DType, Data, DataLoader, Executor, Graph, Init, Layout, Length, Result, Tensor,
+    TensorType, Trainer,
 };
 
 use crate::sandbox::{assert_close, noise};
@@ -93,4 +94,56 @@ fn its_mistakes_are_errors_that_name_it() -> Result<()> {
     let empty = Tensor::from(Array::zeros(DType::F32, &[0, 3])?);
     assert_eq!(Tensor::custom(Gate, &[&empty, &empty])?[1].shape(), empty.shape());
     Ok(())
+}
+
+/// Has this rule for the gradient of its output, which is zero.
+struct Ruled(fn(&Tensor) -> Result<Tensor>);
+
+impl CustomOp for Ruled {
+    fn name(&self) -> &str {
+        "ruled"
+    }
+
+    fn run(&self, _: &mut Buffers) -> Result<()> {
+        Ok(())
+    }
+
+    fn gradient(&self, _: &[Tensor], _: &[Tensor], gradients: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+        Ok(vec![Some(self.0(&gradients[0])?)])
+    }
+}
+
+#[test]
+fn a_gradient_rule_may_use_constants_but_cannot_add_inputs_or_state() {
+    let recorded = |rule| -> Result<Array> {
+        let graph = Graph::new();
+        let x = graph.parameter("x", &[2], Init::Constant(1.0))?;
+        let gradient = Tensor::custom(Ruled(rule), &[&x])?[0].sum_all()?.gradients(&[&x])?.remove(0);
+        let program = graph.finish()?;
+        let mut executor = Executor::new(&Layout::new())?;
+        let mut scope = executor.start(&program)?;
+        Ok(executor.run(&program, &mut scope, &[], &[&gradient])?.values()?[0].clone())
+    };
+    let eager = |rule| -> Result<Array> {
+        let x = Tensor::from(noise(0, &[2])).requires_grad()?;
+        Tensor::custom(Ruled(rule), &[&x])?[0].sum_all()?.gradients(&[&x])?[0].to_array()
+    };
+
+    let constant: fn(&Tensor) -> Result<Tensor> = |g| g * g.graph().constant(noise(1, &[2]));
+    assert_eq!([recorded(constant), eager(constant)], [Ok(noise(1, &[2])), Ok(noise(1, &[2]))]);
+
+    let refused = |rule: fn(&Tensor) -> Result<Tensor>, cause: &str| {
+        for result in [recorded(rule), eager(rule)] {
+            let error = result.unwrap_err().to_string();
+            assert!(error.contains("ruled") && error.contains(cause), "{error}");
+        }
+    };
+    refused(|g| g * g.graph().input("late", DType::F32, &[2.into()])?, "cannot have an input");
+    refused(|g| g * g.graph().variable("late", noise(1, &[2]))?.load()?, "cannot have a variable");
+    refused(|g| g * g.graph().parameter("x", &[2], Init::Constant(1.0))?, "or a weight");
+    refused(|g| Ok(g.graph().read(&DataLoader::new(Data::digits()))?.remove(0)), "cannot have a loader");
+    refused(|g| dropout(g, 0.5), "cannot have random draws");
+    refused(|g| g.graph().go(|| Ok(())).map(|()| g.clone()), "cannot have a go block");
+    refused(|g| g.graph().finish().map(|_| g.clone()), "cannot have a program");
+    refused(|g| Ok((g * g)?.sum_all()?.gradients(&[g])?.remove(0)), "cannot take gradients");
 }
