@@ -1,5 +1,7 @@
 //! Optimizers, with PyTorch's formulas. The schedule and the clipping are part of the program, like the update.
 
+mod gradients;
+mod reach;
 mod schedule;
 
 use polyreme_core::ops::{Adam, BlockSquares, Sgd};
@@ -8,11 +10,17 @@ pub use schedule::Schedule;
 
 use crate::graph::{Role, Selection, Weight};
 use crate::{Array, DType, Result, Tensor, Variable};
+use gradients::{Gradient, gradients};
 
 /// Whether a variable is the `f32` master of a `bf16` weight, in which most steps would be too small to show. The first
 /// release kept none. Zeros do for a missing one, which is then taken from its weight at the next step.
 pub(crate) fn is_master(name: &str) -> bool {
     name.starts_with("polyreme.master.")
+}
+
+/// Whether a variable is one of those that a rule keeps for each weight, and that replicas may share out.
+pub(crate) fn is_state(name: &str) -> bool {
+    ["polyreme.velocity.", "polyreme.mean.", "polyreme.square."].iter().any(|prefix| name.starts_with(prefix))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +122,8 @@ impl Optimizer {
 
     /// Records one update of each weight that the scalar `loss` depends on. Each run of the program is then a step.
     /// In an eager graph, the step is taken at once.
+    ///
+    /// Either way, what follows sees the new weights, and a further step starts from them.
     pub fn minimize(&self, loss: &Tensor) -> Result<()> {
         self.step(loss, None)
     }
@@ -137,14 +147,20 @@ impl Optimizer {
         let selection = Selection::new(&[], &Vec::from_iter(glob.map(str::to_owned)))?;
         selection.check(&weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
         weights.retain(|weight| weight.role == Role::Learns && selection.learns(&weight.names));
-        let gradients = loss.gradients_where_used(&weights.iter().map(|weight| &weight.tensor).collect::<Vec<_>>())?;
-        let (weights, gradients): (Vec<Weight>, Vec<Tensor>) =
-            weights.into_iter().zip(gradients).filter_map(|(weight, gradient)| Some((weight, gradient?))).unzip();
-        ensure!(!weights.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
-        let gradients: Vec<Tensor> = gradients.iter().map(widen).collect::<Result<_>>()?;
+
+        let mut stepped = Vec::new();
+        let mut widened = Vec::new();
+        for (weight, gradient) in weights.iter().zip(gradients(loss, &weights)?) {
+            if let Some(gradient) = gradient {
+                stepped.push(weight);
+                widened.push(Gradient { tensor: widen(&gradient.tensor)?, ..gradient });
+            }
+        }
+        ensure!(!stepped.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
+
         let settings =
-            self.factors(&gradients, &glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}")))?;
-        weights.iter().zip(&gradients).try_for_each(|(weight, gradient)| self.update(weight, gradient, &settings))
+            self.factors(&widened, &glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}")))?;
+        stepped.iter().zip(&widened).try_for_each(|(weight, gradient)| self.update(weight, gradient, &settings))
     }
 
     /// What decides its state. Checkpoints hold it, so it must not change.
@@ -206,8 +222,8 @@ impl Optimizer {
     }
 
     /// The rate, the factor of the gradients, and the number of the step.
-    fn factors(&self, gradients: &[Tensor], counter: &str) -> Result<Tensor> {
-        let (graph, one) = (gradients[0].graph(), Array::new(&[1], &[1f64])?);
+    fn factors(&self, gradients: &[Gradient], counter: &str) -> Result<Tensor> {
+        let graph = gradients[0].tensor.graph();
         let counter = graph.variable(counter, Array::zeros(DType::F64, &[1])?)?;
         let step = (counter.load()? + 1.0)?;
         counter.store(&step)?;
@@ -217,9 +233,9 @@ impl Optimizer {
             "a schedule needs its length; set the optimizer's steps"
         );
         let rate = (self.schedule.factor(&step, self.warmup, self.steps.unwrap_or(0))? * self.rate)?;
-        let mut scale = graph.constant(one);
+        let mut scale = graph.constant(Array::new(&[1], &[1f64])?);
         if let Some(limit) = self.clip_norm {
-            let squares = gradients.iter().map(|gradient| gradient.apply(BlockSquares, &[])?.cast(DType::F64));
+            let squares = gradients.iter().map(|gradient| gradient.tensor.apply(BlockSquares, &[])?.cast(DType::F64));
             let total =
                 Tensor::concat(&squares.collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>(), 0)?.sum_all()?;
             scale = scale.minimum((limit / (total.sqrt()? + 1e-6)?)?)?;
@@ -227,7 +243,8 @@ impl Optimizer {
         Tensor::concat(&[&rate, &scale, &step], 0)
     }
 
-    fn update(&self, weight: &Weight, gradient: &Tensor, settings: &Tensor) -> Result<()> {
+    fn update(&self, weight: &Weight, gradient: &Gradient, settings: &Tensor) -> Result<()> {
+        let Gradient { tensor: gradient, exists } = gradient;
         let graph = gradient.graph();
         let name = &weight.names[0];
         let _section = graph.section(name);
@@ -242,19 +259,29 @@ impl Optimizer {
             Rule::Adam | Rule::AdamW => &["mean", "square"],
         };
         let state: Vec<Variable> = parts.iter().copied().map(declare).collect::<Result<_>>()?;
-        let master = (weight.tensor.dtype() == DType::Bf16).then(|| declare("master")).transpose()?;
+        let current = weight.current()?;
+        let master = (current.dtype() == DType::Bf16).then(|| declare("master")).transpose()?;
         let old = match &master {
-            Some(master) => in_step(&master.load()?, &weight.tensor)?,
-            None => weight.tensor.clone(),
+            Some(master) => in_step(&master.load()?, &current)?,
+            None => current,
         };
 
         let loaded: Vec<Tensor> = state.iter().map(Variable::load).collect::<Result<_>>()?;
         let operands = Vec::from_iter(loaded.iter().chain([gradient, settings]));
         let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
-        let updated = old.record_all(&operands, |b, inputs| match self.rule {
+        let mut updated = old.record_all(&operands, |b, inputs| match self.rule {
             Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, inputs),
             rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, inputs),
         })?;
+
+        // Momentum and decay would move a weight in a run that has no gradient for it.
+        if let Some(exists) = exists
+            && (!state.is_empty() || weight_decay != 0.0)
+        {
+            for (new, old) in updated.iter_mut().zip([&old].into_iter().chain(&loaded)) {
+                *new = exists.where_cond(new, old)?;
+            }
+        }
 
         if let Some(master) = master {
             master.store(&updated[0])?;

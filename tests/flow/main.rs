@@ -5,6 +5,7 @@ mod channels;
 mod converted;
 mod eager;
 mod gradients;
+mod order;
 
 use polyreme::{Array, Executor, Graph, Layout, Result, Tensor};
 
