@@ -2,13 +2,12 @@
 
 use std::collections::HashSet;
 
+use polyreme_core::error;
 use polyreme_core::ir::Value;
-use polyreme_core::{Deferred, error};
 
 use polyreme_distributed::{Holdings, Job, Team};
 use polyreme_profiler::Track;
 
-use crate::host::cpu;
 use crate::{Array, Layout, Outcome, Program, Result, Scope, Tensor, Weights};
 
 /// Stops an executor's run, from any thread. Clones stop the same executor.
@@ -84,13 +83,9 @@ impl Executor {
     /// A scope in which each variable has the first value that the start-up program gives it. That takes memory only on
     /// the places that come to use it.
     pub fn start(&mut self, program: &Program) -> Result<Scope> {
-        let (mut scope, host) = (Scope::new(), cpu()? as _);
-        scope.fit(self.team.shares())?;
+        let mut scope = Scope::new();
+        scope.admit(program, &self.team)?;
         scope.tracks = self.team.tracks().to_vec();
-        let given = program.given.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        for (name, value) in Deferred::stores(&program.startup, &host).chain(given) {
-            scope.places.iter_mut().for_each(|place| place.variables.defer(name, value.clone()));
-        }
         Ok(scope)
     }
 
@@ -113,6 +108,7 @@ impl Executor {
     }
 
     /// Runs what `fetch` needs of the main program, and all its writes. A feed that names a variable sets it first.
+    /// Variables that the scope lacks start from their first values.
     pub fn run(
         &mut self,
         program: &Program,
@@ -135,7 +131,7 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[&Tensor],
     ) -> Result<Outcome<'_>> {
-        scope.fit(self.team.shares())?;
+        scope.admit(program, &self.team)?;
         self.fetch.clear();
         for tensor in fetch {
             let missing = || {

@@ -8,6 +8,7 @@ mod variable;
 
 use std::collections::HashMap;
 use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use polyreme_core::eager::Eager;
@@ -167,13 +168,15 @@ impl Graph {
 
     /// The program so far. The graph can go on recording, for another.
     pub fn finish(&self) -> Result<Program> {
+        static PROGRAMS: AtomicU64 = AtomicU64::new(0);
         self.check_recording("a program")?;
         self.check_outside_rule("a program of its own")?;
         let state = self.state();
         let mut main = state.main.clone();
         state.random_key.map_or(Ok(()), |key| random::advance(&mut main, key))?;
         let (startup, main) = (state.startup.clone().finish(&[])?, main.finish(&[])?);
-        Ok(Program { graph: self.clone(), startup, given: state.given.clone(), main })
+        let number = PROGRAMS.fetch_add(1, Ordering::Relaxed);
+        Ok(Program { number, graph: self.clone(), startup, given: state.given.clone(), main })
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -288,7 +291,11 @@ impl Graph {
         (state.given, state.settings.preset) = Default::default();
     }
 
+    /// Keeps a warning for the user, unless it has that one already.
     pub(crate) fn warn(&self, warning: String) {
-        self.state().warnings.push(warning);
+        let warnings = &mut self.state().warnings;
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
     }
 }

@@ -13,6 +13,8 @@ use crate::{Graph, Tensor};
 /// It prints as both, a line for each op.
 #[derive(Clone)]
 pub struct Program {
+    /// Tells programs apart. Clones share it.
+    pub(crate) number: u64,
     pub(crate) graph: Graph,
     pub(crate) startup: ir::Program,
     pub(crate) given: HashMap<String, Deferred>,

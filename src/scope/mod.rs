@@ -1,27 +1,37 @@
 //! What outlives a run: persistent variables and started loaders, on each place of this process.
 
+mod programs;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use polyreme_core::ensure;
-use polyreme_core::ir::Type;
 use polyreme_core::reader::Share;
 use polyreme_distributed::{Holdings, Job};
 
 use crate::optim::is_master;
 use crate::{Array, Result, Weights};
+use programs::Programs;
 
 /// The state that programs run on. Programs that share a scope share the variables that they name alike.
+///
+/// A variable that it lacks gets its first value from the first program with that variable to run on it.
 pub struct Scope {
     pub(crate) places: Vec<polyreme_core::Scope>,
     /// The rows of each batch that each place reads.
     pub(crate) shares: Vec<Share>,
     /// Those of the places, if they are traced.
     pub(crate) tracks: Vec<polyreme_profiler::Track>,
+    programs: Programs,
 }
 
 impl Default for Scope {
     fn default() -> Self {
-        Self { places: vec![polyreme_core::Scope::new()], shares: vec![Share::ALL], tracks: Vec::new() }
+        Self {
+            places: vec![polyreme_core::Scope::new()],
+            shares: vec![Share::ALL],
+            tracks: Vec::new(),
+            programs: Programs::default(),
+        }
     }
 }
 
@@ -47,19 +57,30 @@ impl Scope {
 
     /// Sets a variable. In a job, each rank must set the same value.
     pub fn set(&mut self, name: &str, value: Array) {
+        self.programs.variables.insert(name.to_owned());
         self.places.iter_mut().for_each(|place| place.variables.set(name, value.clone()));
     }
 
     /// Sets each of its variables to the array of that name, such as [`Executor::variables`](crate::Executor::variables)
     /// gives. If one is missing or has another shape, that is an error, and nothing is set.
+    ///
+    /// Other arrays become variables too, for the programs that have not yet run on it.
     pub fn restore(&mut self, variables: &Weights) -> Result<()> {
-        let types: BTreeMap<_, _> = self.places.iter().flat_map(|place| place.variables.types()).collect();
-        let array = |name: &str, ty: &Type| match variables.get(name) {
-            None if is_master(name) => Array::zeros(ty.dtype, &ty.shape.sizes()),
-            _ => variables.matching(name, ty)?.cast(ty.dtype),
-        };
-        let arrays = types.into_iter().map(|(name, ty)| Ok((name.to_owned(), array(name, &ty)?)));
-        arrays.collect::<Result<Vec<_>>>()?.into_iter().for_each(|(name, array)| self.set(&name, array));
+        let mut arrays: BTreeMap<String, Array> =
+            variables.iter().map(|(name, array)| (name.to_owned(), array.clone())).collect();
+
+        // A place may have only a slice of a variable, and these are the types of the whole.
+        for (name, ty) in Holdings::new(Job::alone(), &self.places, |_| true)?.types() {
+            let array = match variables.get(name) {
+                None if is_master(name) => Array::zeros(ty.dtype, &ty.shape.sizes())?,
+                _ => variables.matching(name, ty)?.cast(ty.dtype)?,
+            };
+            arrays.insert(name.to_owned(), array);
+        }
+
+        for (name, array) in arrays {
+            self.set(&name, array);
+        }
         Ok(())
     }
 
@@ -69,7 +90,7 @@ impl Scope {
     }
 
     /// Lays it out for places that read these shares.
-    pub(crate) fn fit(&mut self, shares: &[Share]) -> Result<()> {
+    fn fit(&mut self, shares: &[Share]) -> Result<()> {
         if self.shares == shares {
             return Ok(());
         }
@@ -81,10 +102,10 @@ impl Scope {
         let mut fitted = Self {
             places: shares.iter().map(|_| polyreme_core::Scope::new()).collect(),
             shares: shares.to_vec(),
-            tracks: Vec::new(),
+            ..Self::default()
         };
         self.names().try_for_each(|name| self.get(name).map(|value| fitted.set(name, value)))?;
-        *self = fitted;
+        *self = Self { programs: std::mem::take(&mut self.programs), ..fitted };
         Ok(())
     }
 }
