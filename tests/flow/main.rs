@@ -6,6 +6,7 @@ mod converted;
 mod eager;
 mod gradients;
 mod order;
+mod random_programs;
 mod shared_scopes;
 
 use polyreme::{Array, Executor, Graph, Layout, Result, Tensor};
