@@ -7,11 +7,13 @@ use crate::{Result, Tensor};
 /// A weight's gradient.
 pub(super) struct Gradient {
     pub tensor: Tensor,
-    /// Whether the run under way has it, unless all have.
+    /// Whether the run under way has it, unless all have. In the others it is zero.
     pub exists: Option<Tensor>,
 }
 
-/// The gradient of each weight that has one. It is taken at the newest value of the weight that the loss comes from.
+/// The gradient of each weight that has one: the sum over all its values that the loss comes from.
+///
+/// Whether a store has parted two of those may depend on the run, so none can be preferred.
 pub(super) fn gradients(loss: &Tensor, weights: &[Weight]) -> Result<Vec<Option<Gradient>>> {
     let candidates = candidates(loss, weights)?;
     let sources = Vec::from_iter(candidates.iter().map(|candidate| &candidate.reading));
@@ -20,24 +22,20 @@ pub(super) fn gradients(loss: &Tensor, weights: &[Weight]) -> Result<Vec<Option<
     let mut gradients: Vec<Option<Gradient>> = weights.iter().map(|_| None).collect();
     for (candidate, tensor) in candidates.into_iter().zip(tensors) {
         let Some(tensor) = tensor else { continue };
-        let newer = Gradient { tensor, exists: candidate.is_reached };
-        let chosen = &mut gradients[candidate.weight];
-        *chosen = Some(match chosen.take() {
-            Some(older) => newer.or(older)?,
-            None => newer,
+        let term = Gradient { tensor, exists: candidate.is_reached };
+        let sum = &mut gradients[candidate.weight];
+        *sum = Some(match sum.take() {
+            Some(earlier) => earlier.plus(term)?,
+            None => term,
         });
     }
     Ok(gradients)
 }
 
 impl Gradient {
-    /// This one in the runs that have it, and else the other.
-    fn or(self, other: Self) -> Result<Self> {
-        let Some(exists) = &self.exists else { return Ok(self) };
-        Ok(Self {
-            tensor: exists.where_cond(&self.tensor, &other.tensor)?,
-            exists: other.exists.map(|other| other.maximum(exists)).transpose()?,
-        })
+    fn plus(self, other: Self) -> Result<Self> {
+        let exists = self.exists.zip(other.exists).map(|(own, other)| own.maximum(other)).transpose()?;
+        Ok(Self { tensor: (self.tensor + other.tensor)?, exists })
     }
 }
 
@@ -50,7 +48,6 @@ struct Candidate {
     is_reached: Option<Tensor>,
 }
 
-/// Those of one weight come oldest first.
 fn candidates(loss: &Tensor, weights: &[Weight]) -> Result<Vec<Candidate>> {
     let graph = loss.graph();
     let mut all = Vec::new();

@@ -51,11 +51,21 @@ fn a_loss_from_before_a_step_has_its_own_gradient_and_moves_the_new_weight() -> 
 }
 
 #[test]
-fn beside_a_newer_value_of_a_weight_an_older_one_is_a_constant() -> Result<()> {
-    assert_both_give(&[1.0], |graph| {
+fn the_gradients_of_a_weights_old_and_new_values_add_up() -> Result<()> {
+    assert_both_give(&[0.71], |graph| {
         let old = weight(graph, "w")?;
         Optimizer::sgd(0.1).minimize(&old)?;
-        Optimizer::sgd(0.5).minimize(&(weight(graph, "w")? - &old)?.pow(2)?)?;
+        Optimizer::sgd(0.1).minimize(&(weight(graph, "w")? * &old)?)?;
+        Ok(vec![weight(graph, "w")?])
+    })
+}
+
+#[test]
+fn a_store_that_is_skipped_takes_no_gradient_away() -> Result<()> {
+    assert_both_give(&[0.8], |graph| {
+        let before = weight(graph, "w")?;
+        cond(&truth(graph, false), || variable(graph, "w")?.store(&Tensor::scalar(5f32)), || Ok(()))?;
+        Optimizer::sgd(0.1).minimize(&(before + weight(graph, "w")?)?)?;
         Ok(vec![weight(graph, "w")?])
     })
 }
