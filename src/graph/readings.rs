@@ -3,6 +3,7 @@
 //! All uses of a weight between two stores share one *reading*, so that their gradients add up. In a program that is a
 //! load in the outermost block, because no gradient reaches one in a `cond` or a loop.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use polyreme_core::eager::{Eager, WeakEager};
@@ -78,8 +79,8 @@ impl Readings {
         if self.open.is_empty() {
             return self.read(b, id, name);
         }
-        if !self.loads.contains_key(&id) {
-            self.loads.insert(id, vec![b.outermost(|b| b.load(id))?]);
+        if let Entry::Vacant(first) = self.loads.entry(id) {
+            first.insert(vec![b.outermost(|b| b.load(id))?]);
         }
         b.load(id)
     }
