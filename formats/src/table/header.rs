@@ -81,10 +81,4 @@ impl Header {
         rows.records().nth(index);
         Ok((Self { delimiter, line, label: names.iter().position(|name| key(name) == label), names }, rows))
     }
-
-    pub fn features(&self) -> impl Iterator<Item = &str> {
-        let named =
-            self.names.iter().enumerate().filter(|(column, name)| !name.is_empty() && Some(*column) != self.label);
-        named.map(|(_, name)| name.as_str())
-    }
 }

@@ -1,49 +1,151 @@
 //! The label column of a table: whole numbers, real numbers, or the names of classes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, HashMap};
 
-use polyreme_core::{Array, Result, bail};
+use polyreme_core::{Array, DType, Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use super::header::key;
 
+/// The cells of the column.
 #[derive(Default)]
 pub(super) struct Labels {
-    texts: Vec<String>,
+    /// Each different cell, as it is written, and its position among them.
+    spellings: HashMap<String, usize>,
+    /// That position for each row.
+    rows: Vec<usize>,
     numbers: Vec<f64>,
     /// The first cell that is no number, and its line.
     first_text: Option<(String, u64)>,
 }
 
+/// The form in which classes are compared. Programs write a whole number among words as `1` or as `1.0`.
+fn class_key(name: &str) -> String {
+    let key = key(name);
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    match key.trim_end_matches('0').strip_suffix(['.', ',']) {
+        Some(whole) if key.ends_with('0') && is_digits(whole.trim_start_matches('-')) => whole.to_owned(),
+        _ => key,
+    }
+}
+
+/// The first classes with their numbers, for a message.
+pub fn list_classes(classes: &[String]) -> String {
+    const SHOWN: usize = 6;
+    let shown = classes.iter().take(SHOWN).enumerate().map(|(number, class)| format!("{class:?} = {number}"));
+    let more = if classes.len() > SHOWN { ", ..." } else { "" };
+    format!("{}{more}", Vec::from_iter(shown).join(", "))
+}
+
 impl Labels {
     pub fn push(&mut self, cell: &str, number: Option<f64>, line: u64) {
-        self.texts.push(key(cell));
+        let next = self.spellings.len();
+        self.rows.push(*self.spellings.entry(cell.to_owned()).or_insert(next));
         match number {
             Some(number) => self.numbers.push(number),
             None => _ = self.first_text.get_or_insert_with(|| (cell.to_owned(), line)),
         }
     }
 
-    /// The labels, and the classes that they number, in alphabetical order.
-    pub fn finish(self) -> Result<(Array, Vec<String>)> {
-        let (rows, numbers) = (self.texts.len(), self.numbers);
-        match self.first_text {
-            None if numbers.iter().all(|number| number.fract() == 0.0 && number.abs() < 1e15) => {
-                Ok((Array::new(&[rows], &numbers.iter().map(|&number| number as i64).collect::<Vec<_>>())?, Vec::new()))
-            }
-            None => Ok((Array::new(&[rows], &numbers)?, Vec::new())),
-            // A slip among numbers would otherwise turn every number into a class of its own.
-            Some((cell, line)) if 2 * numbers.len() >= rows => {
-                bail!(
-                    Data,
-                    "the label on line {line}, {cell:?}, is not a number, though most are; correct it or remove the row"
-                )
-            }
-            Some(_) => {
-                let classes: Vec<String> = self.texts.iter().collect::<BTreeSet<_>>().into_iter().cloned().collect();
-                let labels: Vec<i64> =
-                    self.texts.iter().map(|text| classes.partition_point(|class| class < text) as i64).collect();
-                Ok((Array::new(&[rows], &labels)?, classes))
+    pub fn are_numbers(&self) -> bool {
+        self.first_text.is_none()
+    }
+
+    /// The spellings of each class, in order, by its [`class_key`]. Numbers have no classes.
+    fn groups(&self) -> BTreeMap<String, Vec<&str>> {
+        let mut groups = BTreeMap::<String, Vec<&str>>::new();
+        if self.are_numbers() {
+            return groups;
+        }
+        for spelling in self.spellings.keys() {
+            groups.entry(class_key(spelling)).or_default().push(spelling);
+        }
+        for spellings in groups.values_mut() {
+            spellings.sort_unstable();
+        }
+        groups
+    }
+
+    /// The names of its own classes, in alphabetical order.
+    pub fn classes(&self) -> Result<Vec<String>> {
+        // A slip among numbers would otherwise turn every number into a class of its own.
+        if let Some((cell, line)) = &self.first_text {
+            ensure!(
+                2 * self.numbers.len() < self.rows.len(),
+                Data,
+                "the label on line {line}, {cell:?}, is not a number, though most are; correct it or remove the row"
+            );
+        }
+
+        let mut classes = Vec::from_iter(self.groups().values().map(|spellings| key(spellings[0])));
+        classes.sort();
+        Ok(classes)
+    }
+
+    /// For each class that is written in ways that may mean different things, two of them.
+    pub fn merged(&self) -> Vec<[&str; 2]> {
+        let is_number = |text: &str| text.replace(',', ".").parse::<f64>().is_ok_and(f64::is_finite);
+        let mut merged = Vec::new();
+        for spellings in self.groups().into_values() {
+            let first = spellings[0];
+            if let Some(other) = spellings.into_iter().find(|other| !is_number(other) && other.nfc().ne(first.nfc())) {
+                merged.push([first, other]);
             }
         }
+        merged
+    }
+
+    /// Two classes that are in this order here, and in the other wherever capitals come first.
+    pub fn reordered(&self) -> Option<[&str; 2]> {
+        let names = Vec::from_iter(self.groups().into_values().map(|spellings| spellings[0]));
+        names.windows(2).find(|pair| pair[0] > pair[1]).map(|pair| [pair[0], pair[1]])
+    }
+
+    /// Whether its cells name these classes, and do not count them.
+    pub fn name(&self, classes: &[String]) -> bool {
+        if !self.are_numbers() {
+            return true;
+        }
+        let is_numeral = |class: &String| class.parse::<f64>().is_ok() || ["true", "false"].contains(&class.as_str());
+        classes.iter().any(is_numeral)
+    }
+
+    /// Each row's position among `classes`, or else its own number.
+    pub fn array(&self, classes: &[String]) -> Result<Array> {
+        let shape = [self.rows.len()];
+        if self.name(classes) {
+            let positions = self.positions(classes)?;
+            return Array::new(&shape, &Vec::from_iter(self.rows.iter().map(|&spelling| positions[spelling])));
+        }
+
+        let are_whole = self.numbers.iter().all(|number| number.fract() == 0.0 && number.abs() < 1e15);
+        Array::from_f64s(if are_whole { DType::I64 } else { DType::F64 }, &shape, &self.numbers)
+    }
+
+    /// Each spelling's position among `classes`.
+    fn positions(&self, classes: &[String]) -> Result<Vec<i64>> {
+        if let (Some((word, _)), []) = (&self.first_text, classes) {
+            bail!(
+                Data,
+                "it has the label {word:?}, but the model was trained on numbers; write those in place of words"
+            );
+        }
+
+        // The first release kept "1" and "1.0" apart, so a class's very name goes first.
+        let alike = classes.iter().map(|class| class_key(class)).zip(0..);
+        let known: HashMap<String, i64> = alike.chain(classes.iter().cloned().zip(0..)).collect();
+
+        let mut spellings = Vec::from_iter(&self.spellings);
+        spellings.sort_unstable_by_key(|&(_, order)| order);
+        let position = |(spelling, _): (&String, _)| match known.get(&key(spelling)).or(known.get(&class_key(spelling)))
+        {
+            Some(&position) => Ok(position),
+            None => bail!(
+                Data,
+                "it has the label {spelling:?}, but the model was trained on {}; correct it, or remove those rows",
+                list_classes(classes)
+            ),
+        };
+        spellings.into_iter().map(position).collect()
     }
 }

@@ -4,14 +4,17 @@ mod header;
 mod labels;
 mod numbers;
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
-use polyreme_core::{Array, Result, bail, ensure, error};
+use polyreme_core::{Array, DType, Result, ensure, error};
 use serde::{Deserialize, Serialize};
 
 use crate::{Arrays, file};
 use header::{Header, cells, key};
 use labels::Labels;
+pub use labels::list_classes;
 use numbers::Numbers;
 
 /// What the positions in a table's arrays stand for.
@@ -28,23 +31,45 @@ pub struct Legend {
 pub struct Table {
     /// What its features and classes stand for.
     pub legend: Legend,
+    /// The name of each feature, as the header has it.
+    names: Vec<String>,
+    /// As `f64`, for the models that take more than `f32` holds.
     features: Array,
-    /// The name of the labels, and the labels.
-    labels: Option<(String, Array)>,
+    labels: Option<LabelColumn>,
+}
+
+#[derive(Clone)]
+struct LabelColumn {
+    name: String,
+    cells: Arc<Labels>,
+    /// As the legend numbers them.
+    array: Array,
 }
 
 /// Reads a table. If no column is called `label`, all are features.
 pub fn read(path: &Path, label: &str) -> Result<Table> {
+    read_without(path, label, &|_| false)
+}
+
+/// The same, without the features whose names are ignored. Their cells may hold anything.
+pub fn read_without(path: &Path, label: &str, is_ignored: &dyn Fn(&str) -> bool) -> Result<Table> {
     file::read(path, |bytes| {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!malformed, Data, "it is not UTF-8 text; save it as \"CSV UTF-8\"");
-        parse(&text, label)
+        parse(&text, label, is_ignored)
     })
 }
 
-/// Parses the text of a table.
-pub fn parse(text: &str, label: &str) -> Result<Table> {
+fn parse(text: &str, label: &str, is_ignored: &dyn Fn(&str) -> bool) -> Result<Table> {
     let (header, mut records) = Header::find(text, label)?;
+    let is_read =
+        |&(column, name): &(usize, &String)| Some(column) == header.label || name.is_empty() || !is_ignored(name);
+    let mut read = Vec::from_iter(header.names.iter().enumerate().filter(is_read));
+    read.truncate(read.iter().rposition(|(_, name)| !name.is_empty()).map_or(0, |last| last + 1));
+    let is_feature = |&&(column, name): &&(usize, &String)| Some(column) != header.label && !name.is_empty();
+    let names = Vec::from_iter(read.iter().filter(is_feature).map(|(_, name)| name.to_string()));
+    ensure!(!names.is_empty(), Data, "no column is left beside the label; name the features, and do not ignore all");
+
     let (mut numbers, mut labels) = (Numbers::new(header.delimiter), Labels::default());
     let (mut features, mut rows, mut record) = (Vec::new(), 0, csv::StringRecord::new());
     while records.read_record(&mut record).map_err(|cause| file::damaged("a table", cause))? {
@@ -61,7 +86,7 @@ pub fn parse(text: &str, label: &str) -> Result<Table> {
             header.line,
             header.names.len()
         );
-        for (column, name) in header.names.iter().enumerate() {
+        for &(column, name) in &read {
             let cell = record.get(column).unwrap_or_default().trim();
             let at = |error: polyreme_core::Error| error.context(format!("at line {line}, column {name:?}"));
             if name.is_empty() {
@@ -77,56 +102,92 @@ pub fn parse(text: &str, label: &str) -> Result<Table> {
             } else if Some(column) == header.label {
                 labels.push(cell, numbers.parse(cell, line).ok(), line);
             } else {
-                features.push(numbers.parse(cell, line).map_err(at)? as f32);
+                features.push(numbers.parse(cell, line).map_err(at)?);
             }
         }
         rows += 1;
     }
     ensure!(rows > 0, Data, "it has a header on line {}, but no rows", header.line);
     numbers.check()?;
-    let columns: Vec<String> = header.features().map(key).collect();
-    let features = Array::new(&[rows, columns.len()], &features)?;
-    let (labels, classes) = labels.finish()?;
-    Ok(Table {
-        legend: Legend { columns, classes },
-        features,
-        labels: header.label.map(|_| (label.to_owned(), labels)),
-    })
+
+    let legend = Legend { columns: names.iter().map(|name| key(name)).collect(), classes: labels.classes()? };
+    let array = labels.array(&legend.classes)?;
+    let labels = header.label.map(|_| LabelColumn { name: label.to_owned(), cells: Arc::new(labels), array });
+    Ok(Table { legend, features: Array::new(&[rows, names.len()], &features)?, names, labels })
 }
 
 impl Table {
     /// The name of the features as one array.
     pub const FEATURES: &str = "features";
 
-    /// The features, and the labels if there are any.
+    /// The features as `f32`, and the labels if there are any.
     pub fn arrays(&self) -> Result<Arrays> {
-        let named = [(Self::FEATURES.to_owned(), self.features.clone())].into_iter().chain(self.labels.clone());
-        Arrays::new(named.map(|(name, array)| (name, array.into())))
+        self.arrays_as(DType::F32)
+    }
+
+    /// The same, with features of this type.
+    pub fn arrays_as(&self, dtype: DType) -> Result<Arrays> {
+        let mut named = vec![(Self::FEATURES.to_owned(), self.features.cast(dtype)?.into())];
+        if let Some(labels) = &self.labels {
+            named.push((labels.name.clone(), labels.array.clone().into()));
+        }
+        Arrays::new(named)
+    }
+
+    /// The name of each feature, as the header has it.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    /// The features as they were read, row after row.
+    pub fn features(&self) -> &[f64] {
+        self.features.as_slice().expect("they are kept as f64")
+    }
+
+    /// For each class that is written in ways that may mean different things, two of them.
+    pub fn merged_classes(&self) -> Vec<[&str; 2]> {
+        self.labels.as_ref().map_or(Vec::new(), |labels| labels.cells.merged())
+    }
+
+    /// Two classes that are in this order here, and in the other wherever capitals come first.
+    pub fn reordered_classes(&self) -> Option<[&str; 2]> {
+        self.labels.as_ref()?.cells.reordered()
+    }
+
+    /// Whether its labels are numbers that are taken as they are.
+    pub fn has_plain_labels(&self) -> bool {
+        self.labels.as_ref().is_some_and(|labels| !labels.cells.name(&self.legend.classes))
+    }
+
+    /// The names of the features that `legend` lacks.
+    pub fn spare_columns(&self, legend: &Legend) -> Vec<&str> {
+        let wanted: HashSet<&String> = legend.columns.iter().collect();
+        let columns = self.legend.columns.iter().zip(&self.names);
+        columns.filter(|(key, _)| !wanted.contains(key)).map(|(_, name)| name.as_str()).collect()
     }
 
     /// This table with its columns and classes in the order of another's, so that one model serves both.
     pub fn aligned(&self, legend: &Legend) -> Result<Self> {
+        let own: HashMap<&String, usize> = self.legend.columns.iter().zip(0..).collect();
         let position = |name: &String| {
-            let found = self.legend.columns.iter().position(|own| own == name);
-            found.ok_or_else(|| error!(Data, "it has no column {name:?}, which the model was trained on"))
+            let missing = || error!(Data, "it has no column {name:?}, which the model was trained on");
+            own.get(name).copied().ok_or_else(missing)
         };
         let order: Vec<usize> = legend.columns.iter().map(position).collect::<Result<_>>()?;
-        let rows = self.features.as_slice::<f32>()?.chunks_exact(self.legend.columns.len());
-        let features: Vec<f32> = rows.flat_map(|row| order.iter().map(|&column| row[column])).collect();
-        let mut aligned = Self {
-            legend: legend.clone(),
-            features: Array::new(&[self.features.shape()[0], order.len()], &features)?,
-            ..self.clone()
-        };
-        if let Some((_, labels)) = aligned.labels.as_mut().filter(|_| !self.legend.classes.is_empty()) {
-            for label in labels.as_mut_slice::<i64>()? {
-                let class = &self.legend.classes[*label as usize];
-                let Some(number) = legend.classes.iter().position(|known| known == class) else {
-                    bail!(Data, "it has the label {class:?}, but the model was trained on {:?}", legend.classes)
-                };
-                *label = number as i64;
-            }
+        let is_sound = !order.is_empty() && HashSet::<&usize>::from_iter(&order).len() == order.len();
+        ensure!(is_sound, Data, "the list of columns that was saved with the model is damaged");
+
+        let rows = self.features().chunks_exact(self.names.len());
+        let features = Vec::from_iter(rows.flat_map(|row| order.iter().map(|&column| row[column])));
+        let mut labels = self.labels.clone();
+        if let Some(labels) = &mut labels {
+            labels.array = labels.cells.array(&legend.classes)?;
         }
-        Ok(aligned)
+        Ok(Self {
+            legend: legend.clone(),
+            names: order.iter().map(|&column| self.names[column].clone()).collect(),
+            features: Array::new(&[self.features.shape()[0], order.len()], &features)?,
+            labels,
+        })
     }
 }

@@ -32,8 +32,8 @@ impl Numbers {
                 "false" => return Ok(0.0),
                 _ => bail!(
                     Data,
-                    "{cell:?} is not a number; write it with no unit and no separator of thousands, or remove the \
-                     column"
+                    "{cell:?} is not a number; write it with no unit and no separator of thousands, or leave the \
+                     column out (--ignore)"
                 ),
             }
         };

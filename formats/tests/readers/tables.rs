@@ -1,6 +1,6 @@
 use polyreme_core::Result;
 use polyreme_core::reader::Dataset;
-use polyreme_formats::table::{self, Table};
+use polyreme_formats::table::{self, Legend, Table};
 
 use crate::contents;
 
@@ -69,6 +69,25 @@ fn another_file_takes_the_columns_and_classes_of_the_first() -> Result<()> {
     {
         assert!(read(text)?.aligned(&legend).err().unwrap().to_string().contains(cause));
     }
+    Ok(())
+}
+
+#[test]
+fn a_class_is_one_however_its_name_or_number_is_written() -> Result<()> {
+    let table = read("a,label\n0,1\n0,1.0\n0,Other\n0,other\n0,10\n0,1.10\n0,x\n0,x\n0,x\n")?;
+    assert_eq!(table.legend.classes, ["1", "1.10", "10", "other", "x"]);
+    assert_eq!(all(&table)[1], "label i64[] [0.0, 0.0, 3.0, 3.0, 2.0, 1.0, 4.0, 4.0, 4.0]");
+    assert_eq!(table.merged_classes(), [["Other", "other"]]);
+
+    let only_numbers = read("a,label\n0,10.0\n0,1\n")?.aligned(&table.legend)?;
+    assert_eq!(all(&only_numbers)[1], "label i64[] [2.0, 0.0]");
+    Ok(())
+}
+
+#[test]
+fn a_legend_that_keeps_1_and_1_0_apart_is_followed() -> Result<()> {
+    let legend = Legend { columns: vec!["a".into()], classes: ["1", "1.0", "x"].map(String::from).into() };
+    assert_eq!(all(&read("a,label\n0,1.0\n0,1\n")?.aligned(&legend)?)[1], "label i64[] [1.0, 0.0]");
     Ok(())
 }
 
