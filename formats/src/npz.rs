@@ -9,19 +9,41 @@ use polyreme_core::{Array, DType, Result, ensure, error, with_element};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::Stored;
 use crate::file::{self, damaged};
 use crate::stored::Encoding;
+use crate::{Stored, Unread};
+
+/// What an archive holds, in the file's order.
+#[derive(Default)]
+pub struct Contents {
+    /// The arrays of numbers.
+    pub arrays: Vec<(String, Stored)>,
+    /// The others.
+    pub unread: Vec<Unread>,
+}
 
 /// The arrays of numbers, in the file's order. Those of strings or objects are left out.
 pub fn read(path: &Path) -> Result<Vec<(String, Stored)>> {
+    Ok(contents(path, &|_| false)?.arrays)
+}
+
+/// All arrays but those whose names are ignored, which may hold anything.
+pub fn contents(path: &Path, is_ignored: &dyn Fn(&str) -> bool) -> Result<Contents> {
     file::read(path, |bytes| {
         let broken = |cause: zip::result::ZipError| damaged("an .npz archive", cause);
         let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(broken)?;
-        let mut arrays = Vec::new();
+        let mut contents = Contents::default();
+        let mut room = bytes.len() as u64;
         for index in 0..archive.len() {
             let mut entry = archive.by_index(index).map_err(broken)?;
             let Some(name) = entry.name().map_err(broken)?.strip_suffix(".npy").map(str::to_owned) else { continue };
+            if is_ignored(&name) {
+                continue;
+            }
+            // Entries that share their bytes would let a small file unpack to any size.
+            let too_many = || damaged("an .npz archive", "its entries are larger than the file");
+            room = room.checked_sub(entry.compressed_size()).ok_or_else(too_many)?;
+
             let content = if entry.compression() == CompressionMethod::Stored {
                 let range = entry
                     .data_start()
@@ -35,18 +57,27 @@ pub fn read(path: &Path) -> Result<Vec<(String, Stored)>> {
                 entry.read_to_end(&mut plain).map_err(|cause| broken(cause.into()))?;
                 plain.into()
             };
-            let array = parse(content).map_err(|error| error.context(format!("in the array {name:?}")))?;
-            arrays.extend(array.map(|array| (name, array)));
+            match parse(&name, content).map_err(|error| error.context(format!("in the array {name:?}")))? {
+                Entry::Numbers(array) => contents.arrays.push((name, array)),
+                Entry::Other(unread) => contents.unread.push(unread),
+            }
         }
-        Ok(arrays)
+        Ok(contents)
     })
 }
 
-fn parse(bytes: Bytes) -> Result<Option<Stored>> {
+enum Entry {
+    Numbers(Stored),
+    Other(Unread),
+}
+
+fn parse(name: &str, bytes: Bytes) -> Result<Entry> {
     check_header(&bytes)?;
     let mut rest = &bytes[..];
     let header = NpyHeader::from_reader(&mut rest).map_err(|cause| damaged("an array", cause))?;
-    let npyz::DType::Plain(element) = header.dtype() else { return Ok(None) };
+    let rows = header.shape().first().map(|&rows| rows as usize);
+    let other = |content| Ok(Entry::Other(Unread { name: name.to_owned(), rows, content }));
+    let npyz::DType::Plain(element) = header.dtype() else { return other("records") };
     let encoding = match (element.type_char(), element.size_field()) {
         (TypeChar::Bool, 1) => Encoding::Plain(DType::Bool),
         (TypeChar::Float, 2) => Encoding::F16,
@@ -63,13 +94,16 @@ fn parse(bytes: Bytes) -> Result<Option<Stored>> {
         (TypeChar::Float | TypeChar::Complex, _) => {
             return Err(error!(Data, "its type, {element}, is not supported; save it as float32"));
         }
-        _ => return Ok(None),
+        (TypeChar::Object, _) => return other("Python objects"),
+        (TypeChar::DateTime | TypeChar::TimeDelta, _) => return other("dates or times"),
+        (TypeChar::ByteStr | TypeChar::UnicodeStr, _) => return other("text"),
+        _ => return other("raw bytes"),
     };
     let mut stored =
         Stored::new(encoding, header.shape().iter().map(|&size| size as usize).collect(), bytes.slice_ref(rest))?;
     stored.fortran = header.order() == Order::Fortran;
     stored.big_endian = element.endianness() == Endianness::Big;
-    Ok(Some(stored))
+    Ok(Entry::Numbers(stored))
 }
 
 /// The header's parser allocates whatever length is declared, and takes exponential time over nested brackets.

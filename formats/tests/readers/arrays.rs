@@ -28,6 +28,14 @@ fn numpys_types_orders_and_compression_give_the_same_numbers() -> Result<()> {
 }
 
 #[test]
+fn rows_that_take_no_room_are_refused() -> Result<()> {
+    let empty = Array::zeros(DType::F32, &[1_000_000_000, 0])?;
+    let error = Arrays::new(["x", "label"].map(|name| (name.to_owned(), empty.clone().into()))).err().unwrap();
+    assert!(error.to_string().contains("1000000000 rows hold no numbers"), "{error}");
+    Ok(())
+}
+
+#[test]
 fn every_type_comes_back_from_both_containers() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     for dtype in [DType::F32, DType::F64, DType::Bf16, DType::I32, DType::I64, DType::U8, DType::Bool] {
