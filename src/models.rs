@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use polyreme_core::{bail, ensure, error};
 
+use crate::data::Bytes;
 use crate::model::BATCH;
 use crate::nn::{BatchNorm, Conv, Embedding, LayerNorm, Linear, Pool, SelfAttention};
 use crate::{Batch, DType, Dim, Error, Init, Loss, Model, Result, Tensor};
@@ -17,6 +18,7 @@ const MAX_CLASSES: usize = 1 << 19;
 const HE: f64 = 2.449_489_742_783_178;
 
 /// A ready-made model. Inputs of type `u8` are pixels, and are divided by 255, except in [`BuiltIn::Gpt`].
+/// Its weights remember that, so later data is scaled alike in whichever type it is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BuiltIn {
@@ -89,7 +91,7 @@ fn resnet(batch: &Batch) -> Result<Tensor> {
 
 fn gpt(batch: &Batch) -> Result<Tensor> {
     const WIDTH: usize = 128;
-    let (tokens, graph) = (batch.input()?, batch.graph());
+    let (tokens, graph) = (input(batch)?, batch.graph());
     let fits = tokens.rank() == 2 && !tokens.dtype().is_float();
     ensure!(
         fits,
@@ -115,8 +117,29 @@ fn gpt(batch: &Batch) -> Result<Tensor> {
 }
 
 fn numbers(batch: &Batch) -> Result<Tensor> {
+    let x = input(batch)?;
+    batch.convert(&batch.data.fields()[batch.input_field()?].name, &x, DType::F32, Bytes::Pixels)
+}
+
+/// The one input that each of these models has.
+fn input(batch: &Batch) -> Result<Tensor> {
     let x = batch.input()?;
-    if x.dtype() == DType::U8 { x.cast(DType::F32)? / 255.0 } else { x.cast(DType::F32) }
+    let data = batch.data;
+    let field = &data.fields()[batch.input_field()?];
+    ensure!(!field.shape.contains(&0), Data, "{:?} in {data} is {}, and holds no numbers", field.name, x.ty());
+
+    let label = &data.fields()[data.label()?];
+    let others = Vec::from_iter(data.fields().iter().filter(|&other| other != field && other != label));
+    if let (true, [first, ..]) = (batch.graph().is_training(), &others[..]) {
+        batch.graph().warn(format!(
+            "the model takes only {:?} of {data}, and not {:?}; if that is meant, pass --ignore {:?}{}",
+            field.name,
+            Vec::from_iter(others.iter().take(6).map(|other| &other.name)),
+            first.name,
+            if others.len() > 1 { " and so on" } else { "" }
+        ));
+    }
+    Ok(x)
 }
 
 /// The input as `[batch, channels, height, width]`.

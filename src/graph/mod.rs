@@ -66,6 +66,8 @@ pub(crate) struct State {
     pub warnings: Vec<String>,
     /// Why an imported model mixes the rows of a batch.
     pub mixing: Option<String>,
+    /// How the model has got the numbers of its one input.
+    pub scale: Option<polyreme_formats::Scale>,
 }
 
 #[derive(Clone, Default)]
