@@ -8,7 +8,7 @@ use polyreme_profiler::Track;
 
 use super::epoch::Epoch;
 use super::process;
-use crate::{Batch, Data, Graph, Places, Result, Scope, Tensor};
+use crate::{Batch, DType, Data, Graph, Places, Result, Scope, Tensor};
 
 /// The most workers, and the most batches that are read ahead.
 const MAX_AHEAD: usize = 4096;
@@ -180,7 +180,9 @@ impl DataLoader {
 
     /// What decides its batches, by name. Checkpoints hold these, so their wording must not change.
     pub(crate) fn facts(&self) -> Result<Vec<(String, String)>> {
-        let (Batching { size, seed, shuffle, drop_last, .. }, data) = (self.batching, &self.data);
+        let Batching { size, seed, shuffle, drop_last, .. } = self.batching;
+        // A table is the same data in whichever type a model takes it.
+        let data = self.data.clone().with_features_as(DType::F32)?;
         let samples = data.samples().map_or("generated".to_owned(), |samples| samples.to_string());
         let own = [
             ("samples", samples),
@@ -239,6 +241,7 @@ impl Graph {
     pub fn read(&self, loader: &DataLoader) -> Result<Vec<Tensor>> {
         self.check_recording("reading a loader")?;
         self.check_outside_rule("a loader")?;
+        loader.data.pass_warnings(self);
         self.apply(&[], |b, _| {
             loader.data.fields().iter().map(|field| b.read(&loader.name, &field.name, Batch::type_of(field))).collect()
         })

@@ -1,12 +1,19 @@
 //! Samples to train on, and how they are batched.
 
+mod classes;
+mod convert;
 mod digits;
 mod epoch;
 mod generate;
+mod identifiers;
+mod ignore;
 mod loader;
 mod open;
+mod precision;
 mod process;
 mod registry;
+mod scale;
+mod trained;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,12 +22,14 @@ pub use epoch::{Epoch, Loaded};
 pub use loader::{DataLoader, Workers};
 pub use open::DataOptions;
 use polyreme_core::reader::{Augment, Batching, Samples, Source};
-use polyreme_core::{error, with_element};
-use polyreme_formats::Arrays;
+use polyreme_core::{bail, error, with_element};
 use polyreme_formats::table::{Legend, Table};
+use polyreme_formats::{Arrays, Unread};
 pub use registry::{Registry, Sources};
+pub(crate) use scale::Bytes;
+use trained::Trained;
 
-use crate::{Array, Dataset, Element, Field, Result};
+use crate::{Array, Dataset, Element, Field, Graph, Result};
 
 /// A dataset, the name of its label, and perhaps a test set that came with it. Clones share the samples.
 #[derive(Clone)]
@@ -36,6 +45,22 @@ pub struct Data {
     label: String,
     table: Option<Table>,
     test: Option<Box<Data>>,
+    /// Whether its first field gives the bytes of a file divided by 255.
+    has_pixels: bool,
+    /// Whether the model that it is meant for takes numbers that `f32` cannot hold.
+    is_exact: bool,
+    unread: Vec<Unread>,
+    /// What the model that it is meant for has been trained on, unless that model is new.
+    trained: Option<Trained>,
+    warnings: Vec<Warning>,
+}
+
+/// Something that the user should know of how the data has been read.
+#[derive(Clone)]
+struct Warning {
+    text: String,
+    /// Whether it matters only where a model learns from the data.
+    is_for_training: bool,
 }
 
 impl Data {
@@ -54,6 +79,11 @@ impl Data {
             label: "label".to_owned(),
             table: None,
             test: None,
+            has_pixels: false,
+            is_exact: false,
+            unread: Vec::new(),
+            trained: None,
+            warnings: Vec::new(),
         }
     }
 
@@ -103,7 +133,17 @@ impl Data {
         fields.chain(columns).map(String::as_str).take(40).collect()
     }
 
+    /// Refuses the name of an array that its file has, but that could not be read.
+    pub(crate) fn check_read(&self, wanted: &str) -> Result<()> {
+        let unread = self.unread.iter().find(|unread| unread.name.trim().eq_ignore_ascii_case(wanted.trim()));
+        if let (Some(Unread { name, content, .. }), None) = (unread, self.position(wanted)) {
+            bail!(Data, "cannot read {name:?} in {self}: it holds {content}; save it as float32 or int64");
+        }
+        Ok(())
+    }
+
     pub(crate) fn label(&self) -> Result<usize> {
+        self.check_read(&self.label)?;
         let missing = || {
             error!(
                 Data,
@@ -116,30 +156,46 @@ impl Data {
         self.position(&self.label).ok_or_else(missing)
     }
 
-    /// A table with its columns and classes in the order of `legend`. Other data stays as it is.
-    pub(crate) fn aligned(&self, legend: Option<&Legend>) -> Result<Self> {
-        let (Some(table), Some(legend)) = (&self.table, legend) else { return Ok(self.clone()) };
-        if table.legend == *legend {
-            return Ok(self.clone());
+    fn warn(&mut self, text: String) {
+        self.warnings.push(Warning { text, is_for_training: false });
+    }
+
+    fn warn_in_training(&mut self, text: String) {
+        self.warnings.push(Warning { text, is_for_training: true });
+    }
+
+    /// Hands its warnings to a graph that reads it.
+    fn pass_warnings(&self, graph: &Graph) {
+        for warning in &self.warnings {
+            if graph.is_training() || !warning.is_for_training {
+                graph.warn(warning.text.clone());
+            }
         }
-        let table = table.aligned(legend).map_err(|error| error.context(format!("cannot use {self}")))?;
-        Ok(Self {
-            samples: Samples::Indexed(Arc::new(table.arrays()?)),
-            recipe: None,
-            table: Some(table),
-            ..self.clone()
-        })
+    }
+
+    /// The samples, if they are stored, and evenly spaced ones among them that have about so many bytes of a field.
+    fn spaced_rows(&self, field: &Field, bytes: usize) -> Option<(&dyn Dataset, Vec<usize>)> {
+        let (Samples::Indexed(dataset), true) = (&self.samples, self.is_stored) else { return None };
+        let step = (dataset.len() * row_bytes(field)).div_ceil(bytes).max(1);
+        Some((&**dataset, (0..dataset.len()).step_by(step).collect()))
+    }
+
+    /// Enough rows of a field of stored data to tell what its numbers are like.
+    fn excerpt(&self, index: usize) -> Result<Option<Array>> {
+        const NUMBERS: usize = 1 << 17;
+        let field = &self.fields()[index];
+        let Some((dataset, rows)) = self.spaced_rows(field, NUMBERS * field.dtype.size()) else { return Ok(None) };
+        let mut batch = field.zeros(rows.len())?;
+        dataset.gather(index, &rows, &mut batch)?;
+        Ok(Some(batch))
     }
 
     /// The CRC-32 of a field of stored data. Of more than 16 MiB, it takes evenly spaced rows of about that size.
     fn checksum(&self, index: usize) -> Result<Option<u32>> {
-        let (Samples::Indexed(dataset), true, field) = (&self.samples, self.is_stored, &self.fields()[index]) else {
-            return Ok(None);
-        };
-        let width = (field.shape.iter().product::<usize>() * field.dtype.size()).max(1);
-        let rows: Vec<usize> = (0..dataset.len()).step_by((dataset.len() * width).div_ceil(16 << 20).max(1)).collect();
+        let field = &self.fields()[index];
+        let Some((dataset, rows)) = self.spaced_rows(field, 16 << 20) else { return Ok(None) };
         let mut crc = crc32fast::Hasher::new();
-        for rows in rows.chunks((1usize << 16).div_ceil(width)) {
+        for rows in rows.chunks((1usize << 16).div_ceil(row_bytes(field))) {
             let mut batch = field.zeros(rows.len())?;
             dataset.gather(index, rows, &mut batch)?;
             crc.update(batch.bytes());
@@ -164,6 +220,11 @@ impl Data {
         }
         Ok(())
     }
+}
+
+/// The bytes of one sample's part, and at least 1.
+fn row_bytes(field: &Field) -> usize {
+    (field.shape.iter().product::<usize>() * field.dtype.size()).max(1)
 }
 
 /// The file that it came from.
