@@ -88,7 +88,10 @@ impl<'a> Batch<'a> {
 
     /// The only field that is not the label, or else the one called `x`.
     pub fn input(&self) -> Result<Tensor> {
-        Ok(self.tensors[self.input_field()?].clone())
+        self.data.check_read("x")?;
+        let field = self.input_field()?;
+        self.data.check_input(&self.graph, field)?;
+        Ok(self.tensors[field].clone())
     }
 
     pub(crate) fn input_field(&self) -> Result<usize> {

@@ -2,13 +2,22 @@
 
 use std::path::Path;
 
-use polyreme_formats::npz;
+use polyreme_core::bail;
+use polyreme_formats::{Unread, npz};
 
 use crate::{Array, Result};
 
 /// Reads all arrays of numbers. A type that tensors lack becomes the narrowest that holds it.
 pub fn load(path: impl AsRef<Path>) -> Result<Vec<(String, Array)>> {
-    npz::read(path.as_ref())?.into_iter().map(|(name, stored)| Ok((name, stored.to_array()?))).collect()
+    let path = path.as_ref();
+    let mut arrays = Vec::new();
+    for (name, stored) in npz::read(path)? {
+        if let Some(Unread { content, .. }) = Unread::of_large_numbers(&name, &stored) {
+            bail!(Data, "cannot read {name:?} in {}: it holds {content}; save it as float64", path.display());
+        }
+        arrays.push((name, stored.to_array()?));
+    }
+    Ok(arrays)
 }
 
 /// Writes arrays, uncompressed. NumPy has no `bf16`, so that becomes `f32`.

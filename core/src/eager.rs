@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::at_once::{evaluate, evaluate_on_all_cores};
 use crate::device::Device;
@@ -17,6 +17,17 @@ use crate::{Array, Result, bail, ensure};
 /// An array, and how it was computed from leaves. Clones are the same tensor.
 #[derive(Clone)]
 pub struct Eager(Arc<Cell>);
+
+/// A tensor that may have been freed.
+#[derive(Clone)]
+pub struct WeakEager(Weak<Cell>);
+
+impl WeakEager {
+    /// The tensor, if anything still has it.
+    pub fn upgrade(&self) -> Option<Eager> {
+        self.0.upgrade().map(Eager)
+    }
+}
 
 struct Cell {
     array: Array,
@@ -53,6 +64,11 @@ impl Eager {
     /// A tensor without a history. A `leaf` collects its gradient.
     pub fn new(array: Array, leaf: bool) -> Self {
         Self(Arc::new(Cell { array, history: None, gradient: leaf.then(Mutex::default) }))
+    }
+
+    /// A handle that does not keep it.
+    pub fn downgrade(&self) -> WeakEager {
+        WeakEager(Arc::downgrade(&self.0))
     }
 
     /// Its elements.

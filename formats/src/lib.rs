@@ -16,6 +16,6 @@ mod stored;
 pub mod table;
 pub mod text;
 
-pub use arrays::Arrays;
-pub use note::Note;
+pub use arrays::{Arrays, Unread};
+pub use note::{Note, Scale};
 pub use stored::Stored;

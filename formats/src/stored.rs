@@ -70,7 +70,7 @@ fn convert<S: Pod, D: Pod>(from: &[u8], to: &mut [u8], widen: impl Fn(S) -> D) {
 /// An array in a file. Its bytes match its shape.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    encoding: Encoding,
+    pub(crate) encoding: Encoding,
     shape: Vec<usize>,
     bytes: Bytes,
     pub(crate) big_endian: bool,

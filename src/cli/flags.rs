@@ -55,6 +55,9 @@ pub struct DataFlags {
     /// The label's array or column
     #[arg(long, value_name = "NAME", default_value = "label")]
     label: String,
+    /// Leave out the columns or arrays that match; repeatable
+    #[arg(long, value_name = "GLOB")]
+    ignore: Vec<String>,
     /// The bytes in each window of a text file [default: what the model takes, or else 64]
     #[arg(long, value_name = "BYTES")]
     pub context: Option<usize>,
@@ -73,7 +76,8 @@ impl DataFlags {
     }
 
     pub fn open(&self, path: &Path, model: &Chosen) -> Result<Data> {
-        DataOptions::new().label(&self.label).context(self.window(model)).open(path)
+        let options = DataOptions::new().label(&self.label).context(self.window(model));
+        self.ignore.iter().fold(options, DataOptions::ignore).open(path)
     }
 
     pub fn data(&self, model: &Chosen) -> Result<Data> {

@@ -3,8 +3,9 @@
 use polyreme_core::{bail, ensure};
 use polyreme_formats::onnx::{Axis, Port};
 
+use crate::data::Bytes;
 use crate::model::BATCH;
-use crate::{Batch, DType, Dim, Result, Tensor};
+use crate::{Batch, Dim, Result, Tensor};
 
 /// An input takes the field of its name. A single one that has none takes the single field that is left.
 pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
@@ -18,6 +19,7 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
         (0..data.fields().len()).filter(|field| !is_taken(field)).collect(),
     );
     let bind = |port: &Port| {
+        data.check_read(&port.name)?;
         let name = match (is_named(&port), &unnamed[..], &spare[..]) {
             (true, ..) => &port.name,
             (false, [_], &[field]) => &data.fields()[field].name,
@@ -30,7 +32,8 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
         };
         let tensor = batch.get(name)?;
         let given = tensor.ty();
-        let converted = reshape(port, &tensor).and_then(|tensor| convert(port, batch, name, &tensor));
+        let dtype = port.dtype.unwrap_or(tensor.dtype());
+        let converted = reshape(port, &tensor).and_then(|tensor| batch.convert(name, &tensor, dtype, Bytes::Numbers));
         converted.map_err(|error| {
             error.context(format!("the model's input {:?} is {port}, but {data} gives it {given}", port.name))
         })
@@ -54,28 +57,6 @@ pub(super) fn find(port: &Port, given: &[(&str, &Tensor)]) -> Result<Tensor> {
         tensor.ty()
     );
     Ok(tensor.clone())
-}
-
-fn convert(port: &Port, batch: &Batch, name: &str, tensor: &Tensor) -> Result<Tensor> {
-    let (from, to) = (tensor.dtype(), port.dtype.unwrap_or(tensor.dtype()));
-    if from == DType::U8 && to.is_float() {
-        batch.graph().warn(format!("{name:?} holds bytes, which the model gets as they are, from 0 to 255"));
-    }
-    if let Some(field) =
-        batch.data.position(name).filter(|_| !to.is_float() && (from.is_float() || from.size() > to.size()))
-    {
-        let range = match to {
-            DType::Bool => 0.0..=1.0,
-            DType::U8 => 0.0..=255.0,
-            DType::I32 => f64::from(i32::MIN)..=f64::from(i32::MAX),
-            _ => i64::MIN as f64..=i64::MAX as f64,
-        };
-        batch.data.scan(field, |number| {
-            ensure!(number.fract() == 0.0 && range.contains(&number), Data, "{number} is no {to}");
-            Ok(())
-        })?;
-    }
-    tensor.cast(to)
 }
 
 /// Axes of size 1 may come or go, and either side may be flat. Any other change would put the numbers in the wrong

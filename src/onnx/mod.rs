@@ -97,6 +97,7 @@ impl Onnx {
         let fitted: Weights = weights.iter().map(fit).collect::<Result<_>>()?;
         let mut network = self.network().with_weights(|name| fitted.get(name))?;
         network.note.legend = weights.note.legend.clone().or(network.note.legend);
+        network.note.scale = weights.note.scale.or(network.note.scale);
         Ok(Self { trainable: Trainable::new(network)?, ..self })
     }
 

@@ -4,7 +4,7 @@ use polyreme_core::ensure;
 
 use super::criterion::Criterion;
 use super::identity::{self, facts};
-use super::objective::{Objective, as_trained};
+use super::objective::Objective;
 use super::{Evaluation, Event};
 use crate::graph::{Selection, Settings};
 
@@ -74,7 +74,7 @@ impl<'a> Evaluator<'a> {
     }
 
     fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
-        let data = as_trained(&loader.data, &*self.model, self.weights.as_ref())?;
+        let data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
         let selection = Selection::new(&["*".to_owned()], &[])?;
         let settings = Settings { preset: self.weights, selection, ..Settings::default() };
         let (mut executor, loader) = (Executor::unsettled(&self.layout)?, loader.in_order(data));
@@ -115,6 +115,9 @@ impl Pass {
         let objective = Objective::record(model, loss, loader, settings)?;
         objective.graph.state().main.freeze_like(&trained.graph.state().main);
         objective.graph.forget_first_values();
+        for warning in &objective.graph.state().warnings {
+            trained.graph.warn(warning.clone());
+        }
         Ok(Self { program: objective.graph.finish()?, objective, loader: loader.clone() })
     }
 

@@ -97,15 +97,7 @@ impl Objective {
         let mixing = state.mixing.iter().filter(|_| layout.pieces(executor) > 1).map(|cause| {
             format!("{cause}, and sees only those of one share, so the result differs from that of one place")
         });
-        let mut said = HashSet::new();
-        state
-            .warnings
-            .iter()
-            .cloned()
-            .chain(local)
-            .chain(mixing)
-            .filter(|warning| said.insert(warning.clone()))
-            .collect()
+        state.warnings.iter().cloned().chain(local).chain(mixing).collect()
     }
 }
 
@@ -139,7 +131,14 @@ fn terms_of_labels(criterion: &Criterion, batch: &Batch, output: &Tensor, labels
         logits = classes_last(&logits, batch.class_axis(&logits)?)?;
         classes = logits.size(-1)?;
     }
-    let terms = criterion.loss.terms(&widened(logits)?, &criterion.targets(labels)?)?;
+    let logits = widened(logits)?;
+    let terms = criterion.loss.terms(&logits, &criterion.targets(labels)?)?;
+
+    match criterion.loss {
+        Loss::CrossEntropy => batch.data.check_classes(batch.graph(), classes)?,
+        Loss::Bce => batch.data.check_classes(batch.graph(), 2)?,
+        _ => batch.data.check_targets(batch.graph(), logits.dtype())?,
+    }
     criterion.check_labels(batch.data, classes)?;
     Ok(terms)
 }
@@ -168,10 +167,4 @@ fn fields_behind(output: &Tensor, batch: &Batch) -> Result<Vec<usize>> {
         }
     }
     Ok(fields)
-}
-
-/// The data with its columns and classes in the order that the weights, or else the model, were trained with.
-pub(super) fn as_trained(data: &Data, model: &dyn Model, weights: Option<&Weights>) -> Result<Data> {
-    let notes = [weights.map(|weights| &weights.note), model.as_onnx().map(|onnx| &onnx.network().note)];
-    data.aligned(notes.into_iter().flatten().find_map(|note| note.legend.as_ref()))
 }

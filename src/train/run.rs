@@ -98,7 +98,7 @@ impl Run<'_, '_> {
         job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
         if let Some(data) = data {
             let pass = data
-                .aligned(loader.data.legend())
+                .like(&loader.data, &session.objective.graph)
                 .and_then(|data| Pass::new(&*trainer.model, &trainer.loss, &loader.in_order(data), &session.objective));
             self.evaluation = Some(pass.map_err(|error| error.context(format!("cannot evaluate on {data}")))?);
         }
@@ -211,7 +211,7 @@ impl Run<'_, '_> {
     }
 
     fn note(&self) -> Note {
-        Note { legend: self.loader.data.legend().cloned() }
+        self.loader.data.note(&self.session.objective.graph)
     }
 
     /// A signal cuts it short, so that there is time to save.

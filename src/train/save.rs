@@ -27,7 +27,8 @@ pub(super) fn save(
             let output = Objective::record(&*trainer.model, &trainer.loss, loader, settings)?.output;
             let result = output.value_in(output.graph())?;
             let program = output.graph().state().main.clone().finish(&[result])?;
-            onnx::export(&program, &|name| weights.get(name).cloned(), &weights.note, (!rehearse).then_some(path))?;
+            let note = loader.data.note_of_export(&weights.note);
+            onnx::export(&program, &|name| weights.get(name).cloned(), &note, (!rehearse).then_some(path))?;
         }
         _ => bail!(Setting, "cannot save {}: its name must end in .safetensors or .onnx", path.display()),
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::criterion::Criterion;
-use super::objective::{Objective, as_trained};
+use super::objective::Objective;
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
 use crate::optim::Optimizer;
@@ -185,7 +185,7 @@ impl<'a> Trainer<'a> {
     /// The loader with this trainer's seed, and its table's columns as the weights have them.
     pub(super) fn prepare(&self, loader: DataLoader) -> Result<DataLoader> {
         let mut loader = if loader.is_seeded { loader } else { loader.seed(self.seed) };
-        loader.data = as_trained(&loader.data, &*self.model, self.weights.as_ref())?;
+        loader.data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
         Ok(loader)
     }
 

@@ -2,6 +2,8 @@
 
 mod command;
 mod custom_ops;
+mod data_classes;
+mod data_numbers;
 mod large_ops;
 mod layers;
 mod mistakes;
