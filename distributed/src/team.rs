@@ -271,6 +271,18 @@ impl Team {
         Ok(if ran? { Outcome::Fetched(fetched) } else { Outcome::EndOfData })
     }
 
+    /// After the run of a [probed](Program::probed) program: what made its first NaN or infinity, on any place of the job.
+    pub fn culprit(&mut self, has_learnt: bool) -> Result<Option<String>> {
+        let mut own = Vec::new();
+        for place in &mut self.places {
+            let executor = &place.get_mut().expect("panics are caught").executor;
+            let culprit = executor.compiler().culprit(executor.fetched(), has_learnt);
+            own.extend(culprit.map(|culprit| (culprit.precedence, culprit.description)));
+        }
+        let all = self.job.all_gather("the cause of a NaN", &own)?;
+        Ok(all.into_iter().flatten().min_by_key(|(precedence, _)| *precedence).map(|(_, description)| description))
+    }
+
     fn run_all(
         &mut self,
         program: &Program,

@@ -15,11 +15,11 @@ pub use large_ops::LargeOps;
 pub use partitioner::{BATCH, Partitioner, Share};
 use template::{Key, Template, Templates};
 
-use crate::Result;
 use crate::device::Device;
 use crate::ir::{Axes, AxisSizes, Operation, Position, Program, Type, Value};
-use crate::passes::{self, Lowered, Pass, Passes, prune, purify};
+use crate::passes::{self, Culprit, Lowered, Pass, Passes, prune, purify};
 pub use crate::plan::Footprint;
+use crate::{Array, Result};
 
 /// What is asked of the compiler.
 #[derive(Clone, Copy)]
@@ -60,6 +60,8 @@ pub struct Compiler {
     /// The place's memory.
     pub budget: Budget,
     templates: Templates,
+    /// The last program that it has put probes on, without them.
+    probed: Option<Program>,
 }
 
 impl Compiler {
@@ -72,6 +74,7 @@ impl Compiler {
             partitioner: None,
             budget: Budget::default(),
             templates: Templates::default(),
+            probed: None,
         }
     }
 
@@ -88,11 +91,21 @@ impl Compiler {
         {
             compiled.program = partitioner.cut(&compiled.program, stage)?;
         }
+        if request.program.is_probed && !compiled.is_predicate {
+            let probed = passes::probe(&compiled.program)?;
+            self.probed = Some(std::mem::replace(&mut compiled.program, probed));
+        }
         let Fitted { program, refusal } = self.finish(compiled.program)?;
         if let Some(refusal) = refusal {
             return Err(refusal);
         }
         Ok(Compiled { program, ..compiled })
+    }
+
+    /// What made the first NaN or infinity on this place, in the run of a [probed](Program::probed) program that has
+    /// `fetched` these. With `has_learnt`, steps have come before it.
+    pub fn culprit(&self, fetched: &[Array], has_learnt: bool) -> Option<Culprit> {
+        passes::culprit(self.probed.as_ref()?, fetched, has_learnt)
     }
 
     /// The program of all the places of a replica together.

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
@@ -401,9 +400,9 @@ impl Builder {
     pub fn finish(self, results: &[Value]) -> Result<Program> {
         ensure!(!self.is_nested(), Invalid, "a program cannot be finished inside cond, while or go");
         self.check_unpinned()?;
-        static PROGRAMS: AtomicU64 = AtomicU64::new(0);
         let program = Program {
-            id: PROGRAMS.fetch_add(1, Ordering::Relaxed),
+            id: Program::next_id(),
+            is_probed: false,
             types: self.types,
             position: self.position,
             axes: self.axes,

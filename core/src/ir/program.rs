@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
@@ -289,6 +290,8 @@ pub struct Program {
     pub(crate) inputs: Vec<Input>,
     pub(crate) variables: Vec<Variable>,
     pub(crate) main: Block,
+    /// Whether its runs are to show where a NaN comes from.
+    pub(crate) is_probed: bool,
 }
 
 impl Program {
@@ -390,6 +393,16 @@ impl Program {
         let mut program = self.clone();
         program.main.results = results.to_vec();
         program.verify().map(|()| program)
+    }
+
+    /// The same program, after whose runs [`Compiler::culprit`](crate::compiler::Compiler::culprit) can be asked.
+    pub fn probed(&self) -> Self {
+        Self { id: Self::next_id(), is_probed: true, ..self.clone() }
+    }
+
+    pub(super) fn next_id() -> u64 {
+        static PROGRAMS: AtomicU64 = AtomicU64::new(0);
+        PROGRAMS.fetch_add(1, Ordering::Relaxed)
     }
 
     /// The type of a value.
