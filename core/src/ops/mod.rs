@@ -47,7 +47,7 @@ pub use rotary::Rotary;
 pub use shards::{BatchExtent, Combine, Join, MeanOfShards, Spread};
 pub use slice::{Concat, Slice, Split, Unslice};
 pub use softmax::{CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, Softmax};
-pub use update::{Adam, BLOCK, BlockSquares, Sgd};
+pub use update::{Adam, BLOCK, BlockSquares, Guarded, Sgd};
 pub use window::{Window, WindowAxis};
 
 use crate::device::Kernel;

@@ -4,6 +4,8 @@
 //! ones' memory. After the state come the gradient and an `f64[3]` of the learning rate, the factor by which to scale
 //! the gradient, and the number of the step, from 1.
 
+use std::sync::Arc;
+
 use super::{Op, expect, operands, same_float};
 use crate::ir::Type;
 use crate::{DType, Result, ensure};
@@ -25,13 +27,20 @@ pub struct Sgd {
     pub weight_decay: f64,
 }
 
+impl Sgd {
+    /// The weight and its state.
+    fn updated(&self) -> usize {
+        if self.momentum == 0.0 { 1 } else { 2 }
+    }
+}
+
 impl Op for Sgd {
     fn name(&self) -> &str {
         "sgd"
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        infer_update(inputs, if self.momentum == 0.0 { 1 } else { 2 })
+        infer_update(inputs, self.updated())
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
@@ -39,7 +48,7 @@ impl Op for Sgd {
     }
 
     fn in_place(&self, output: usize, input: usize) -> bool {
-        output == input
+        output == input && output < self.updated()
     }
 }
 
@@ -70,7 +79,43 @@ impl Op for Adam {
     }
 
     fn in_place(&self, output: usize, input: usize) -> bool {
-        output == input
+        output == input && output < 3
+    }
+}
+
+/// An update that also gives an *alarm* of one element: 0, or NaN if the gradient or its factor is not finite. The weight
+/// then stays as it was wherever that would reach it, so that the step can be run again to find the cause.
+#[derive(Clone, Debug)]
+pub struct Guarded(pub Arc<dyn Op>);
+
+impl Guarded {
+    /// The update of an op, guarded or not.
+    pub fn update(op: &dyn Op) -> &dyn Op {
+        op.downcast::<Self>().map_or(op, |guarded| &*guarded.0)
+    }
+}
+
+impl Op for Guarded {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let mut outputs = self.0.infer(inputs)?;
+        outputs.push(Type::fixed(inputs[0].dtype, &[1]));
+        Ok(outputs)
+    }
+
+    fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
+        self.0.flops(inputs, outputs)
+    }
+
+    fn in_place(&self, output: usize, input: usize) -> bool {
+        self.0.in_place(output, input)
+    }
+
+    fn attributes(&self) -> Option<String> {
+        self.0.attributes()
     }
 }
 

@@ -1,7 +1,9 @@
 //! Optimizer steps, each in one pass over the weight, its state and its gradient.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use polyreme_core::device::Launch;
-use polyreme_core::ops::{Adam, BLOCK, BlockSquares, Sgd};
+use polyreme_core::ops::{Adam, BLOCK, BlockSquares, Guarded, Sgd};
 
 use super::isa::vectorized;
 use super::number::{Float, sum};
@@ -14,9 +16,17 @@ fn flush<T: Float>(x: T) -> T {
 }
 
 /// Runs `step` on each chunk of the `N` outputs, which then hold the matching inputs, and on that of the gradient.
+/// A guarded update leaves out the chunks that would not be finite.
 #[inline(always)]
-fn update<T: Float, const N: usize>(isa: Isa, launch: &Launch, step: impl Fn([&mut [T]; N], &[T]) + Sync) {
+fn update<T: Float, const N: usize>(
+    isa: Isa,
+    is_guarded: bool,
+    launch: &Launch,
+    step: impl Fn([&mut [T]; N], &[T]) + Sync,
+) {
     let gradient = launch.input::<T>(N);
+    let has_bad_factor = launch.input::<f64>(N + 1)[1].is_nan();
+    let is_alarmed = AtomicBool::new(false);
     launch.workers.each(gradient.len().div_ceil(CHUNK), |chunk| {
         let (start, len) = (chunk * CHUNK, CHUNK.min(gradient.len() - chunk * CHUNK));
         let state = std::array::from_fn(|index| {
@@ -29,8 +39,21 @@ fn update<T: Float, const N: usize>(isa: Isa, launch: &Launch, step: impl Fn([&m
                 new.write(start, len)
             }
         });
-        vectorized!(isa, T, { step(state, &gradient[start..][..len]) });
+        let gradient = &gradient[start..][..len];
+        vectorized!(isa, T, {
+            // Only a finite number times zero is zero.
+            if is_guarded && (has_bad_factor || sum([gradient; 2], |g, _| g * T::ZERO) != T::ZERO) {
+                is_alarmed.store(true, Ordering::Relaxed);
+            } else {
+                step(state, gradient);
+            }
+        });
     });
+    if is_guarded {
+        let alarm = T::from_f64(if is_alarmed.into_inner() { f64::NAN } else { 0.0 });
+        // SAFETY: the workers are done, and the alarm overlaps no other operand.
+        unsafe { launch.output::<T>(N).write(0, 1)[0] = alarm };
+    }
 }
 
 pub(super) fn offer<T: Float>(request: Request) -> Offer {
@@ -47,15 +70,18 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
             });
         });
     }
-    if let Some(&Sgd { momentum, weight_decay }) = request.op.downcast() {
-        let (stateless, momentum, decay) =
-            (request.outputs.len() == 1, T::from_f64(momentum), T::from_f64(weight_decay));
+    let op = Guarded::update(request.op);
+    let is_guarded = request.op.downcast::<Guarded>().is_some();
+    if let Some(&Sgd { momentum, weight_decay }) = op.downcast() {
+        let stateless = momentum == 0.0;
+        let [momentum, decay] = [momentum, weight_decay].map(T::from_f64);
         return kernel(0, move |launch| {
             let settings = launch.input::<f64>(if stateless { 2 } else { 3 });
             let (rate, scale) = (T::from_f64(settings[0]), T::from_f64(settings[1]));
             if stateless {
                 return update(
                     isa,
+                    is_guarded,
                     launch,
                     #[inline(always)]
                     move |[weights]: [&mut [T]; 1], gradient| {
@@ -65,6 +91,7 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
             }
             update(
                 isa,
+                is_guarded,
                 launch,
                 #[inline(always)]
                 move |[weights, velocities]: [&mut [T]; 2], gradient| {
@@ -76,7 +103,7 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
             );
         });
     }
-    let &Adam { betas, epsilon, weight_decay, decoupled } = request.op.downcast()?;
+    let &Adam { betas, epsilon, weight_decay, decoupled } = op.downcast()?;
     kernel(0, move |launch| {
         let &[rate, scale, step] = launch.input::<f64>(4) else { unreachable!("the shape rule asks for three") };
         let corrections = betas.map(|beta| 1.0 - libm::pow(beta, step));
@@ -86,6 +113,7 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
         let (kept, added) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
         update(
             isa,
+            is_guarded,
             launch,
             #[inline(always)]
             move |[weights, means, squares]: [&mut [T]; 3], gradient| {

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use polyreme_core::DType;
 use polyreme_core::ir::{Operation, Program, Value, VariableId};
-use polyreme_core::ops::{Adam, BLOCK, BlockSquares, Combine, Reduction, Sgd};
+use polyreme_core::ops::{Adam, BLOCK, BlockSquares, Combine, Guarded, Reduction, Sgd};
 
 use super::survey::Survey;
 use crate::collective::Cuts;
@@ -102,7 +102,14 @@ impl<'a> Uses<'a> {
         let (squares, others): (Vec<usize>, Vec<usize>) =
             self.users(gradient)?.iter().partition(|&&at| nodes[at].op::<BlockSquares>().is_some());
         let &[at] = &others[..] else { return None };
-        let node = Some(&nodes[at]).filter(|node| node.op::<Adam>().is_some() || node.op::<Sgd>().is_some())?;
+        let node = &nodes[at];
+        let Operation::Compute(op) = &node.operation else { return None };
+        let update = Guarded::update(&**op);
+        if update.downcast::<Adam>().is_none() && update.downcast::<Sgd>().is_none() {
+            return None;
+        }
+        // After the weight and its state come the gradient and the settings.
+        let updated = node.inputs.len() - 2;
         let mut weight = &nodes[self.makers[&node.inputs[0]]];
         while matches!(&weight.operation, Operation::Compute(op) if op.is_view()) {
             weight = &nodes[self.makers[&weight.inputs[0]]];
@@ -117,8 +124,11 @@ impl<'a> Uses<'a> {
             }
             _ => None,
         };
-        let state = node.inputs.iter().zip(&node.outputs).skip(1).map(variable).collect::<Option<_>>()?;
-        (matches!(weight.operation, Operation::Load(_)) && node.inputs[node.outputs.len()] == gradient)
-            .then_some(Update { node: at, squares, state })
+        let state = node.inputs[..updated].iter().zip(&node.outputs).skip(1).map(variable).collect::<Option<_>>()?;
+        (matches!(weight.operation, Operation::Load(_)) && node.inputs[updated] == gradient).then_some(Update {
+            node: at,
+            squares,
+            state,
+        })
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use polyreme_core::ir::{Node, Operation, Origin, Program, Type, Value, VariableId};
-use polyreme_core::ops::{BLOCK, BlockSquares, Combine, Slice};
+use polyreme_core::ops::{BLOCK, Binary, BlockSquares, Combine, Reduction, Slice};
 use polyreme_core::{Result, ensure};
 
 use super::buckets::{Bucket, buckets, cuts};
@@ -272,12 +272,14 @@ impl<'a> Step<'a, '_> {
         Ok(())
     }
 
-    fn update(&mut self, Scattered { number, cuts, gradients, .. }: Scattered) -> Result<()> {
+    fn update(&mut self, Scattered { number, mut cuts, gradients, .. }: Scattered) -> Result<()> {
         let (updates, place, own) =
             (&self.buckets[number].updates, self.buckets[number].place, self.merger.seat.replicas.own);
         let nodes: Vec<&Node> = updates.iter().map(|update| &self.surveys[0].nodes[update.node]).collect();
         self.demand(nodes.iter().flat_map(|node| [node.inputs[0], node.inputs[node.inputs.len() - 1]]))?;
         let (Merger { b, seat, copies, .. }, mut slices, mut wanted) = (&mut self.merger, Vec::new(), Vec::new());
+        let mut alarms = Vec::new();
+        let mut old_alarms = Vec::new();
         for (((update, node), cuts), gradient) in updates.iter().zip(&nodes).zip(&cuts).zip(gradients) {
             b.inherit(node);
             b.place = place;
@@ -296,12 +298,24 @@ impl<'a> Step<'a, '_> {
             let outputs = b.add(node.operation.clone(), &[inputs, vec![gradient, settings]].concat(), Vec::new())?;
             update.state.iter().zip(&outputs[1..]).try_for_each(|(&id, &state)| b.store(id, state))?;
             slices.push(outputs[0]);
+            alarms.extend(outputs.get(1 + update.state.len()));
+            old_alarms.extend(node.outputs.get(1 + update.state.len()));
             wanted.push(Type::fixed(b.dtype(weight), &[if elements.len() == all { 0 } else { all }]));
         }
         b.origin = Origin::default();
         b.place = place;
+        // Each replica has seen only its slices of the gradients, so its alarm travels with its slices of the weights.
+        if let Some((&first, others)) = alarms.split_first() {
+            slices.push(others.iter().try_fold(first, |sum, &alarm| b.apply(Binary::Add, &[sum, alarm]))?);
+            cuts.push((0..=seat.replica_count()).collect());
+            wanted.push(Type::fixed(b.dtype(first), &[seat.replica_count()]));
+        }
         let gathered =
             collective(b, seat, Kind::AllGather(cuts), format!("the weights of bucket {number}"), &slices, wanted)?;
+        if let Some(&alarms) = gathered.get(nodes.len()) {
+            let alarm = b.reduce(Reduction::Sum, alarms, &[0], true)?;
+            copies[0].images.bind(&old_alarms, &vec![alarm; old_alarms.len()]);
+        }
         for ((node, slice), gathered) in nodes.iter().zip(slices).zip(gathered) {
             let sizes = copies[0].program.ty(node.outputs[0]).shape.sizes();
             let weight = b.reshape(if b.ty(gathered).elements() == 0 { slice } else { gathered }, &sizes)?;
