@@ -39,6 +39,8 @@ pub struct Batch<'a> {
     pub(crate) sizes: Vec<usize>,
     /// One for each field of the data.
     pub(crate) tensors: Vec<Tensor>,
+    /// Whether the user has chosen the loss.
+    pub(crate) is_loss_chosen: bool,
     /// The axis of the output that the user says has the classes.
     pub(crate) given_class_axis: Option<isize>,
     /// The one that the model points to, as by its softmax.
@@ -61,6 +63,7 @@ impl<'a> Batch<'a> {
             loss,
             sizes,
             tensors,
+            is_loss_chosen: true,
             given_class_axis: None,
             likely_class_axis: OnceLock::new(),
             count: OnceLock::new(),

@@ -14,6 +14,9 @@ use crate::{Batch, DType, Dim, Error, Init, Loss, Model, Result, Tensor};
 /// The most classes or tokens that a model sizes itself to. More are far likelier a mistake than a wish.
 const MAX_CLASSES: usize = 1 << 19;
 
+/// More whole numbers than this may well be amounts, such as prices or years.
+const MANY_CLASSES: usize = 128;
+
 /// √6. Before a ReLU with no norm, it keeps the signal's size from layer to layer, and so speeds up the first epochs.
 const HE: f64 = 2.449_489_742_783_178;
 
@@ -113,6 +116,7 @@ fn gpt(batch: &Batch) -> Result<Tensor> {
         let hidden = Linear::new(format!("{block}.up"), 4 * WIDTH).forward(&normed)?.gelu_tanh()?;
         x = (x + Linear::new(format!("{block}.down"), WIDTH).forward(&hidden)?)?;
     }
+    batch.likely_class_axis.get_or_init(|| 2);
     Linear::new("head", vocabulary).forward(&LayerNorm::new("norm").forward(&x)?)
 }
 
@@ -174,6 +178,14 @@ fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
                     "the labels go up to {}, but only {used} occur; is that label wrong, or is \
                     this a regression (--loss mse)?",
                     classes - 1
+                ));
+            } else if used > MANY_CLASSES
+                && !batch.is_loss_chosen
+                && batch.data.legend().is_none_or(|own| own.classes.is_empty())
+            {
+                batch.graph().warn(format!(
+                    "the labels are {used} different whole numbers, and each is trained as a class of its own; pass --loss \
+                     mse if they are amounts, or --loss cross-entropy if they are classes"
                 ));
             }
             classes.max(2)

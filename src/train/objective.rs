@@ -24,6 +24,7 @@ impl Objective {
         criterion.check()?;
         let graph = Graph::with_settings(settings);
         let mut batch = Batch::new(graph.clone(), loader, &criterion.loss)?;
+        batch.is_loss_chosen = criterion.is_chosen;
         batch.given_class_axis = criterion.class_axis;
         let labels = (!matches!(criterion.loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
         let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
