@@ -101,7 +101,7 @@ impl Executor {
         self.gather(scope, |name| names.contains(name))
     }
 
-    fn gather(&self, scope: &Scope, wanted: impl Fn(&str) -> bool) -> Result<Weights> {
+    pub(crate) fn gather(&self, scope: &Scope, wanted: impl Fn(&str) -> bool) -> Result<Weights> {
         let gather =
             |holdings: Holdings| holdings.types().map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect();
         self.job().settle(Holdings::new(self.job(), &scope.places, wanted).and_then(gather))

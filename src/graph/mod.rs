@@ -15,6 +15,7 @@ use polyreme_core::eager::Eager;
 use polyreme_core::ensure;
 use polyreme_core::ir::{Builder, Origin, Type, Value, VariableId};
 pub use program::Program;
+pub(crate) use random::RUNS;
 use readings::Readings;
 pub(crate) use selection::Selection;
 use variable::Declared;

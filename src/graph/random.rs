@@ -8,7 +8,7 @@ use crate::tensor::Content;
 use crate::{Array, DType, Result, Tensor};
 
 /// The variable that holds the seed and the number of runs so far.
-const RUNS: &str = "polyreme.random";
+pub(crate) const RUNS: &str = "polyreme.random";
 
 /// The variable that is added to that key in a loop, and counts the draws there.
 const TRIPS: &str = "polyreme.random.trips";

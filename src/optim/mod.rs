@@ -4,7 +4,10 @@ mod gradients;
 mod reach;
 mod schedule;
 
-use polyreme_core::ops::{Adam, BlockSquares, Sgd};
+use std::sync::Arc;
+
+use polyreme_core::ir::Operation;
+use polyreme_core::ops::{Adam, BlockSquares, Guarded, Op, Sgd};
 use polyreme_core::{Deferred, ensure, error};
 pub use schedule::Schedule;
 
@@ -125,16 +128,28 @@ impl Optimizer {
     ///
     /// Either way, what follows sees the new weights, and a further step starts from them.
     pub fn minimize(&self, loss: &Tensor) -> Result<()> {
-        self.step(loss, None)
+        self.step(loss, None, false).map(drop)
     }
 
     /// The same, for only the weights whose names match a glob, such as `generator.*`. Each glob counts its own steps,
     /// so several optimizers can share a graph.
     pub fn minimize_only(&self, loss: &Tensor, glob: &str) -> Result<()> {
-        self.step(loss, Some(glob))
+        self.step(loss, Some(glob), false).map(drop)
     }
 
-    fn step(&self, loss: &Tensor, glob: Option<&str>) -> Result<()> {
+    /// [`Self::minimize`] with [guarded](Guarded) updates. It gives their alarm, which is NaN if any gradient is not finite.
+    pub(crate) fn minimize_guarded(&self, loss: &Tensor) -> Result<Tensor> {
+        let alarms = self.step(loss, None, true)?;
+        let _section = loss.graph().section("optimizer");
+        let mut sum = alarms[0].cast(DType::F32)?;
+        for alarm in &alarms[1..] {
+            sum = (sum + alarm.cast(DType::F32)?)?;
+        }
+        Ok(sum)
+    }
+
+    /// Gives the alarms of the updates.
+    fn step(&self, loss: &Tensor, glob: Option<&str>, is_guarded: bool) -> Result<Vec<Tensor>> {
         self.check()?;
         let graph = loss.graph();
         let _section = graph.section("optimizer");
@@ -160,7 +175,11 @@ impl Optimizer {
 
         let settings =
             self.factors(&widened, &glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}")))?;
-        stepped.iter().zip(&widened).try_for_each(|(weight, gradient)| self.update(weight, gradient, &settings))
+        let mut alarms = Vec::new();
+        for (weight, gradient) in stepped.iter().zip(&widened) {
+            alarms.extend(self.update(weight, gradient, &settings, is_guarded)?);
+        }
+        Ok(alarms)
     }
 
     /// What decides its state. Checkpoints hold it, so it must not change.
@@ -243,7 +262,23 @@ impl Optimizer {
         Tensor::concat(&[&rate, &scale, &step], 0)
     }
 
-    fn update(&self, weight: &Weight, gradient: &Gradient, settings: &Tensor) -> Result<()> {
+    fn op(&self, is_guarded: bool) -> Arc<dyn Op> {
+        let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
+        let update: Arc<dyn Op> = match self.rule {
+            Rule::Sgd => Arc::new(Sgd { momentum, weight_decay }),
+            rule => Arc::new(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }),
+        };
+        if is_guarded { Arc::new(Guarded(update)) } else { update }
+    }
+
+    /// Gives its alarm, if it is guarded.
+    fn update(
+        &self,
+        weight: &Weight,
+        gradient: &Gradient,
+        settings: &Tensor,
+        is_guarded: bool,
+    ) -> Result<Option<Tensor>> {
         let Gradient { tensor: gradient, exists } = gradient;
         let graph = gradient.graph();
         let name = &weight.names[0];
@@ -268,15 +303,14 @@ impl Optimizer {
 
         let loaded: Vec<Tensor> = state.iter().map(Variable::load).collect::<Result<_>>()?;
         let operands = Vec::from_iter(loaded.iter().chain([gradient, settings]));
-        let Self { momentum, betas, epsilon, weight_decay, .. } = *self;
-        let mut updated = old.record_all(&operands, |b, inputs| match self.rule {
-            Rule::Sgd => b.apply_all(Sgd { momentum, weight_decay }, inputs),
-            rule => b.apply_all(Adam { betas, epsilon, weight_decay, decoupled: rule == Rule::AdamW }, inputs),
-        })?;
+        let operation = Operation::Compute(self.op(is_guarded));
+        let mut updated =
+            old.record_all(&operands, |b, inputs| Ok(b.add(operation, inputs, Vec::new())?.into_vec()))?;
+        let alarm = updated.pop_if(|_| is_guarded);
 
         // Momentum and decay would move a weight in a run that has no gradient for it.
         if let Some(exists) = exists
-            && (!state.is_empty() || weight_decay != 0.0)
+            && (!state.is_empty() || self.weight_decay != 0.0)
         {
             for (new, old) in updated.iter_mut().zip([&old].into_iter().chain(&loaded)) {
                 *new = exists.where_cond(new, old)?;
@@ -289,7 +323,8 @@ impl Optimizer {
         } else {
             weight.variable.store(&updated[0])?;
         }
-        state.iter().zip(&updated[1..]).try_for_each(|(variable, value)| variable.store(value))
+        state.iter().zip(&updated[1..]).try_for_each(|(variable, value)| variable.store(value))?;
+        Ok(alarm)
     }
 }
 

@@ -1,14 +1,16 @@
 //! Loss and accuracy over a whole dataset.
 
-use polyreme_core::ensure;
+use polyreme_core::{bail, ensure};
 
 use super::criterion::Criterion;
 use super::identity::{self, facts};
 use super::objective::Objective;
-use super::{Evaluation, Event};
+use super::{Evaluation, Event, divergence};
 use crate::graph::{Selection, Settings};
 
 use crate::{DataLoader, Executor, Layout, Loss, Model, Outcome, Program, Result, Scope, Weights};
+
+const READER: &str = "evaluation reader";
 
 /// Measures a model in inference mode.
 #[must_use]
@@ -122,7 +124,7 @@ impl Pass {
     }
 
     pub fn start_reading(&self, scope: &mut Scope, epoch: u64) -> Result<()> {
-        self.loader.start_as("evaluation reader", scope, (epoch, 0))
+        self.loader.start_as(READER, scope, (epoch, 0))
     }
 
     /// `None` if `goes_on`, which is asked after each batch, says no.
@@ -135,16 +137,17 @@ impl Pass {
         let Objective { terms, samples, .. } = &self.objective;
         let fetch = [&terms.mean, &terms.count, samples, terms.correct.as_ref().unwrap_or(samples)];
         let (mut loss, mut count, mut samples, mut correct) = (0.0, 0.0, 0, 0.0);
+        let mut batches = 0;
         while let Outcome::Fetched(values) = executor.run_unsettled(&self.program, scope, &[], &fetch)? {
             let counted = values[1].item()?;
             // A model's own mean of nothing may be NaN.
             let mean = if counted == 0.0 { 0.0 } else { values[0].item()? };
-            ensure!(
-                mean.is_finite(),
-                Diverged,
-                "the evaluation loss is {mean} in the batch from sample {samples}; look for NaN or infinity in the \
-                 data and the weights"
-            );
+            if !mean.is_finite() {
+                self.loader.start_as(READER, scope, (0, batches))?;
+                let cause = divergence::explain(executor, &self.program, scope, &[&terms.mean], false);
+                bail!(Diverged, "the evaluation loss is {mean} in the batch from sample {samples}\n  {cause}");
+            }
+            batches += 1;
             loss += mean * counted;
             count += counted;
             samples += values[2].item()? as usize;

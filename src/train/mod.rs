@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod criterion;
+mod divergence;
 mod evaluator;
 mod events;
 mod identity;

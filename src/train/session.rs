@@ -1,14 +1,15 @@
 //! A model, its optimizer and its data on an executor, ready to take steps.
 
-use polyreme_core::{bail, ensure};
+use polyreme_core::bail;
 use polyreme_distributed::Holdings;
 use polyreme_formats::checkpoint::{Facts, Header, Progress};
 
 use super::identity::{self, facts};
 use super::objective::Objective;
-use super::{Length, Trainer};
+use super::{Length, Trainer, divergence};
+use crate::graph::RUNS;
 use crate::optim::Optimizer;
-use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Weights};
+use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Tensor, Weights};
 
 pub(super) struct Session {
     pub executor: Executor,
@@ -21,6 +22,8 @@ pub(super) struct Session {
     identity: Facts,
     settings: Facts,
     program: Program,
+    /// NaN in a step with a gradient that is not finite.
+    alarm: Tensor,
     loader: DataLoader,
     /// The batches of an epoch, unless a generator decides them.
     batches: Option<usize>,
@@ -48,7 +51,7 @@ impl Session {
             identity.extend(facts([("optimizer", optimizer.name().to_owned())]));
             settings.extend(facts([("the model's code", identity::of_program(&objective.graph.finish()?))]));
         }
-        optimizer.minimize(&objective.terms.mean)?;
+        let alarm = optimizer.minimize_guarded(&objective.terms.mean)?;
         let mut program = objective.graph.finish()?;
         if job.ranks() > 1 {
             let rest = [
@@ -72,6 +75,7 @@ impl Session {
             identity,
             settings,
             program,
+            alarm,
             loader: loader.clone(),
             batches,
         })
@@ -104,28 +108,27 @@ impl Session {
         }
         let (step, batches) = (step + 1, batches + 1);
         self.executor.job().set_step(step);
-        let fetch = [&self.objective.terms.mean, &self.objective.samples];
-        let fetched =
-            self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).and_then(
-                |outcome| match outcome {
-                    Outcome::Fetched(values) => Ok(Some((values[0].item()?, values[1].item()? as usize))),
-                    _ => Ok(None),
-                },
-            );
         // A setting, such as the memory, is refused before the step begins.
         let explain = |error: Error| match error.kind() {
             ErrorKind::Setting => error,
             _ => error.context(format!("step {step} failed")),
         };
-        let Some((loss, samples)) = fetched.map_err(explain)? else {
+        let Objective { terms, samples, .. } = &self.objective;
+        let fetch = [&terms.mean, &self.alarm, samples, &terms.count];
+        let outcome = self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).map_err(explain)?;
+        let Outcome::Fetched([loss, alarm, samples, count]) = outcome else {
             bail!(Data, "the generator gives no batch in epoch {epoch}")
         };
-        ensure!(
-            loss.is_finite(),
-            Diverged,
-            "the loss is {loss} at step {step}, so training stops and nothing is saved\n  lower the learning rate, \
-             clip the gradients, or look for NaN and infinity in the data"
-        );
+        let loss = loss.item()?;
+        let samples = samples.item()? as usize;
+        let count = count.item()?;
+        if !loss.is_finite() || alarm.item()?.is_nan() {
+            let what =
+                if loss.is_finite() { "a gradient is not finite".to_owned() } else { format!("the loss is {loss}") };
+            let cause = self.run_again(step, epoch, batches)?;
+            bail!(Diverged, "{what} at step {step}, so training stops and nothing is saved\n  {cause}");
+        }
+
         // Only the next batch shows whether a generator has ended. If that fails, the next step says so.
         let epoch_ended = match self.batches {
             Some(all) => batches == all,
@@ -133,5 +136,17 @@ impl Session {
         };
         self.progress = Progress { step, epoch, batches, epoch_ended, samples, loss };
         Ok(())
+    }
+
+    /// Runs the step that has just diverged once more, to find the cause. Its guards have kept the weights that lead there.
+    fn run_again(&mut self, step: u64, epoch: u64, batch: usize) -> Result<String> {
+        self.loader.start_at(&mut self.scope, epoch - 1, batch - 1)?;
+        if let Some(key) = self.executor.gather(&self.scope, |name| name == RUNS)?.get(RUNS) {
+            let mut key = key.clone();
+            key.as_mut_slice::<i64>()?[1] -= 1;
+            self.scope.set(RUNS, key);
+        }
+        let fetch = [&self.objective.terms.mean, &self.alarm];
+        Ok(divergence::explain(&mut self.executor, &self.program, &mut self.scope, &fetch, step > 1))
     }
 }

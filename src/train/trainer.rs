@@ -164,8 +164,8 @@ impl<'a> Trainer<'a> {
 
     /// Trains. Settings, labels and the places of files are checked before the first step.
     ///
-    /// A loss or a weight that is not finite is an error of kind [`Diverged`](crate::ErrorKind::Diverged), and then
-    /// nothing is saved.
+    /// A loss, a gradient or a weight that is not finite is an error of kind [`Diverged`](crate::ErrorKind::Diverged),
+    /// which names the node that made it, and then nothing is saved.
     pub fn fit(self, loader: DataLoader, length: Length) -> Result<Report> {
         let job = self.layout.job()?;
         job.settle(run::fit(self, loader, length, job))
@@ -201,9 +201,10 @@ impl<'a> Trainer<'a> {
     /// so the GPUs need not be there.
     pub fn plan(&self, loader: &DataLoader) -> Result<StepPlan> {
         let objective = self.record(loader)?;
-        self.optimizer.clone().steps(1).minimize(&objective.terms.mean)?;
+        let alarm =
+            self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?.value_in(&objective.graph)?;
         let loss = objective.terms.mean.value_in(&objective.graph)?;
-        let program = objective.graph.finish()?.main.fetching(&[loss])?;
+        let program = objective.graph.finish()?.main.fetching(&[loss, alarm])?;
         self.layout.preview(&program, loader.sizes()?[0]).map(StepPlan)
     }
 
