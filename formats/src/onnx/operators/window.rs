@@ -1,11 +1,14 @@
 //! Convolution, pooling and resizing. ONNX's images are channels-first, and the core's channels-last.
 
-use polyreme_core::ir::{Dim, Size, Value};
+mod resize;
+mod sampling;
+
+use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{AvgPool, Conv, ConvInputGrad, MaxPool, Reduction, Window, WindowAxis};
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one, several};
-use crate::onnx::call::{counts, positions, size};
+use crate::onnx::call::counts;
 
 macro_rules! sliding {
     ($more:literal) => {
@@ -26,13 +29,9 @@ pub(super) const ALL: &[Operator] = &[
         let (x, axes) = (c.x()?, Vec::from_iter(2..c.rank(c.x()?)));
         c.b().reduce(Reduction::Max, x, &axes, true)
     }),
-    one("Resize", RESIZE, resize).differentiable(1).since(11),
+    resize::RESIZE,
+    resize::UPSAMPLE,
 ];
-
-const RESIZE: &str = "mode=nearest|linear \
-    coordinate_transformation_mode=half_pixel|pytorch_half_pixel|align_corners|asymmetric \
-    nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil axes antialias=0 keep_aspect_ratio_policy=stretch \
-        cubic_coeff_a exclude_outside extrapolation_value";
 
 /// The sizes of the spatial axes of the first input.
 fn spatial(c: &Call) -> Result<Vec<usize>> {
@@ -186,45 +185,4 @@ fn winners(c: &Call, window: &Window, mut taps: Value) -> Result<Value> {
         taps = outer;
     }
     Ok(flat)
-}
-
-fn resize(c: &Call) -> Result<Value> {
-    let (mut x, sizes) = (c.x()?, c.shape(c.x()?));
-    let axes = c.ints("axes").map_or(Ok((0..sizes.len()).collect()), |axes| positions(&axes, sizes.len()))?;
-    let by_size = c.optional(3).is_some();
-    let targets = if by_size { c.size_list(3)? } else { Vec::new() };
-    let scales = if by_size { Vec::new() } else { c.known(c.input(2)?)?.to_f64s() };
-    let given = targets.len() + scales.len();
-    ensure!(given == axes.len(), Data, "it has {given} sizes or scales for {} axes", axes.len());
-    for (index, axis) in axes.into_iter().enumerate() {
-        let stays = if by_size { targets[index] == size(sizes[axis]) } else { scales[index] == 1.0 };
-        if stays {
-            continue;
-        }
-        let old = c.pin(sizes[axis]) as f64;
-        let target = targets.get(index).map(|&target: &Size| c.b().axes().pin(target) as f64);
-        let scale = target.map_or_else(|| scales[index], |target| target / old);
-        let len = target.unwrap_or(old * scale) as usize;
-        let source = |at: usize| {
-            let position = match c.text("coordinate_transformation_mode", "half_pixel") {
-                "asymmetric" => at as f64 / scale,
-                "align_corners" | "pytorch_half_pixel" if len == 1 => 0.0,
-                "align_corners" => at as f64 * (old - 1.0) / (len - 1) as f64,
-                _ => (at as f64 + 0.5) / scale - 0.5,
-            };
-            position.min(old - 1.0).max(0.0)
-        };
-        let picked = |round: fn(f64) -> f64| c.gather(x, axis, c.table(len, |at| round(source(at)) as i64)?);
-        x = match (c.text("mode", "nearest"), c.text("nearest_mode", "")) {
-            ("nearest", "floor") => picked(f64::floor)?,
-            ("nearest", "ceil") => picked(f64::ceil)?,
-            ("nearest", "round_prefer_ceil") => picked(f64::round)?,
-            ("nearest", _) => picked(|position| (position - 0.5).ceil())?,
-            _ => {
-                let (below, share) = (picked(f64::floor)?, c.cast(c.table(len, |at| source(at).fract())?, c.dtype(x))?);
-                c.add(below, c.mul(c.sub(picked(f64::ceil)?, below)?, c.along(share, axis, sizes.len())?)?)?
-            }
-        };
-    }
-    Ok(x)
 }
