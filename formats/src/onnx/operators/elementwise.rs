@@ -66,16 +66,16 @@ pub(super) const ALL: &[Operator] = &[
     one("Gelu", "approximate=none|tanh", |c| {
         c.op(if c.text("approximate", "") == "tanh" { Unary::GeluTanh } else { Unary::Gelu }, &[c.x()?])
     }),
-    one("LeakyRelu", "alpha", |c| leak(c, c.float("alpha", 0.01).into())),
-    one("PRelu", "", |c| leak(c, c.input(1)?.into())).weights(&[1]).since(7),
+    one("LeakyRelu", "alpha", |c| leak(c, c.x()?, c.float("alpha", 0.01).into())),
+    one("PRelu", "", |c| leak(c, c.x()?, c.input(1)?.into())).weights(&[1]).since(7),
     one("Elu", "alpha", |c| elu(c, c.x()?, c.float("alpha", 1.0))),
     one("Selu", "alpha gamma", |c| c.mul(elu(c, c.x()?, c.float("alpha", 1.673_263_2))?, c.float("gamma", 1.050_701))),
     one("Celu", "alpha", |c| c.mul(elu(c, c.div(c.x()?, c.float("alpha", 1.0))?, 1.0)?, c.float("alpha", 1.0))),
-    one("HardSigmoid", "alpha beta", |c| hard_sigmoid(c, c.float("alpha", 0.2), c.float("beta", 0.5))),
-    one("HardSwish", "", |c| c.mul(c.x()?, hard_sigmoid(c, 1.0 / 6.0, 0.5)?)),
+    one("HardSigmoid", "alpha beta", |c| hard_sigmoid(c, c.x()?, c.float("alpha", 0.2), c.float("beta", 0.5))),
+    one("HardSwish", "", |c| c.mul(c.x()?, hard_sigmoid(c, c.x()?, 1.0 / 6.0, 0.5)?)),
     one("Swish", "alpha", |c| c.mul(c.x()?, c.op(Unary::Sigmoid, &[c.scale(c.x()?, c.float("alpha", 1.0))?])?)),
     one("Mish", "", |c| c.mul(c.x()?, c.op(Unary::Tanh, &[c.op(Unary::Softplus, &[c.x()?])?])?)),
-    one("Softsign", "", |c| c.div(c.x()?, c.add(c.op(Unary::Abs, &[c.x()?])?, 1.0)?)),
+    one("Softsign", "", |c| softsign(c, c.x()?)),
     several("Dropout", "ratio seed", dropout).differentiable(1).since(7),
 ];
 
@@ -123,15 +123,19 @@ fn clip(c: &Call) -> Result<Value> {
     clamp(c, c.x()?, bound("min", 1), bound("max", 2))
 }
 
-fn hard_sigmoid(c: &Call, slope: f64, offset: f64) -> Result<Value> {
-    clamp(c, c.add(c.mul(c.x()?, slope)?, offset)?, Some(0.0.into()), Some(1.0.into()))
+pub(super) fn hard_sigmoid(c: &Call, x: Value, slope: f64, offset: f64) -> Result<Value> {
+    clamp(c, c.add(c.mul(x, slope)?, offset)?, Some(0.0.into()), Some(1.0.into()))
 }
 
-fn leak(c: &Call, slope: Term) -> Result<Value> {
-    c.select(c.less(0.0, c.x()?)?, c.x()?, c.mul(c.x()?, slope)?)
+pub(super) fn leak(c: &Call, x: Value, slope: Term) -> Result<Value> {
+    c.select(c.less(0.0, x)?, x, c.mul(x, slope)?)
 }
 
-fn elu(c: &Call, x: Value, alpha: f64) -> Result<Value> {
+pub(super) fn softsign(c: &Call, x: Value) -> Result<Value> {
+    c.div(x, c.add(c.op(Unary::Abs, &[x])?, 1.0)?)
+}
+
+pub(super) fn elu(c: &Call, x: Value, alpha: f64) -> Result<Value> {
     // The exponential never sees a large input, whose infinity would turn the gradient into NaN.
     let positive = c.less(0.0, x)?;
     let curve = c.sub(c.op(Unary::Exp, &[c.select(positive, 0.0, x)?])?, 1.0)?;
