@@ -1,5 +1,7 @@
 //! Tensors in a model: their element types, and their data wherever it lies.
 
+pub(super) mod narrow;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 

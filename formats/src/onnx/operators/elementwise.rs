@@ -7,7 +7,7 @@ use polyreme_core::{DType, Result};
 use super::{Call, Operator, one, several};
 use crate::onnx::call::Term;
 use crate::onnx::import::Mode;
-use crate::onnx::tensor;
+use crate::onnx::tensor::narrow;
 
 /// An operator that is one core op.
 macro_rules! direct {
@@ -58,10 +58,9 @@ pub(super) const ALL: &[Operator] = &[
     one("Reciprocal", "", |c| c.div(1.0, c.x()?)),
     one("Tan", "", |c| c.div(c.op(Unary::Sin, &[c.x()?])?, c.op(Unary::Cos, &[c.x()?])?)),
     one("Identity", "", |c| c.x()),
-    // The types that narrow integers are computed in would not wrap around as they do.
-    one("Cast", "to=1|2|6|7|9|10|11|16 saturate round_mode", |c| c.cast(c.x()?, tensor::dtype(c.int("to", 0))?))
+    one("Cast", "to=1|2|3|4|5|6|7|9|10|11|12|13|16 saturate round_mode", |c| narrow::cast(c, c.x()?, c.int("to", 0)))
         .since(6),
-    one("CastLike", "saturate round_mode", |c| c.cast(c.x()?, c.dtype(c.input(1)?))).differentiable(1),
+    one("CastLike", "saturate round_mode", |c| narrow::convert(c, c.x()?, c.dtype(c.input(1)?))).differentiable(1),
     one("Clip", "min max", clip).differentiable(1),
     one("Gelu", "approximate=none|tanh", |c| {
         c.op(if c.text("approximate", "") == "tanh" { Unary::GeluTanh } else { Unary::Gelu }, &[c.x()?])
