@@ -1,5 +1,7 @@
 //! Operators that standardise.
 
+mod cumulative;
+
 use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{LayerNorm, Normalize, Unary};
 use polyreme_core::{Result, ensure};
@@ -40,6 +42,10 @@ fn batch_norm(c: &Call) -> Result<Vec<Value>> {
         Mode::Training(learning) => (learning.contains(c.node.input(1)) || learning.contains(c.node.input(2)), true),
     };
     let [y, mean, variance] = match training {
+        true if unbiased && cumulative::is_cumulative(c.node) => {
+            let [y, mean, variance] = c.b().train_batch_norm(x, parts, epsilon(c), 1.0, unbiased)?;
+            [y, cumulative::average(c, parts[2], mean)?, cumulative::average(c, parts[3], variance)?]
+        }
         true => c.b().train_batch_norm(x, parts, epsilon(c), 1.0 - c.float("momentum", 0.9), unbiased)?,
         false => [c.op(Normalize { epsilon: epsilon(c) }, &[&[x], &parts[..]].concat())?, parts[2], parts[3]],
     };
