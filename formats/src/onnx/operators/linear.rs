@@ -1,7 +1,7 @@
 //! Products of matrices and of tensors.
 
 use polyreme_core::ir::{Dim, Value};
-use polyreme_core::ops::{MatMul, Reduction};
+use polyreme_core::ops::{Binary, MatMul, Reduction};
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one};
@@ -15,30 +15,79 @@ pub(super) const ALL: &[Operator] = &[
 
 /// NumPy's product: a vector counts as a row on the left and as a column on the right.
 fn matmul(c: &Call, left: Value, right: Value) -> Result<Value> {
-    let (dtype, is_row, is_column) = (c.dtype(left), c.rank(left) == 1, c.rank(right) == 1);
-    let matrix = |x, is_vector, axis| {
-        c.cast(if is_vector { c.along(x, axis, 2)? } else { x }, if dtype.is_float() { c.dtype(x) } else { DType::F64 })
-    };
-    let product = c.op(MatMul::default(), &[matrix(left, is_row, 1)?, matrix(right, is_column, 0)?])?;
+    let is_row = c.rank(left) == 1;
+    let is_column = c.rank(right) == 1;
+    let left = if is_row { c.along(left, 1, 2)? } else { left };
+    let right = if is_column { c.along(right, 0, 2)? } else { right };
+    let product = multiply(c, MatMul::default(), left, right)?;
+
     let mut sizes = c.shape(product).to_vec();
     if is_row {
         sizes.remove(sizes.len() - 2);
     }
     sizes.truncate(sizes.len() - usize::from(is_column));
-    c.cast(c.reshape(product, &sizes)?, dtype)
+    c.reshape(product, &sizes)
+}
+
+/// The base in which integers are multiplied. `f64` holds the sum of two million products of its digits exactly.
+const BASE: f64 = 65536.0;
+
+/// The product of matrices. Only floats have a kernel, so integers are multiplied digit by digit, and wrap around.
+fn multiply(c: &Call, op: MatMul, left: Value, right: Value) -> Result<Value> {
+    let dtype = c.dtype(left);
+    if dtype.is_float() {
+        return c.op(op, &[left, right]);
+    }
+    let left = digits(c, left)?;
+    let right = digits(c, right)?;
+
+    let mut total = c.b().scalar(DType::I64, 0.0);
+    for place in (0..left.len().min(right.len())).rev() {
+        total = c.mul(total, BASE)?;
+        for own in 0..=place {
+            let product = c.op(op, &[left[own], right[place - own]])?;
+            total = c.add(total, c.cast(product, DType::I64)?)?;
+        }
+    }
+    c.cast(total, dtype)
+}
+
+/// The digits of integers as `f64`, from the lowest on. Each has the sign of its number.
+fn digits(c: &Call, x: Value) -> Result<Vec<Value>> {
+    let mut rest = c.cast(x, DType::I64)?;
+    let mut digits = Vec::new();
+    for _ in 0..c.dtype(x).size().div_ceil(2) {
+        let digit = c.b().with_number(rest, Binary::Rem, BASE)?;
+        digits.push(c.cast(digit, DType::F64)?);
+        rest = c.div(rest, BASE)?;
+    }
+    Ok(digits)
 }
 
 fn gemm(c: &Call) -> Result<Value> {
     let op = MatMul { transpose_left: c.flag("transA", false), transpose_right: c.flag("transB", false) };
-    let (left, right, alpha) = (c.x()?, c.input(1)?, c.float("alpha", 1.0));
-    let (_, columns) = (c.exactly::<2>(left)?, c.exactly::<2>(right)?[usize::from(!op.transpose_right)]);
-    match c.optional(2).map(|addend| c.scale(addend, c.float("beta", 1.0))).transpose()? {
-        Some(bias) if alpha == 1.0 && *c.shape(bias) == [columns] => c.op(op, &[left, right, bias]),
-        addend => {
-            let product = c.scale(c.op(op, &[left, right])?, alpha)?;
-            addend.map_or(Ok(product), |addend| c.add(product, addend))
-        }
+    let left = c.x()?;
+    let right = c.input(1)?;
+    c.exactly::<2>(left)?;
+    let columns = c.exactly::<2>(right)?[usize::from(!op.transpose_right)];
+
+    let dtype = c.dtype(left);
+    let alpha = c.float("alpha", 1.0);
+    let beta = c.float("beta", 1.0);
+    let needs_fractions = !dtype.is_float() && (alpha.fract() != 0.0 || beta.fract() != 0.0);
+    let scaled = |x, factor| c.scale(if needs_fractions { c.cast(x, DType::F64)? } else { x }, factor);
+
+    // As in BLAS, an addend that is scaled by zero is not read, and so may hold NaN.
+    let addend = c.optional(2).filter(|_| beta != 0.0).map(|addend| scaled(addend, beta)).transpose()?;
+    if let Some(bias) = addend
+        && dtype.is_float()
+        && alpha == 1.0
+        && *c.shape(bias) == [columns]
+    {
+        return c.op(op, &[left, right, bias]);
     }
+    let product = scaled(multiply(c, op, left, right)?, alpha)?;
+    c.cast(addend.map_or(Ok(product), |addend| c.add(product, addend))?, dtype)
 }
 
 /// A value with a letter for each axis.
