@@ -5,7 +5,7 @@ use polyreme_core::ops::{Attention, AttentionInputs, Concat, Hiding, MatMul, Rot
 use polyreme_core::{DType, Result, ensure};
 
 use super::{Call, Operator, one};
-use crate::onnx::call::{ONE, counts};
+use crate::onnx::call::{ONE, counts, size};
 
 pub(super) const ALL: &[Operator] = &[
     one(
@@ -35,6 +35,19 @@ fn like_input(c: &Call, y: Value) -> Result<Value> {
     }
 }
 
+/// A mask that is shorter than the keys hides the rest of them.
+fn over_all_keys(c: &Call, bias: Value, keys: Dim) -> Result<Value> {
+    let mut sizes = c.shape(bias).to_vec();
+    let Some(covered) = sizes.pop().filter(|&covered| !c.is_at_most(size(keys), size(covered))) else {
+        return Ok(bias);
+    };
+    let axis = sizes.len();
+    sizes.push(c.dims(&[size(keys) - size(covered)])?[0]);
+    let dtype = c.dtype(bias);
+    let hidden = c.b().fill(dtype, &sizes, f64::NEG_INFINITY)?;
+    c.op(Concat { axis }, &[bias, hidden])
+}
+
 fn attention(c: &Call) -> Result<Value> {
     let query = by_head(c, 0, "q_num_heads")?;
     let key = by_head(c, 1, "kv_num_heads")?;
@@ -54,6 +67,7 @@ fn attention(c: &Call) -> Result<Value> {
         let dtype = c.dtype(query);
         let zero = c.b().scalar(dtype, 0.0);
         let bias = if c.dtype(mask) == DType::Bool { c.select(mask, zero, f64::NEG_INFINITY)? } else { mask };
+        let bias = if c.opset >= 24 { over_all_keys(c, bias, keys)? } else { bias };
         let scores = [batch, heads, queries, keys];
         let fits = Shape::broadcast(&c.shape(bias), &scores).is_ok_and(|both| *both == scores);
         ensure!(

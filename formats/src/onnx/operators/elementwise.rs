@@ -2,7 +2,7 @@
 
 use polyreme_core::ir::Value;
 use polyreme_core::ops::{Binary, Compare, Dropout, Op, Unary};
-use polyreme_core::{DType, Result};
+use polyreme_core::{DType, Result, bf16};
 
 use super::{Call, Operator, one, several};
 use crate::onnx::call::Term;
@@ -26,7 +26,7 @@ pub(super) const ALL: &[Operator] = &[
     direct!("Sin", Unary::Sin),
     direct!("Cos", Unary::Cos),
     direct!("Tanh", Unary::Tanh),
-    direct!("Erf", Unary::Erf),
+    one("Erf", "", |c| in_floats(c, |x| c.op(Unary::Erf, &[x]))),
     direct!("Sigmoid", Unary::Sigmoid),
     direct!("Softplus", Unary::Softplus),
     direct!("Sign", Unary::Sign).differentiable(0),
@@ -69,7 +69,7 @@ pub(super) const ALL: &[Operator] = &[
     one("PRelu", "", |c| leak(c, c.x()?, c.input(1)?.into())).weights(&[1]).since(7),
     one("Elu", "alpha", |c| elu(c, c.x()?, c.float("alpha", 1.0))),
     one("Selu", "alpha gamma", |c| c.mul(elu(c, c.x()?, c.float("alpha", 1.673_263_2))?, c.float("gamma", 1.050_701))),
-    one("Celu", "alpha", |c| c.mul(elu(c, c.div(c.x()?, c.float("alpha", 1.0))?, 1.0)?, c.float("alpha", 1.0))),
+    one("Celu", "alpha", celu),
     one("HardSigmoid", "alpha beta", |c| hard_sigmoid(c, c.x()?, c.float("alpha", 0.2), c.float("beta", 0.5))),
     one("HardSwish", "", |c| c.mul(c.x()?, hard_sigmoid(c, c.x()?, 1.0 / 6.0, 0.5)?)),
     one("Swish", "alpha", |c| c.mul(c.x()?, c.op(Unary::Sigmoid, &[c.scale(c.x()?, c.float("alpha", 1.0))?])?)),
@@ -80,6 +80,13 @@ pub(super) const ALL: &[Operator] = &[
 
 fn fold(c: &Call, op: impl Op + Copy) -> Result<Value> {
     c.inputs(1)?.into_iter().try_fold(c.x()?, |total, x| c.op(op, &[total, x]))
+}
+
+/// A function that needs floats, of the first input. For integers, its result is cut to a whole number.
+pub(super) fn in_floats(c: &Call, function: impl FnOnce(Value) -> Result<Value>) -> Result<Value> {
+    let dtype = c.dtype(c.x()?);
+    let x = if dtype.is_float() { c.x()? } else { c.cast(c.x()?, DType::F64)? };
+    c.cast(function(x)?, dtype)
 }
 
 fn is_infinite(c: &Call) -> Result<Value> {
@@ -119,7 +126,18 @@ pub(super) fn clamp(c: &Call, x: Value, low: Option<Term>, high: Option<Term>) -
 fn clip(c: &Call) -> Result<Value> {
     let bound =
         |name, index| c.optional(index).map(Term::Value).or(c.node.attribute(name).map(|_| c.float(name, 0.0).into()));
-    clamp(c, c.x()?, bound("min", 1), bound("max", 2))
+    // A missing bound is the largest finite number. That only changes infinities, which PyTorch's clamp keeps, and so
+    // does training.
+    let largest = match c.dtype(c.x()?) {
+        _ if !matches!(c.importer.mode, Mode::AsWritten) => None,
+        DType::F64 if c.opset >= 11 => Some(f64::MAX),
+        DType::F64 | DType::F32 => Some(f32::MAX.into()),
+        DType::Bf16 => Some(bf16::MAX.into()),
+        _ => None,
+    };
+    let low = bound("min", 1).or(largest.map(|largest| Term::Number(-largest)));
+    let high = bound("max", 2).or(largest.map(Term::Number));
+    clamp(c, c.x()?, low, high)
 }
 
 pub(super) fn hard_sigmoid(c: &Call, x: Value, slope: f64, offset: f64) -> Result<Value> {
@@ -138,6 +156,14 @@ pub(super) fn elu(c: &Call, x: Value, alpha: f64) -> Result<Value> {
     // The exponential never sees a large input, whose infinity would turn the gradient into NaN.
     let positive = c.less(0.0, x)?;
     let curve = c.sub(c.op(Unary::Exp, &[c.select(positive, 0.0, x)?])?, 1.0)?;
+    c.select(positive, x, c.scale(curve, alpha)?)
+}
+
+fn celu(c: &Call) -> Result<Value> {
+    let x = c.x()?;
+    let alpha = c.float("alpha", 1.0);
+    let positive = c.less(0.0, x)?;
+    let curve = c.sub(c.op(Unary::Exp, &[c.div(c.select(positive, 0.0, x)?, alpha)?])?, 1.0)?;
     c.select(positive, x, c.scale(curve, alpha)?)
 }
 

@@ -1,9 +1,10 @@
 //! Operators that combine elements along axes.
 
 use polyreme_core::ir::Value;
-use polyreme_core::ops::{ArgExtreme, BatchExtent, Binary, CumSum, Extent, Identity, Reduction, Softmax, Unary};
+use polyreme_core::ops::{ArgExtreme, BatchExtent, CumSum, Extent, Identity, Reduction, Softmax, Unary};
 use polyreme_core::{DType, Result};
 
+use super::elementwise::in_floats;
 use super::shape::flatten;
 use super::{Call, Operator, one};
 use crate::onnx::call::{position, positions};
@@ -19,17 +20,10 @@ pub(super) const ALL: &[Operator] = &[
     reduction("ReduceMin", |c| reduce(c, Reduction::Min, c.x()?)),
     reduction("ReduceSumSquare", |c| reduce(c, Reduction::SumSquares, c.x()?)),
     reduction("ReduceL1", |c| reduce(c, Reduction::Sum, c.op(Unary::Abs, &[c.x()?])?)),
-    reduction("ReduceL2", |c| root(c, reduce(c, Reduction::SumSquares, c.x()?)?)),
-    reduction("ReduceLogSum", |c| c.op(Unary::Log, &[reduce(c, Reduction::Sum, c.x()?)?])),
-    reduction("ReduceLogSumExp", log_sum_exp),
-    reduction("ReduceMean", |c| {
-        let (x, axes) = (c.x()?, axes(c)?);
-        let (sum, extent) = (reduce(c, Reduction::Sum, x)?, Extent { axes: axes.clone() });
-        c.op(
-            Binary::Div,
-            &[sum, if crosses_shards(c, x, &axes) { c.op(BatchExtent(extent), &[x])? } else { c.op(extent, &[x])? }],
-        )
-    }),
+    reduction("ReduceL2", |c| in_floats(c, |x| root(c, reduce(c, Reduction::SumSquares, x)?))),
+    reduction("ReduceLogSum", |c| in_floats(c, |x| c.op(Unary::Log, &[reduce(c, Reduction::Sum, x)?]))),
+    reduction("ReduceLogSumExp", |c| in_floats(c, |x| log_sum_exp(c, x))),
+    reduction("ReduceMean", mean),
     one("LpNormalization", "axis p=1|2", normalize),
     one("ArgMax", "axis keepdims select_last_index", |c| extreme(c, true)).differentiable(0),
     one("ArgMin", "axis keepdims select_last_index", |c| extreme(c, false)).differentiable(0),
@@ -66,16 +60,27 @@ fn reduce(c: &Call, reduction: Reduction, x: Value) -> Result<Value> {
     reduce_as(c, reduction, x, c.flag("keepdims", true))
 }
 
-/// The square root, with PyTorch's gradient for a norm of zero, which is zero.
-fn root(c: &Call, squares: Value) -> Result<Value> {
-    let dtype = c.dtype(squares);
-    let squares = c.cast(squares, if dtype.is_float() { dtype } else { DType::F64 })?;
-    let zero = c.equal(squares, 0.0)?;
-    c.cast(c.select(zero, 0.0, c.op(Unary::Sqrt, &[c.select(zero, 1.0, squares)?])?)?, dtype)
+fn mean(c: &Call) -> Result<Value> {
+    // The sum may not fit a type that the mean fits.
+    let dtype = c.dtype(c.x()?);
+    let x = if dtype.is_float() { c.x()? } else { c.cast(c.x()?, DType::I64)? };
+    let sum = reduce(c, Reduction::Sum, x)?;
+
+    let extent = Extent { axes: axes(c)? };
+    let count = match crosses_shards(c, x, &extent.axes) {
+        true => c.op(BatchExtent(extent), &[x])?,
+        false => c.op(extent, &[x])?,
+    };
+    c.cast(c.div(sum, count)?, dtype)
 }
 
-fn log_sum_exp(c: &Call) -> Result<Value> {
-    let x = c.x()?;
+/// The square root, with PyTorch's gradient for a norm of zero, which is zero.
+fn root(c: &Call, squares: Value) -> Result<Value> {
+    let zero = c.equal(squares, 0.0)?;
+    c.select(zero, 0.0, c.op(Unary::Sqrt, &[c.select(zero, 1.0, squares)?])?)
+}
+
+fn log_sum_exp(c: &Call, x: Value) -> Result<Value> {
     let top = reduce_as(c, Reduction::Max, x, true)?;
     let top = c.op(Identity { differentiable: false }, &[top])?;
     let top = c.select(c.less(c.op(Unary::Abs, &[top])?, f64::INFINITY)?, top, 0.0)?;

@@ -49,22 +49,35 @@ fn constant_of_shape(c: &Call) -> Result<Value> {
 }
 
 fn range(c: &Call) -> Result<Value> {
-    let steps = c.cast(c.iota(range_len(c)?)?, c.dtype(c.x()?))?;
-    c.add(c.mul(steps, c.reshape(c.input(2)?, &[])?)?, c.reshape(c.x()?, &[])?)
+    let dtype = c.dtype(c.x()?);
+    let len = if dtype.is_float() { float_range_len(c)? } else { integer_range_len(c)? };
+
+    // `bf16` cannot count beyond 256.
+    let wide = if dtype == DType::Bf16 { DType::F32 } else { dtype };
+    let scalar = |index| c.cast(c.reshape(c.input(index)?, &[])?, wide);
+    let steps = c.cast(c.iota(len)?, wide)?;
+    c.cast(c.add(c.mul(steps, scalar(2)?)?, scalar(0)?)?, dtype)
 }
 
-fn range_len(c: &Call) -> Result<Dim> {
-    if !c.dtype(c.x()?).is_float()
-        && let ([start], [limit], [step]) = (&c.size_list(0)?[..], &c.size_list(1)?[..], &c.size_list(2)?[..])
-        && let Some(len @ Size::Symbolic(_)) = (*limit - *start).exactly_over(*step)
-    {
-        let len = larger(&c.b(), len, 0.into());
-        return Ok(c.dims(&[len])?[0]);
-    }
+fn float_range_len(c: &Call) -> Result<Dim> {
     let [start, limit, step] = [0, 1, 2].map(|index| c.known(c.input(index)?)?.item());
     let len = ((limit? - start?) / step?).ceil();
     ensure!(len.is_finite(), Data, "its step is 0, or a bound is not finite");
     Ok(Dim::Fixed(len as usize))
+}
+
+fn integer_range_len(c: &Call) -> Result<Dim> {
+    let (&[start], &[limit], &[step]) = (&c.size_list(0)?[..], &c.size_list(1)?[..], &c.size_list(2)?[..]) else {
+        bail!(Data, "its start, limit and step must be one number each");
+    };
+    if let Some(len @ Size::Symbolic(_)) = (limit - start).exactly_over(step) {
+        let len = larger(&c.b(), len, 0.into());
+        return Ok(c.dims(&[len])?[0]);
+    }
+    let [start, limit, step] = [start, limit, step].map(|size| i128::from(c.b().axes().pin(size)));
+    ensure!(step != 0, Data, "its step is 0");
+    let span = ((limit - start) * step.signum()).max(0);
+    Ok(Dim::Fixed(span.unsigned_abs().div_ceil(step.unsigned_abs()) as usize))
 }
 
 /// A position in `0..=size`, from one that may be counted from the end or lie outside.
