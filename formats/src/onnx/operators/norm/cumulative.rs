@@ -3,15 +3,32 @@
 //! PyTorch's `momentum=None` asks for that, and its exporters write it as ONNX's momentum 1. Taken at its word, that would
 //! never move the statistics, and the trained model would be evaluated with those of the untrained one.
 
+use std::collections::HashSet;
+
 use polyreme_core::ir::Value;
 use polyreme_core::ops::Binary;
 use polyreme_core::{DType, Result};
 
+use crate::onnx::Network;
 use crate::onnx::call::Call;
 use crate::onnx::proto::Node;
 
 pub(super) fn is_cumulative(node: &Node) -> bool {
     node.operator == "BatchNormalization" && node.attribute("momentum").is_some_and(|given| given.float == Some(1.0))
+}
+
+impl Network {
+    /// Says of its first batch norm with momentum 1 that learns how that is read, since a momentum of 0 in PyTorch, which
+    /// keeps the statistics, is exported alike.
+    pub fn momentum_warning(&self, learning: &HashSet<String>) -> Option<String> {
+        let learns = |node: &&Node| learning.contains(node.input(1)) || learning.contains(node.input(2));
+        let node = self.graph().nodes.iter().filter(learns).find(|node| is_cumulative(node))?;
+        Some(format!(
+            "{} has momentum 1, which is how PyTorch exports momentum=None, so the running statistics of such norms \
+            become the average over this run's batches; to keep the file's, --freeze their scale and shift",
+            node.title()
+        ))
+    }
 }
 
 /// The average of this run's batches, from that of the earlier ones and this batch's own statistic.
