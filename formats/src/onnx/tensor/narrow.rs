@@ -35,7 +35,7 @@ fn trains_in_f32(c: &Call) -> bool {
 }
 
 /// The numbers of an integer type that a wider one holds with room to spare.
-pub(in crate::onnx) fn range(code: i64) -> Option<RangeInclusive<f64>> {
+fn range(code: i64) -> Option<RangeInclusive<f64>> {
     match encoding(code).ok()? {
         Encoding::I8 => Some(i8::MIN.into()..=i8::MAX.into()),
         Encoding::I16 => Some(i16::MIN.into()..=i16::MAX.into()),
@@ -59,6 +59,16 @@ pub(in crate::onnx) fn wrap(c: &Call, x: Value, code: i64) -> Result<Value> {
     let positive = c.add(remainder, count - lowest)?;
     let above_lowest = c.b().with_number(positive, Binary::Rem, count)?;
     c.add(above_lowest, lowest)
+}
+
+/// Stops an integer at the ends of the ONNX type `code`. Other values pass.
+pub(in crate::onnx) fn saturate(c: &Call, x: Value, code: i64) -> Result<Value> {
+    if encoding(code)? == Encoding::U64 {
+        return c.b().with_number(x, Binary::Max, 0.0);
+    }
+    let Some(range) = range(code) else { return Ok(x) };
+    let raised = c.b().with_number(x, Binary::Max, *range.start())?;
+    c.b().with_number(raised, Binary::Min, *range.end())
 }
 
 /// `i64` cannot hold the upper half of `uint64`. A result there is looked up beyond a table, which stops the run.
