@@ -64,7 +64,8 @@ pub(in crate::onnx) fn wrap(c: &Call, x: Value, code: i64) -> Result<Value> {
 /// Stops an integer at the ends of the ONNX type `code`. Other values pass.
 pub(in crate::onnx) fn saturate(c: &Call, x: Value, code: i64) -> Result<Value> {
     if encoding(code)? == Encoding::U64 {
-        return c.b().with_number(x, Binary::Max, 0.0);
+        let raised = c.b().with_number(x, Binary::Max, 0.0)?;
+        return check_unsigned(c, raised);
     }
     let Some(range) = range(code) else { return Ok(x) };
     let raised = c.b().with_number(x, Binary::Max, *range.start())?;

@@ -110,13 +110,12 @@ impl Sampling {
     pub fn position(&self, at: usize) -> f64 {
         let at = at as f64;
         let last = self.old as f64 - 1.0;
-        let centred = self.scale.undo(at + 0.5) - 0.5;
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if self.new == 1 => 0.0,
-            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => centred,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => self.scale.undo(at + 0.5) - 0.5,
             Coordinates::HalfPixelSymmetric => {
-                let covered = self.new as f64 / self.scale.apply(self.old);
-                centred + self.old as f64 / 2.0 * (1.0 - covered)
+                let from_middle = at - (self.new as f64 - 1.0) / 2.0;
+                last / 2.0 + self.scale.undo(from_middle)
             }
             Coordinates::HalfPixelForNearest => self.scale.undo(at + 0.5),
             Coordinates::AlignCorners => at * last / (self.new - 1) as f64,
