@@ -3,6 +3,7 @@
 mod arrays;
 mod mutations;
 mod onnx_cases;
+mod onnx_corners;
 mod onnx_scenarios;
 mod tables;
 
