@@ -19,6 +19,7 @@ impl Onnx {
             self.lost_dropout(),
             self.lost_padding(learning),
             self.lost_biases(learning),
+            self.network().momentum_warning(learning),
         ];
         warnings.into_iter().flatten().collect()
     }

@@ -12,6 +12,7 @@ use polyreme_core::{Array, Result, ensure, error};
 use super::batch::Rebatch;
 use super::call::Call;
 use super::check::free_names;
+use super::declared::NarrowTypes;
 use super::proto::{Graph, Node};
 use super::sizes::{self, Known};
 use super::{Network, operators};
@@ -69,6 +70,7 @@ pub(super) struct Importer<'a> {
     pub rebatch: Option<&'a Rebatch>,
     /// The nodes imported so far, trips of unrolled loops included.
     pub nodes: Cell<usize>,
+    narrow_types: NarrowTypes,
 }
 
 impl<'a> Importer<'a> {
@@ -86,6 +88,7 @@ impl<'a> Importer<'a> {
             statistics: RefCell::default(),
             rebatch: None,
             nodes: Cell::new(0),
+            narrow_types: NarrowTypes::default(),
         }
     }
 
@@ -98,6 +101,7 @@ impl<'a> Importer<'a> {
     /// Adds the nodes that `outputs` need. What is in `names` already stands for inputs and initializers.
     pub fn graph(&self, b: &mut Builder, graph: &Graph, names: &mut Names, outputs: &[&str]) -> Result<Vec<Value>> {
         let (nodes, needed) = cone(graph, outputs);
+        self.narrow_types.declare(graph);
         for tensor in graph.initializers.iter().filter(|tensor| needed.contains(&*tensor.name)) {
             if !names.own.contains_key(&tensor.name) {
                 names.set(&tensor.name, b.constant(tensor.array()?));
@@ -120,7 +124,11 @@ impl<'a> Importer<'a> {
             .map(|name| (!name.is_empty()).then(|| names.get(name)).transpose())
             .collect::<Result<_>>()?;
         b.origin = Origin { name: Some(node.title().into()), line: None };
-        let outputs = operators::import(&Call::new(b, self, node, names, inputs))?;
+        let call = Call::new(b, self, node, names, inputs);
+        let mut outputs = operators::import(&call)?;
+        for (index, output) in outputs.iter_mut().enumerate() {
+            *output = self.narrow_types.settle(&call, index, *output)?;
+        }
         let wanted = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(wanted <= outputs.len(), Data, "it has {wanted} outputs, but only {} can be given", outputs.len());
         Ok(outputs)

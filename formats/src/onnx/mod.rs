@@ -6,6 +6,7 @@
 mod batch;
 mod call;
 mod check;
+mod declared;
 mod export;
 mod import;
 mod imported;

@@ -64,12 +64,21 @@ fn gather_nd(c: &Call) -> Result<Value> {
     c.gather(rows, 0, flat)
 }
 
+/// A sum of integers by an op that takes floats. `f64` cannot hold an `i64`, so each half is summed apart.
+fn in_halves(c: &Call, x: Value, sum: impl Fn(Value) -> Result<Value>) -> Result<Value> {
+    const HALF: f64 = (1u64 << 32) as f64;
+    let summed = |half| c.cast(sum(c.cast(half, DType::F64)?)?, DType::I64);
+    let wide = c.cast(x, DType::I64)?;
+    let high = c.div(wide, HALF)?;
+    let low = c.sub(wide, c.mul(high, HALF)?)?;
+    c.cast(c.add(c.mul(summed(high)?, HALF)?, summed(low)?)?, c.dtype(x))
+}
+
 fn scatter_nd(c: &Call) -> Result<Value> {
     let ((rows, flat), updates) = (addressed(c, 0)?, c.input(2)?);
     let (size, tuples) = (c.shape(rows)[0], c.shape(flat));
     let scatter = |terms| c.op(ScatterAdd { gather: Gather { axis: 0, from_end: false }, size }, &[terms, flat]);
-    let dtype = if c.dtype(updates).is_float() { c.dtype(updates) } else { DType::F64 };
-    let placed = c.cast(scatter(c.cast(updates, dtype)?)?, c.dtype(updates))?;
+    let placed = if c.dtype(updates).is_float() { scatter(updates)? } else { in_halves(c, updates, scatter)? };
     let result = if c.text("reduction", "none") == "add" {
         c.add(rows, placed)?
     } else {
