@@ -74,7 +74,8 @@ fn sort(nodes: &mut Vec<Node>) -> Result<()> {
 pub(super) fn defined(graph: &Graph) -> impl Iterator<Item = &str> {
     let given =
         graph.inputs.iter().map(|input| &input.name).chain(graph.initializers.iter().map(|tensor| &tensor.name));
-    given.chain(graph.nodes.iter().flat_map(|node| &node.outputs)).map(String::as_str)
+    let sparse = graph.sparse_initializers.iter().map(|tensor| &tensor.values.name);
+    given.chain(sparse).chain(graph.nodes.iter().flat_map(|node| &node.outputs)).map(String::as_str)
 }
 
 /// The names that a node and its subgraphs take from the graph that it stands in, or from further out.
@@ -99,9 +100,8 @@ fn check_names<'a>(graph: &'a Graph, scopes: &mut Vec<HashSet<&'a str>>) -> Resu
     let known = |scopes: &[HashSet<&str>], name: &str| scopes.iter().any(|scope| scope.contains(name));
     for node in &graph.nodes {
         for input in &node.inputs {
-            let sparse = !graph.sparse_initializers.is_empty();
             ensure!(
-                input.is_empty() || sparse || known(scopes, input),
+                input.is_empty() || known(scopes, input),
                 Data,
                 "{} uses {input:?}, which nothing defines",
                 node.title()

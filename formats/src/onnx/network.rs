@@ -11,7 +11,7 @@ use polyreme_core::{Array, DType, Result, bail, ensure};
 use prost::Message;
 
 use super::check::{MAX_DEPTH, check};
-use super::import::{Importer, Mode, Names};
+use super::import::{Importer, Mode, Names, cone};
 use super::operators;
 use super::proto::{Graph, Model, ValueInfo, lookup};
 use super::tensor::{self, SideFiles};
@@ -153,30 +153,45 @@ impl Network {
         format!("{} {}", self.model.producer, self.model.producer_version).trim().to_owned()
     }
 
-    /// Everything in it that cannot be run, a line each.
+    /// Everything that its outputs need and that cannot be run, a line each.
     pub fn unsupported(&self) -> Vec<String> {
+        self.unsupported_for(&self.graph().output_names())
+    }
+
+    fn unsupported_for(&self, outputs: &[&str]) -> Vec<String> {
         let mut found = Vec::new();
         if !OPSETS.contains(&self.opset) {
             found.push(format!("opset {}: the newest that is supported is {}", self.opset, OPSETS.end()));
         }
-        let untyped = self.inputs().into_iter().filter(|input| input.dtype.is_none());
+        let untyped = self.inputs_of(outputs).into_iter().filter(|input| input.dtype.is_none());
         found.extend(untyped.map(|input| format!("the input {:?}: it is not a tensor of numbers", input.name)));
-        operators::find_unsupported(self.graph(), self.opset, &mut found);
-        if !found.is_empty() && !self.model.functions.is_empty() {
-            found.push("the functions that the file defines: expand them first, with onnx.inliner".to_owned());
-        }
+        operators::find_unsupported(self.graph(), outputs, self.opset, &mut found);
         found
     }
 
-    /// Refuses a model that has anything unsupported, and lists it all.
+    /// The inputs that these tensors are computed from.
+    pub fn inputs_of(&self, outputs: &[&str]) -> Vec<Port> {
+        let (_, needed) = cone(self.graph(), outputs);
+        self.inputs().into_iter().filter(|input| needed.contains(&*input.name)).collect()
+    }
+
+    /// Refuses a model whose outputs need anything unsupported, and lists it all.
     pub fn check_supported(&self) -> Result<()> {
-        let found = self.unsupported();
+        self.refuse(&self.unsupported())
+    }
+
+    /// The same for one tensor, which need not be an output. What it is not computed from does not matter.
+    pub fn check_supported_for(&self, output: &str) -> Result<()> {
+        self.refuse(&self.unsupported_for(&[output]))
+    }
+
+    fn refuse(&self, unsupported: &[String]) -> Result<()> {
         ensure!(
-            found.is_empty(),
+            unsupported.is_empty(),
             Data,
             "cannot run {}, because these are not supported:\n  {}",
             self.file,
-            found.join("\n  ")
+            unsupported.join("\n  ")
         );
         Ok(())
     }
@@ -197,7 +212,8 @@ impl Network {
     ) -> Result<(Program, Vec<(String, Array)>)> {
         let (mut b, mut names, mut feeds, mut values) =
             (Builder::fixed(), Names::default(), Vec::new(), HashMap::new());
-        let required = self.inputs();
+        let outputs = self.graph().output_names();
+        let required = self.inputs_of(&outputs);
         for port in self.graph().inputs.iter().map(Port::new) {
             let Some((_, array)) = given.iter().find(|(name, _)| *name == port.name) else {
                 let given: Vec<&str> = given.iter().map(|(name, _)| *name).collect();
@@ -217,7 +233,6 @@ impl Network {
             feeds.push((port.name, array));
         }
         let key = b.constant(Array::zeros(DType::I64, &[2])?);
-        let outputs: Vec<&str> = self.graph().outputs.iter().map(|output| &*output.name).collect();
         let results = Importer::new(self, device, Mode::AsWritten, (key, 0)).knowing(values, follow_inputs).graph(
             &mut b,
             self.graph(),

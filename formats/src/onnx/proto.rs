@@ -65,10 +65,16 @@ pub(super) struct Graph {
     pub outputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "13")]
     pub values: Vec<ValueInfo>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializers: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializers: Vec<SparseTensor>,
     #[prost(message, repeated, tag = "16")]
     pub metadata: Vec<Entry>,
+}
+
+impl Graph {
+    pub fn output_names(&self) -> Vec<&str> {
+        self.outputs.iter().map(|output| &*output.name).collect()
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -88,6 +94,9 @@ pub(super) struct Node {
     pub doc: Bytes,
     #[prost(string, tag = "7")]
     pub domain: String,
+    /// Tells functions of one name apart.
+    #[prost(string, tag = "8")]
+    pub overload: String,
     #[prost(message, repeated, tag = "9")]
     pub metadata: Vec<Entry>,
 }
@@ -142,8 +151,23 @@ pub(super) struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub texts: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "10")]
+    pub tensors: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "11")]
+    pub graphs: Vec<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "14")]
+    pub ty: Option<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "15")]
+    pub types: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function: the attribute of the call whose value it has.
+    #[prost(string, tag = "21")]
+    pub reference: String,
+    #[prost(bytes = "bytes", optional, tag = "22")]
+    pub sparse_tensor: Option<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "23")]
+    pub sparse_tensors: Vec<Bytes>,
 }
 
 impl Attribute {
@@ -199,6 +223,17 @@ pub(super) struct Tensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub(super) struct SparseTensor {
+    /// It has the name of the whole.
+    #[prost(message, required, tag = "1")]
+    pub values: Tensor,
+    #[prost(bytes = "bytes", optional, tag = "2")]
+    pub indices: Option<Bytes>,
+    #[prost(int64, repeated, packed = "false", tag = "3")]
+    pub sizes: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -215,6 +250,16 @@ pub(super) struct AnyType {
     /// Missing for a sequence, a map or an optional.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(bytes = "bytes", optional, tag = "4")]
+    pub sequence: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "5")]
+    pub map: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "7")]
+    pub opaque: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "8")]
+    pub sparse_tensor: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "9")]
+    pub optional: Option<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]

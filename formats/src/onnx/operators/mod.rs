@@ -19,6 +19,7 @@ use polyreme_core::ir::Value;
 use polyreme_core::{Result, error};
 
 use super::call::Call;
+use super::import::cone;
 use super::proto::{Attribute, Graph, Node};
 use super::tensor;
 
@@ -116,42 +117,48 @@ pub(super) fn import(call: &Call) -> Result<Vec<Value>> {
     }
 }
 
-pub(super) fn find_unsupported(graph: &Graph, opset: i64, found: &mut Vec<String>) {
-    let untyped = |tensor: &super::proto::Tensor| tensor::dtype(tensor.element.into()).err();
-    found.extend(
-        graph
-            .initializers
-            .iter()
-            .filter_map(|tensor| Some(format!("the tensor {:?}: {}", tensor.name, untyped(tensor)?))),
-    );
-    found.extend(graph.sparse_initializers.first().map(|_| "sparse initializers".to_owned()));
-    for node in &graph.nodes {
-        let mut causes = Vec::new();
-        match find(node) {
-            None if node.domain.is_empty() => causes.push("the operator".to_owned()),
-            None => causes.push(format!("the operator, of the domain {:?}", node.domain)),
-            Some(operator) => {
-                causes.extend((opset < operator.since).then(|| format!("its form before opset {}", operator.since)));
-                causes.extend(node.attributes.iter().filter_map(|attribute| operator.refusal(attribute)));
-                causes.extend(
-                    node.attributes
-                        .iter()
-                        .filter_map(|attribute| Some(untyped(attribute.tensor.as_ref()?)?.to_string())),
-                );
-                for (what, names, most) in
-                    [("input", &node.inputs, operator.most[0]), ("output", &node.outputs, operator.most[1])]
-                {
-                    causes.extend(
-                        names
-                            .iter()
-                            .skip(most)
-                            .filter(|name| !name.is_empty())
-                            .map(|name| format!("the {what} {name:?}")),
-                    );
-                }
-            }
+/// Adds a line for each thing that `outputs` need and that cannot be run.
+pub(super) fn find_unsupported(graph: &Graph, outputs: &[&str], opset: i64, found: &mut Vec<String>) {
+    let (nodes, needed) = cone(graph, outputs);
+    for tensor in graph.initializers.iter().filter(|tensor| needed.contains(&*tensor.name)) {
+        if let Err(cause) = tensor::dtype(tensor.element.into()) {
+            found.push(format!("the tensor {:?}: {cause}", tensor.name));
         }
-        found.extend(causes.into_iter().map(|cause| format!("{}: {cause}", node.title())));
-        node.subgraphs().for_each(|inner| find_unsupported(inner, opset, found));
     }
+    for tensor in graph.sparse_initializers.iter().filter(|tensor| needed.contains(&*tensor.values.name)) {
+        found.push(format!("the tensor {:?}: it is sparse", tensor.values.name));
+    }
+
+    for node in nodes {
+        found.extend(refusals(node, opset).into_iter().map(|cause| format!("{}: {cause}", node.title())));
+        for inner in node.subgraphs() {
+            find_unsupported(inner, &inner.output_names(), opset, found);
+        }
+    }
+}
+
+/// What is not supported of one node.
+fn refusals(node: &Node, opset: i64) -> Vec<String> {
+    let operator = match find(node) {
+        Some(operator) => operator,
+        None if node.domain.is_empty() => return vec!["the operator".to_owned()],
+        None => return vec![format!("the operator, of the domain {:?}", node.domain)],
+    };
+
+    let mut causes = Vec::new();
+    if opset < operator.since {
+        causes.push(format!("its form before opset {}", operator.since));
+    }
+    causes.extend(node.attributes.iter().filter_map(|attribute| operator.refusal(attribute)));
+    for tensor in node.attributes.iter().filter_map(|attribute| attribute.tensor.as_ref()) {
+        if let Err(cause) = tensor::dtype(tensor.element.into()) {
+            causes.push(cause.to_string());
+        }
+    }
+    for (what, names, most) in [("input", &node.inputs, operator.most[0]), ("output", &node.outputs, operator.most[1])]
+    {
+        let extra = names.iter().skip(most).filter(|name| !name.is_empty());
+        causes.extend(extra.map(|name| format!("the {what} {name:?}")));
+    }
+    causes
 }
