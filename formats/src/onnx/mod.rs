@@ -8,6 +8,7 @@ mod call;
 mod check;
 mod declared;
 mod export;
+mod functions;
 mod import;
 mod imported;
 mod learning;

@@ -12,9 +12,9 @@ use prost::Message;
 
 use super::check::{MAX_DEPTH, check};
 use super::import::{Importer, Mode, Names, cone};
-use super::operators;
 use super::proto::{Graph, Model, ValueInfo, lookup};
 use super::tensor::{self, SideFiles};
+use super::{functions, operators};
 use crate::{Note, file};
 
 /// The opsets whose operators are known to mean what is implemented here.
@@ -113,8 +113,8 @@ impl Network {
                 }
                 cause => file::damaged("an ONNX model", cause),
             })?;
-            let opset =
-                model.opsets.iter().find(|opset| ["", "ai.onnx"].contains(&&*opset.domain)).map(|opset| opset.version);
+            functions::expand(&mut model)?;
+            let opset = model.opsets.iter().find(|opset| opset.is_standard()).map(|opset| opset.version);
             let Some(opset) =
                 opset.or(model.opsets.first().map(|_| *OPSETS.end())).filter(|_| !model.graph.outputs.is_empty())
             else {

@@ -25,8 +25,29 @@ pub(super) struct Model {
     pub opsets: Vec<Opset>,
     #[prost(message, repeated, tag = "14")]
     pub metadata: Vec<Entry>,
-    #[prost(bytes = "bytes", repeated, tag = "25")]
-    pub functions: Vec<Bytes>,
+    /// There are none once the file has been read.
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -35,6 +56,12 @@ pub(super) struct Opset {
     pub domain: String,
     #[prost(int64, tag = "2")]
     pub version: i64,
+}
+
+impl Opset {
+    pub fn is_standard(&self) -> bool {
+        ["", "ai.onnx"].contains(&&*self.domain)
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
