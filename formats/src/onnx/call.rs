@@ -1,12 +1,14 @@
 //! One node being imported: its inputs and attributes, and a short way to write the ops that stand for it.
 
 use std::cell::{RefCell, RefMut};
+use std::collections::HashSet;
 
 use polyreme_core::ir::{Builder, Dim, Shape, Size, Value};
 use polyreme_core::ops::{Binary, Compare, Gather, Op, Select, Slice, Transpose};
-use polyreme_core::{Array, DType, Element, Result, ensure, error};
+use polyreme_core::{Array, DType, Element, Result, bail, ensure, error};
 
 use super::import::{Importer, Names};
+use super::names::Item;
 use super::proto::Node;
 use super::sizes::{Known, is_list};
 
@@ -67,12 +69,30 @@ impl<'a> Call<'a> {
         Self { b: RefCell::new(b), importer, node, names, opset: importer.network.opset, inputs }
     }
 
+    /// An input that is a tensor, unless it is left out.
     pub fn optional(&self, index: usize) -> Option<Value> {
         self.inputs.get(index).copied().flatten()
     }
 
     pub fn input(&self, index: usize) -> Result<Value> {
-        self.optional(index).ok_or_else(|| error!(Data, "its input {index} is missing"))
+        match (self.optional(index), self.node.input(index)) {
+            (Some(value), _) => Ok(value),
+            (None, "") => bail!(Data, "its input {index} is missing"),
+            (None, name) => self.names.get(name),
+        }
+    }
+
+    /// An input of any kind. One that is left out is absent.
+    pub fn item(&self, index: usize) -> Result<Item> {
+        match self.node.input(index) {
+            "" => Ok(Item::Absent),
+            name => self.names.item(name).cloned(),
+        }
+    }
+
+    /// Those from `first` on.
+    pub fn items(&self, first: usize) -> Result<Vec<Item>> {
+        (first..self.inputs.len()).map(|index| self.item(index)).collect()
     }
 
     /// The first input.
@@ -153,6 +173,14 @@ impl<'a> Call<'a> {
         Ok(self.size_list(index)?.into_iter().map(|size| self.b().axes().pin(size)).collect())
     }
 
+    /// The same, for an input that is one number.
+    pub fn integer(&self, index: usize) -> Result<i64> {
+        match self.list(index)?[..] {
+            [number] => Ok(number),
+            _ => bail!(Data, "its input {index} must be one number"),
+        }
+    }
+
     /// Sizes that were an attribute in older opsets, and are an input in newer ones.
     pub fn size_setting(&self, name: &str, index: usize) -> Result<Option<Vec<Size>>> {
         match self.optional(index) {
@@ -199,11 +227,7 @@ pub(super) fn position(axis: i64, rank: usize) -> Result<usize> {
 
 pub(super) fn positions(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     let found: Vec<usize> = axes.iter().map(|&axis| position(axis, rank)).collect::<Result<_>>()?;
-    ensure!(
-        found.len() <= rank && (0..found.len()).all(|at| !found[..at].contains(&found[at])),
-        Data,
-        "the axes {axes:?} repeat"
-    );
+    ensure!(HashSet::<&usize>::from_iter(&found).len() == found.len(), Data, "the axes {axes:?} repeat");
     Ok(found)
 }
 

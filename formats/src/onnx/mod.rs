@@ -6,18 +6,21 @@
 mod batch;
 mod call;
 mod check;
+mod constants;
 mod declared;
 mod export;
 mod functions;
 mod import;
 mod imported;
 mod learning;
+mod names;
 mod network;
 mod operators;
 mod proto;
 mod save;
 mod sizes;
 mod tensor;
+mod work;
 
 pub use export::export;
 pub use imported::{Imported, Wanted};

@@ -9,6 +9,9 @@ use polyreme_core::{Array, DType, Result};
 /// The most elements of a tensor that is taken for a list of sizes.
 const MAX_ELEMENTS: usize = 64;
 
+/// The most names in a size, counted in all its terms. Repeated squaring would otherwise make one of any length.
+const MAX_NAMES: usize = 256;
+
 /// The elements of a node's inputs.
 type Operands = [Vec<Size>];
 
@@ -145,7 +148,7 @@ fn binary(b: &Builder, op: Binary, left: Size, right: Size) -> Option<Size> {
     match (op, numbers) {
         (Binary::Add, _) => Some(left + right),
         (Binary::Sub, _) => Some(left - right),
-        (Binary::Mul, _) => Some(left * right),
+        (Binary::Mul, _) => Some(left * right).filter(|product| product.names().count() <= MAX_NAMES),
         (Binary::Div, Some((left, right))) => left.checked_div(right).map(Size::Number),
         (Binary::Div, None) => left.exactly_over(right),
         (Binary::Rem, Some((left, right))) => left.checked_rem(right).map(Size::Number),

@@ -3,46 +3,23 @@
 //! Those need one type for each value. A node whose types depend on the data can only be run, with its inputs known.
 
 use polyreme_core::ir::{Builder, Shape, Value};
-use polyreme_core::ops::{Binary, Compare, Concat};
+use polyreme_core::ops::{Binary, Compare};
 use polyreme_core::{Array, DType, Result, ensure, error};
 
-use super::{Call, Operator, several};
-use crate::onnx::call::ONE;
-use crate::onnx::import::{Mode, Names};
-use crate::onnx::proto::{Graph, ValueInfo};
-use crate::onnx::{Axis, Port};
+use super::subgraph::Subgraph;
+use super::{Call, Operator, general};
+use crate::onnx::import::Mode;
+use crate::onnx::names::Item;
+use crate::onnx::proto::Graph;
 
 pub(super) const ALL: &[Operator] =
-    &[several("If", "then_branch else_branch", branch), several("Loop", "body", repeat)];
-
-/// The most nodes that a model may have once its loops are unrolled.
-const MAX_NODES: usize = 1 << 20;
+    &[general("If", "then_branch else_branch", branch), general("Loop", "body", repeat)];
 
 /// The most trips of a loop that is unrolled though it need not be.
 const SHORT: f64 = 32.0;
 
-fn subgraph<'a>(c: &Call<'a>, name: &str) -> Result<&'a Graph> {
-    c.node
-        .attribute(name)
-        .and_then(|attribute| attribute.graph.as_ref())
-        .ok_or_else(|| error!(Data, "it has no {name}"))
-}
-
-fn call(c: &Call, b: &mut Builder, graph: &Graph, arguments: &[Value]) -> Result<Vec<Value>> {
-    ensure!(
-        graph.inputs.len() == arguments.len(),
-        Data,
-        "its subgraph takes {} inputs, not {}",
-        graph.inputs.len(),
-        arguments.len()
-    );
-    let (mut names, origin) = (Names::inside(c.names), b.origin.clone());
-    graph.inputs.iter().zip(arguments).for_each(|(input, &value)| names.set(&input.name, value));
-    let results =
-        c.importer.graph(b, graph, &mut names, &graph.outputs.iter().map(|output| &*output.name).collect::<Vec<_>>());
-    b.origin = origin;
-    results
-}
+/// The most copies of a body that such loops make where they are nested.
+const MAX_COPIES: f64 = SHORT * SHORT;
 
 /// The running statistics that the node's batch norms may update, which pass through its blocks after their results.
 struct Statistics<'a, 'c>(&'a Call<'c>, Vec<&'a str>);
@@ -85,48 +62,97 @@ impl<'a, 'c> Statistics<'a, 'c> {
     }
 }
 
-fn branch(c: &Call) -> Result<Vec<Value>> {
-    let (predicate, graphs) = (c.x()?, [subgraph(c, "else_branch")?, subgraph(c, "then_branch")?]);
+fn items(values: &[Value]) -> Vec<Item> {
+    values.iter().copied().map(Item::Tensor).collect()
+}
+
+fn branch(c: &Call) -> Result<Vec<Item>> {
+    let predicate = c.x()?;
+    let on_true = Subgraph::of(c, "then_branch")?;
+    let on_false = Subgraph::of(c, "else_branch")?;
     let decided = |inputs| {
-        let known = c.importer.known(&c.b(), predicate, inputs)?;
-        known.map(|known| call(c, &mut c.b(), graphs[usize::from(known.item()? != 0.0)], &[])).transpose()
+        let Some(known) = c.importer.known(&c.b(), predicate, inputs)? else { return Ok(None) };
+        let taken = if known.item()? != 0.0 { &on_true } else { &on_false };
+        taken.call(&mut c.b(), &[]).map(Some)
     };
     if let Some(outputs) = decided(c.importer.follows_inputs)? {
         return Ok(outputs);
     }
     let statistics = Statistics::of(c);
     let before = statistics.after(Vec::new())?;
-    let block = |b: &mut Builder, graph| {
+    let block = |b: &mut Builder, graph: &Subgraph| {
         statistics.restore(&before);
-        statistics.after(call(c, b, graph, &[])?)
+        statistics.after(graph.tensors(b, &[])?)
     };
-    let recorded = c.b().cond(predicate, |b| block(b, graphs[1]), |b| block(b, graphs[0]));
-    recorded.map(|outputs| statistics.restore(&outputs)).or_else(|error| decided(true)?.ok_or(error))
+    let recorded = c.b().cond(predicate, |b| block(b, &on_true), |b| block(b, &on_false));
+    recorded.map(|outputs| items(&statistics.restore(&outputs))).or_else(|error| decided(true)?.ok_or(error))
 }
 
-fn repeat(c: &Call) -> Result<Vec<Value>> {
-    let (body, state) = (subgraph(c, "body")?, c.inputs(2)?);
-    ensure!(body.outputs.len() > state.len(), Data, "its body gives too few outputs");
-    if body.outputs.len() > state.len() + 1 || c.importer.follows_inputs {
-        // The length of what it gives for each trip must be known.
-        return unroll(c, body, state, true);
+fn repeat(c: &Call) -> Result<Vec<Item>> {
+    let body = Subgraph::of(c, "body")?;
+    let state = c.items(2)?;
+    let outputs = body.graph.outputs.len();
+    ensure!(outputs > state.len(), Data, "its body gives too few outputs");
+
+    let most = match c.optional(0) {
+        Some(trips) => c.constant_number(trips)?,
+        None => Some(f64::INFINITY),
+    };
+    let certain = if never_breaks(c, body.graph)? { most.map(|trips| trips.max(0.0)) } else { None };
+    c.importer.work.expect_trips(certain.unwrap_or(0.0))?;
+    let unrolled = |inputs| unroll(c, &body, state.clone(), certain, inputs);
+    if outputs > state.len() + 1 || !state.iter().all(Item::is_tensor) || c.importer.follows_inputs {
+        // The length of a sequence, and of what it gives for each trip, must be known.
+        return unrolled(true);
     }
+
     let statistics = Statistics::of(c);
     let before = statistics.after(Vec::new())?;
-    let is_short =
-        c.optional(0).map(|trips| c.constant_number(trips)).transpose()?.flatten().is_some_and(|trips| trips <= SHORT);
-    if let Some(outputs) = is_short.then(|| unroll(c, body, state.clone(), false).ok()).flatten() {
-        return Ok(outputs);
+    let copies = c.importer.copies.get();
+    if let Some(trips) = most.filter(|&trips| trips <= SHORT && copies * trips <= MAX_COPIES) {
+        c.importer.copies.set(copies * trips);
+        let outputs = unrolled(false);
+        c.importer.copies.set(copies);
+        if outputs.is_ok() {
+            return outputs;
+        }
     }
     statistics.restore(&before);
-    record(c, body, &state, &statistics).or_else(|error| {
+    // Trips that depend on the data count as one.
+    let recorded = c.importer.work.repeating(certain.unwrap_or(1.0), || record(c, &body, &c.inputs(2)?, &statistics));
+    recorded.map(|outputs| items(&outputs)).or_else(|error| {
         statistics.restore(&before);
-        unroll(c, body, state, true).map_err(|_| error)
+        unrolled(true).map_err(|_| error)
     })
 }
 
+/// Whether a loop's condition is plainly true throughout, so that only its trip count can end it.
+fn never_breaks(c: &Call, body: &Graph) -> Result<bool> {
+    let Some(going) = c.optional(1) else { return Ok(true) };
+    let mut name = &*body.outputs[0].name;
+    let mut literal = None;
+    for node in body.nodes.iter().rev() {
+        match &*node.operator {
+            _ if node.output(0) != name => {}
+            "Identity" | "Cast" => name = node.input(0),
+            "Constant" => literal = node.attribute("value").and_then(|value| value.tensor.as_deref()),
+            _ => return Ok(false),
+        }
+    }
+
+    let is_true = |value| c.constant_number(value).map(|number| number.is_some_and(|number| number != 0.0));
+    let stays_true = match literal.or(body.initializers.iter().find(|tensor| tensor.name == name)) {
+        Some(tensor) => tensor.array()?.item()? != 0.0,
+        None => match body.inputs.iter().position(|input| input.name == name) {
+            Some(input) => input == 1,
+            None => c.names.get(name).map_or(Ok(false), is_true)?,
+        },
+    };
+    Ok(stays_true && is_true(going)?)
+}
+
 /// The state of the `while` is the number of the trip, whether to go on, the loop's own, and the statistics.
-fn record(c: &Call, body: &Graph, state: &[Value], statistics: &Statistics) -> Result<Vec<Value>> {
+fn record(c: &Call, body: &Subgraph, state: &[Value], statistics: &Statistics) -> Result<Vec<Value>> {
     let (trips, going) = (
         c.optional(0).map(|trips| c.reshape(trips, &[])).transpose()?,
         c.optional(1).map(|going| c.reshape(going, &[])).transpose()?,
@@ -144,7 +170,7 @@ fn record(c: &Call, body: &Graph, state: &[Value], statistics: &Statistics) -> R
         let spacing = b.constant(Array::new(&[2], &[0, 1i64 << 32])?);
         let offset = b.mul(spacing, state[0])?;
         let outer = c.importer.random_key.replace(b.apply(Binary::Add, &[c.importer.random_key.get(), offset])?);
-        let results = call(c, b, body, &statistics.restore(state));
+        let results = body.tensors(b, &items(&statistics.restore(state)));
         c.importer.random_key.set(outer);
         let mut results = results?;
         results[0] = if going.is_some() { b.reshape(results[0], &Shape::default())? } else { state[1] };
@@ -154,41 +180,36 @@ fn record(c: &Call, body: &Graph, state: &[Value], statistics: &Statistics) -> R
 }
 
 /// With `inputs`, its trips may follow from the model's inputs, if those are known.
-fn unroll(c: &Call, body: &Graph, mut state: Vec<Value>, inputs: bool) -> Result<Vec<Value>> {
+fn unroll(c: &Call, body: &Subgraph, mut state: Vec<Item>, certain: Option<f64>, inputs: bool) -> Result<Vec<Item>> {
     let number = |value| {
-        c.importer
-            .known(&c.b(), value, inputs)?
-            .ok_or_else(|| {
-                error!(Data, "the length of its outputs depends on the data, but must follow from shapes and constants")
-            })?
-            .item()
+        let known = c.importer.known(&c.b(), value, inputs)?;
+        let unknown =
+            || error!(Data, "the length of its outputs depends on the data, but must follow from shapes and constants");
+        known.ok_or_else(unknown)?.item()
     };
     let trips = c.optional(0).map_or(Ok(f64::INFINITY), number)?;
     let mut going = c.optional(1).unwrap_or_else(|| c.b().scalar(DType::Bool, 1.0));
-    let mut scans = vec![Vec::new(); body.outputs.len() - 1 - state.len()];
-    for trip in (0i64..).take_while(|&trip| (trip as f64) < trips) {
-        if c.optional(1).is_some() && number(going)? == 0.0 {
-            break;
-        }
-        c.importer.nodes.set(c.importer.nodes.get() + 1);
-        ensure!(c.importer.nodes.get() < MAX_NODES, Data, "unrolled, the model has more than {MAX_NODES} nodes");
-        let counter = c.b().constant(Array::scalar(trip));
-        let mut results = call(c, &mut c.b(), body, &[&[counter, going], &state[..]].concat())?;
-        for (scan, row) in scans.iter_mut().zip(results.split_off(1 + state.len())) {
-            scan.push(c.reshape(row, &[&[ONE], &c.shape(row)[..]].concat())?);
-        }
-        (going, state) = (results.remove(0), results);
-    }
-    let stack = |(rows, info): (&Vec<Value>, _)| {
-        if rows.is_empty() { no_rows(c, info) } else { c.op(Concat { axis: 0 }, rows) }
-    };
-    let stacked = scans.iter().zip(&body.outputs[1 + state.len()..]).map(stack);
-    state.iter().copied().map(Ok).chain(stacked).collect()
-}
+    let outputs = &body.graph.outputs;
+    let first_scan = 1 + state.len();
+    let mut scans = vec![Vec::new(); outputs.len() - first_scan];
 
-/// What a loop of no trips gives for each trip, by the type that its body declares.
-fn no_rows(c: &Call, info: &ValueInfo) -> Result<Value> {
-    let port = Port::new(info);
-    let sizes = port.shape.iter().flatten().map(|axis| if let Axis::Fixed(size) = axis { *size } else { 0 });
-    c.b().fill(port.dtype.unwrap_or(DType::F32), &[0].into_iter().chain(sizes).collect::<Vec<_>>(), 0.0)
+    body.unroll(certain.map(|trips| trips as usize), |trip| {
+        if trip as f64 >= trips || (c.optional(1).is_some() && number(going)? == 0.0) {
+            return Ok(false);
+        }
+        let counter = c.b().constant(Array::scalar(trip as i64));
+        let arguments = [&[counter.into(), going.into()], &state[..]].concat();
+        let results = body.call(&mut c.b(), &arguments)?;
+        for (output, rows) in (first_scan..).zip(&mut scans) {
+            rows.push(results[output].tensor(&outputs[output].name)?);
+        }
+        going = results[0].tensor(&outputs[0].name)?;
+        state = results[1..first_scan].to_vec();
+        Ok(true)
+    })?;
+
+    for (output, rows) in (first_scan..).zip(&scans) {
+        state.push(body.stacked(output, rows, 0)?.into());
+    }
+    Ok(state)
 }

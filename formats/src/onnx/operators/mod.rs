@@ -9,7 +9,10 @@ mod loss;
 mod norm;
 mod recurrent;
 mod reduce;
+mod scan;
+mod sequence;
 mod shape;
+mod subgraph;
 mod window;
 
 use std::collections::HashMap;
@@ -20,6 +23,7 @@ use polyreme_core::{Result, error};
 
 use super::call::Call;
 use super::import::cone;
+use super::names::Item;
 use super::proto::{Attribute, Graph, Node};
 use super::tensor;
 
@@ -27,6 +31,8 @@ use super::tensor;
 enum Import {
     One(fn(&Call) -> Result<Value>),
     Several(fn(&Call) -> Result<Vec<Value>>),
+    /// It may take and give sequences and optional values.
+    General(fn(&Call) -> Result<Vec<Item>>),
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +57,10 @@ const fn one(name: &'static str, attributes: &'static str, import: fn(&Call) -> 
 
 const fn several(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Vec<Value>>) -> Operator {
     Operator::new(name, attributes, Import::Several(import))
+}
+
+const fn general(name: &'static str, attributes: &'static str, import: fn(&Call) -> Result<Vec<Item>>) -> Operator {
+    Operator::new(name, attributes, Import::General(import))
 }
 
 impl Operator {
@@ -102,6 +112,8 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             norm::ALL,
             recurrent::ALL,
             reduce::ALL,
+            scan::ALL,
+            sequence::ALL,
             shape::ALL,
             window::ALL,
         ];
@@ -110,10 +122,16 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
     ALL.get(&*node.operator).copied().filter(|_| ["", "ai.onnx"].contains(&&*node.domain))
 }
 
-pub(super) fn import(call: &Call) -> Result<Vec<Value>> {
-    match find(call.node).ok_or_else(|| error!(Data, "the operator is not supported"))?.import {
-        Import::One(import) => Ok(vec![import(call)?]),
-        Import::Several(import) => import(call),
+pub(super) fn import(call: &Call) -> Result<Vec<Item>> {
+    let operator = find(call.node).ok_or_else(|| error!(Data, "the operator is not supported"))?;
+    let mut given = call.node.inputs.iter().enumerate().filter(|(_, name)| !name.is_empty());
+    let other_than_tensor = given.find_map(|(index, _)| call.input(index).err());
+    match (operator.import, other_than_tensor) {
+        (Import::General(import), _) => import(call),
+        (_, Some(_)) if operator.name == "Identity" => call.items(0),
+        (_, Some(error)) => Err(error),
+        (Import::One(import), None) => Ok(vec![import(call)?.into()]),
+        (Import::Several(import), None) => Ok(import(call)?.into_iter().map(Item::Tensor).collect()),
     }
 }
 
