@@ -19,9 +19,6 @@ use super::sizes::Known;
 use super::work::Work;
 use super::{Network, operators};
 
-/// The most axes of a tensor.
-const MAX_RANK: usize = 64;
-
 #[derive(Clone, Copy)]
 pub(super) enum Mode<'a> {
     /// Dropout and batch norm do what their nodes say.
@@ -45,7 +42,7 @@ pub(super) struct Importer<'a> {
     pub rebatch: Option<&'a Rebatch>,
     pub work: Work,
     /// How many copies of the present node the short loops around it make.
-    pub copies: Cell<f64>,
+    pub short_copies: Cell<f64>,
     narrow_types: NarrowTypes,
 }
 
@@ -63,7 +60,7 @@ impl<'a> Importer<'a> {
             statistics: RefCell::default(),
             rebatch: None,
             work: Work::default(),
-            copies: Cell::new(1.0),
+            short_copies: Cell::new(1.0),
             narrow_types: NarrowTypes::default(),
         }
     }
@@ -116,9 +113,7 @@ impl<'a> Importer<'a> {
 
         for output in &outputs {
             if let &Item::Tensor(value) = output {
-                self.work.check_latest(value)?;
-                let rank = b.rank(value);
-                ensure!(rank <= MAX_RANK, Data, "it gives a tensor of {rank} axes, and the limit is {MAX_RANK}");
+                self.work.check_output(b, value)?;
             }
         }
         Ok(outputs)

@@ -108,11 +108,11 @@ fn repeat(c: &Call) -> Result<Vec<Item>> {
 
     let statistics = Statistics::of(c);
     let before = statistics.after(Vec::new())?;
-    let copies = c.importer.copies.get();
+    let copies = c.importer.short_copies.get();
     if let Some(trips) = most.filter(|&trips| trips <= SHORT && copies * trips <= MAX_COPIES) {
-        c.importer.copies.set(copies * trips);
+        c.importer.short_copies.set(copies * trips);
         let outputs = unrolled(false);
-        c.importer.copies.set(copies);
+        c.importer.short_copies.set(copies);
         if outputs.is_ok() {
             return outputs;
         }

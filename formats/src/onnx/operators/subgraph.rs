@@ -52,19 +52,21 @@ impl<'a, 'c> Subgraph<'a, 'c> {
     pub fn unroll(&self, certain: Option<usize>, mut trip: impl FnMut(usize) -> Result<bool>) -> Result<()> {
         let work = &self.c.importer.work;
         let mut cheapest = usize::MAX;
-        for number in 0..certain.unwrap_or(usize::MAX) {
-            let before = work.nodes();
-            work.add_nodes(1)?;
-            if !trip(number)? {
-                break;
+        work.unrolling(certain.unwrap_or(1), || {
+            for number in 0..certain.unwrap_or(usize::MAX) {
+                let before = work.nodes();
+                work.add_nodes(1)?;
+                if !trip(number)? {
+                    break;
+                }
+                // One trip that takes another branch than the rest must not make the estimate too high.
+                cheapest = cheapest.min(work.nodes() - before);
+                if let Some(trips) = certain.filter(|_| number > 0) {
+                    work.expect_nodes(cheapest.saturating_mul(trips - number - 1))?;
+                }
             }
-            // One trip that takes another branch than the rest must not make the estimate too high.
-            cheapest = cheapest.min(work.nodes() - before);
-            if let Some(trips) = certain.filter(|_| number > 0) {
-                work.expect_nodes(cheapest.saturating_mul(trips - number - 1))?;
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// What each trip has given for one of its outputs, stacked. With no trips, the declared type tells the shape.
