@@ -11,6 +11,7 @@ use super::import::{Importer, Names};
 use super::names::Item;
 use super::proto::Node;
 use super::sizes::{Known, is_list};
+use super::{operators, tensor};
 
 /// The most entries of a list of sizes or axes.
 const MAX_LIST: usize = 1 << 16;
@@ -127,6 +128,11 @@ impl<'a> Call<'a> {
 
     pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
         self.node.attribute(name).map(|attribute| attribute.ints.clone())
+    }
+
+    /// The type that the elements are computed in whose type an attribute names.
+    pub fn element_type(&self, name: &str, default: DType) -> Result<DType> {
+        self.node.attribute(name).map_or(Ok(default), |_| tensor::dtype(self.int(name, 0)))
     }
 
     /// The elements of a value that decides a shape.
@@ -250,6 +256,11 @@ impl<'a> Call<'a> {
         self.b().dtype(x)
     }
 
+    /// The type for a computation of many steps on `x`: `f64` if it has that, and else `f32`.
+    pub fn wide_float(&self, x: Value) -> DType {
+        if self.dtype(x) == DType::F64 { DType::F64 } else { DType::F32 }
+    }
+
     pub fn shape(&self, x: Value) -> Shape {
         self.b().shape(x)
     }
@@ -283,11 +294,19 @@ impl<'a> Call<'a> {
         self.b().apply(op, inputs)
     }
 
+    /// What another node, of one input and one output, gives for `x`.
+    pub fn import_as(&self, node: &Node, x: Value) -> Result<Value> {
+        let mut b = self.b();
+        let call = Call::new(&mut b, self.importer, node, self.names, vec![Some(x)]);
+        operators::import(&call)?[0].tensor(node.output(0))
+    }
+
     binary! {
         add = Binary::Add;
         sub = Binary::Sub;
         mul = Binary::Mul;
         div = Binary::Div;
+        rem = Binary::Rem;
         less = Compare::Less;
         equal = Compare::Equal;
         and = Binary::Min;
@@ -355,6 +374,11 @@ impl<'a> Call<'a> {
     /// 0, 1, .. as `i64`. It takes no memory until it is needed.
     pub fn iota(&self, len: impl Into<Dim>) -> Result<Value> {
         self.b().iota(len.into())
+    }
+
+    /// The position of each element of `x` on one axis. The other axes have size 1.
+    pub fn positions_along(&self, x: Value, axis: usize) -> Result<Value> {
+        self.along(self.iota(self.shape(x)[axis])?, axis, self.rank(x))
     }
 
     /// The size of an axis as a scalar.

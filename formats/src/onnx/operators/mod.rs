@@ -1,8 +1,11 @@
 //! ONNX's operators, each written as core ops, a file for each family. Gradients are those of the core ops.
 
 mod attention;
+mod bits;
 mod control;
+mod determinant;
 mod elementwise;
+mod gates;
 mod index;
 mod linear;
 mod loss;
@@ -13,6 +16,7 @@ mod scan;
 mod sequence;
 mod shape;
 mod subgraph;
+mod trigonometry;
 mod window;
 
 use std::collections::HashMap;
@@ -104,8 +108,11 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
     static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
         let families = [
             attention::ALL,
+            bits::ALL,
             control::ALL,
+            determinant::ALL,
             elementwise::ALL,
+            gates::ALL,
             index::ALL,
             linear::ALL,
             loss::ALL,
@@ -115,11 +122,15 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             scan::ALL,
             sequence::ALL,
             shape::ALL,
+            trigonometry::ALL,
             window::ALL,
         ];
         families.into_iter().flatten().map(|operator| (operator.name, operator)).collect()
     });
-    ALL.get(&*node.operator).copied().filter(|_| ["", "ai.onnx"].contains(&&*node.domain))
+    match &*node.domain {
+        "" | "ai.onnx" => ALL.get(&*node.operator).copied(),
+        _ => None,
+    }
 }
 
 pub(super) fn import(call: &Call) -> Result<Vec<Item>> {
