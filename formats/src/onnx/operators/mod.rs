@@ -10,6 +10,7 @@ mod index;
 mod linear;
 mod loss;
 mod norm;
+mod random;
 mod recurrent;
 mod reduce;
 mod scan;
@@ -117,6 +118,7 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             linear::ALL,
             loss::ALL,
             norm::ALL,
+            random::ALL,
             recurrent::ALL,
             reduce::ALL,
             scan::ALL,
