@@ -1,8 +1,8 @@
-//! Operators that pick and place elements by position. Each turns its positions into those of one flat axis.
+//! Operators that pick elements by position. Each turns its positions into those of one flat axis.
 
-use polyreme_core::ir::{Dim, Value};
-use polyreme_core::ops::{Compare, Gather, ScatterAdd};
-use polyreme_core::{DType, Result, ensure};
+use polyreme_core::ir::{Dim, Shape, Value};
+use polyreme_core::ops::Compare;
+use polyreme_core::{Array, DType, Result, ensure, error};
 
 use super::{Call, Operator, one};
 use crate::onnx::call::{ONE, counts, position, size};
@@ -11,9 +11,11 @@ pub(super) const ALL: &[Operator] = &[
     one("Gather", "axis", |c| c.settled(c.gather(c.x()?, c.axis(0)?, c.input(1)?)?)).weights(&[0]),
     one("GatherElements", "axis", |c| gather_elements(c, c.x()?, c.axis(0)?, c.input(1)?)),
     one("GatherND", "batch_dims", gather_nd),
-    one("ScatterND", "reduction=none|add", scatter_nd),
     one("Trilu", "upper", trilu),
     one("OneHot", "axis", one_hot).differentiable(0),
+    one("EyeLike", "dtype k", eye_like).differentiable(0),
+    one("NonZero", "", non_zero).differentiable(0),
+    one("Compress", "axis", compress).differentiable(1),
 ];
 
 /// Positions from 0. One out of range is an error when it runs, instead of a position on a neighbouring axis.
@@ -23,21 +25,26 @@ fn checked(c: &Call, positions: Value, size: Dim) -> Result<Value> {
 
 pub(super) fn gather_elements(c: &Call, x: Value, axis: usize, picks: Value) -> Result<Value> {
     let sizes = c.shape(x);
+    c.gather(c.reshape(x, &[Dim::product(&sizes)])?, 0, flat_positions(c, &sizes, axis, picks)?)
+}
+
+/// Where each pick lies among all elements of a tensor of `sizes`. On the other axes, it has its own position.
+pub(super) fn flat_positions(c: &Call, sizes: &[Dim], axis: usize, picks: Value) -> Result<Value> {
     let shape = c.shape(picks);
     let fits = sizes.len() == shape.len()
         && (0..sizes.len()).all(|own| own == axis || c.is_at_most(size(shape[own]), size(sizes[own])));
-    ensure!(fits, Data, "indices of shape {shape:?} do not fit an input of shape {sizes:?}");
+    ensure!(fits, Data, "indices of shape {shape:?} do not fit an input of shape {:?}", Shape::from(sizes));
     let mut flat = c.b().scalar(DType::I64, 0.0);
     for (own, &size) in sizes.iter().enumerate() {
         let positions =
             if own == axis { checked(c, picks, size)? } else { c.along(c.iota(shape[own])?, own, sizes.len())? };
         flat = c.add(c.mul(flat, c.scalar_of(size)?)?, positions)?;
     }
-    c.gather(c.reshape(x, &[Dim::product(&sizes)])?, 0, flat)
+    Ok(flat)
 }
 
 /// The first input with its addressed axes as one, and for each tuple of the second input its position on that axis.
-fn addressed(c: &Call, shared: usize) -> Result<(Value, Value)> {
+pub(super) fn addressed(c: &Call, shared: usize) -> Result<(Value, Value)> {
     let sizes = c.shape(c.x()?);
     let tuples = c.input(1)?;
     let mut shape = c.shape(tuples).to_vec();
@@ -64,30 +71,6 @@ fn gather_nd(c: &Call) -> Result<Value> {
     c.gather(rows, 0, flat)
 }
 
-/// A sum of integers by an op that takes floats. `f64` cannot hold an `i64`, so each half is summed apart.
-fn in_halves(c: &Call, x: Value, sum: impl Fn(Value) -> Result<Value>) -> Result<Value> {
-    const HALF: f64 = (1u64 << 32) as f64;
-    let summed = |half| c.cast(sum(c.cast(half, DType::F64)?)?, DType::I64);
-    let wide = c.cast(x, DType::I64)?;
-    let high = c.div(wide, HALF)?;
-    let low = c.sub(wide, c.mul(high, HALF)?)?;
-    c.cast(c.add(c.mul(summed(high)?, HALF)?, summed(low)?)?, c.dtype(x))
-}
-
-fn scatter_nd(c: &Call) -> Result<Value> {
-    let ((rows, flat), updates) = (addressed(c, 0)?, c.input(2)?);
-    let (size, tuples) = (c.shape(rows)[0], c.shape(flat));
-    let scatter = |terms| c.op(ScatterAdd { gather: Gather { axis: 0, from_end: false }, size }, &[terms, flat]);
-    let placed = if c.dtype(updates).is_float() { scatter(updates)? } else { in_halves(c, updates, scatter)? };
-    let result = if c.text("reduction", "none") == "add" {
-        c.add(rows, placed)?
-    } else {
-        let ones = c.b().fill(DType::F32, &tuples, 1.0)?;
-        c.select(c.along(c.less(0.0, scatter(ones)?)?, 0, c.rank(rows))?, placed, rows)?
-    };
-    c.reshape(result, &c.shape(c.x()?))
-}
-
 /// For each element of a matrix, how far it lies above the diagonal.
 fn above_diagonal(c: &Call, rows: Dim, columns: Dim) -> Result<Value> {
     c.sub(c.iota(columns)?, c.along(c.iota(rows)?, 0, 2)?)
@@ -110,4 +93,43 @@ fn one_hot(c: &Call) -> Result<Value> {
     let hot = c.equal(picks, c.along(c.iota(depth)?, axis, sizes.len())?)?;
     let level = |index| c.narrow(c.input(2)?, 0, index, 1);
     c.select(hot, level(1)?, level(0)?)
+}
+
+fn eye_like(c: &Call) -> Result<Value> {
+    let [rows, columns] = c.exactly(c.x()?)?;
+    let is_on = c.equal(above_diagonal(c, rows, columns)?, c.int("k", 0) as f64)?;
+    c.cast(is_on, c.element_type("dtype", c.dtype(c.x()?))?)
+}
+
+/// The flat positions of the elements that are not zero. Their number is a size, so it must be known.
+fn hits(c: &Call, x: Value) -> Result<Vec<i64>> {
+    let known = c.importer.known(&c.b(), x, true)?.ok_or_else(|| {
+        error!(
+            Data,
+            "the length of its output depends on the data, but must follow from shapes and constants; \
+            mask with torch.where instead of picking by a mask"
+        )
+    })?;
+    Ok((0..).zip(known.numbers()).filter(|&(_, number)| number != 0.0).map(|(at, _)| at).collect())
+}
+
+fn non_zero(c: &Call) -> Result<Value> {
+    let hits = hits(c, c.x()?)?;
+    let sizes = c.sizes(c.x()?);
+    let mut coordinates = Vec::new();
+    for (axis, &len) in sizes.iter().enumerate() {
+        let stride = sizes[axis + 1..].iter().product::<usize>() as i64;
+        coordinates.extend(hits.iter().map(|hit| hit / stride % len as i64));
+    }
+    Ok(c.b().constant(Array::new(&[sizes.len(), hits.len()], &coordinates)?))
+}
+
+fn compress(c: &Call) -> Result<Value> {
+    let x = c.x()?;
+    let hits = hits(c, c.input(1)?)?;
+    let picks = c.b().constant(Array::new(&[hits.len()], &hits)?);
+    match c.node.attribute("axis") {
+        Some(_) => c.gather(x, c.axis(0)?, picks),
+        None => c.gather(c.reshape(x, &[Dim::product(&c.shape(x))])?, 0, picks),
+    }
 }

@@ -10,10 +10,12 @@ mod index;
 mod linear;
 mod loss;
 mod norm;
+mod order;
 mod random;
 mod recurrent;
 mod reduce;
 mod scan;
+mod scatter;
 mod sequence;
 mod shape;
 mod subgraph;
@@ -118,10 +120,12 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             linear::ALL,
             loss::ALL,
             norm::ALL,
+            order::ALL,
             random::ALL,
             recurrent::ALL,
             reduce::ALL,
             scan::ALL,
+            scatter::ALL,
             sequence::ALL,
             shape::ALL,
             trigonometry::ALL,
