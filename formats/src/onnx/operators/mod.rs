@@ -6,6 +6,7 @@ mod control;
 mod determinant;
 mod elementwise;
 mod gates;
+mod images;
 mod index;
 mod linear;
 mod loss;
@@ -14,6 +15,7 @@ mod order;
 mod random;
 mod recurrent;
 mod reduce;
+mod sampling;
 mod scan;
 mod scatter;
 mod sequence;
@@ -116,6 +118,7 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             determinant::ALL,
             elementwise::ALL,
             gates::ALL,
+            images::ALL,
             index::ALL,
             linear::ALL,
             loss::ALL,
@@ -124,6 +127,7 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             random::ALL,
             recurrent::ALL,
             reduce::ALL,
+            sampling::ALL,
             scan::ALL,
             scatter::ALL,
             sequence::ALL,
