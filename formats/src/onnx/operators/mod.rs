@@ -20,6 +20,7 @@ mod scan;
 mod scatter;
 mod sequence;
 mod shape;
+mod signal;
 mod subgraph;
 mod trigonometry;
 mod window;
@@ -132,6 +133,7 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
             scatter::ALL,
             sequence::ALL,
             shape::ALL,
+            signal::ALL,
             trigonometry::ALL,
             window::ALL,
         ];
