@@ -18,6 +18,7 @@ mod network;
 mod operators;
 mod proto;
 mod save;
+mod scikit;
 mod sizes;
 mod tensor;
 mod work;

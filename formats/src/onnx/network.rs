@@ -14,7 +14,7 @@ use super::check::{MAX_DEPTH, check};
 use super::import::{Importer, Mode, Names, cone};
 use super::proto::{Graph, Model, ValueInfo, lookup};
 use super::tensor::{self, SideFiles};
-use super::{functions, operators};
+use super::{functions, operators, scikit};
 use crate::{Note, file};
 
 /// The opsets whose operators are known to mean what is implemented here.
@@ -122,6 +122,9 @@ impl Network {
             };
             let outline = outline(&model.graph);
             check(&mut model.graph, &mut SideFiles::new(path))?;
+            if model.producer == scikit::PRODUCER {
+                scikit::spell_as_softmax(&mut model.graph);
+            }
             let note = Note::parse(lookup(&model.metadata, Note::KEY))?;
             Ok(Self {
                 model,

@@ -22,6 +22,7 @@ mod sequence;
 mod shape;
 mod signal;
 mod subgraph;
+mod tabular;
 mod trigonometry;
 mod window;
 
@@ -141,6 +142,7 @@ pub(super) fn find(node: &Node) -> Option<&'static Operator> {
     });
     match &*node.domain {
         "" | "ai.onnx" => ALL.get(&*node.operator).copied(),
+        tabular::DOMAIN => tabular::ALL.iter().find(|operator| operator.name == node.operator),
         _ => None,
     }
 }
