@@ -32,7 +32,6 @@ struct Recorded {
 
 impl Model for Onnx {
     fn forward(&self, batch: &Batch) -> Result<Tensor> {
-        self.network().check_supported()?;
         let own_loss = if let Loss::Output(name) = batch.loss { Some(name) } else { None };
         let name = self.trainable.output(own_loss.or(self.output.as_ref()).map(String::as_str))?.name;
         let recording =
@@ -60,7 +59,6 @@ impl Onnx {
     /// become the graph's. The first axis of each input must be `"batch"`, and any other may have a name too, such as
     /// `"length"`: one program then serves all lengths.
     pub fn apply(&self, inputs: &[(&str, &Tensor)]) -> Result<Tensor> {
-        self.network().check_supported()?;
         let Some((_, first)) = inputs.first() else { bail!(Invalid, "{} needs an input", self.network().file) };
         first.graph().check_recording("an imported model")?;
         let output = self.trainable.output(self.output.as_deref())?.name;
@@ -76,6 +74,7 @@ impl Onnx {
         recording: Recording,
         bind: impl FnOnce(&[Port]) -> Result<Vec<Tensor>>,
     ) -> Result<Recorded> {
+        self.network().check_supported_for(&recording.output)?;
         let preset = graph.state().settings.preset.take();
         graph.state().settings.preset = preset.map(|weights| self.file_weights(&weights)).transpose()?;
         let sources = self.trainable.sources(&recording.output);

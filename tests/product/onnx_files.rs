@@ -26,6 +26,8 @@ fn the_same_model_in_other_words_trains_alike() {
         "own-loss",
         "side",
         "nested-16",
+        "calls",
+        "spare",
         "baked-one",
         "baked-three",
         "baked-free-one",
@@ -114,6 +116,74 @@ fn a_frozen_batch_norm_uses_and_keeps_its_statistics_also_once_saved() {
     });
     assert_close(&saved, &plain, 1e-4);
     assert_close(&[written.iter().sum()], &[0.0], 1e-5);
+}
+
+#[test]
+fn what_the_loss_does_not_need_is_saved_as_it_was() {
+    let sandbox = sandbox();
+    for name in ["spare", "plain"] {
+        sandbox.run(&format!("train {name}.onnx --data data.npz --lr 0.1 --save saved-{name}.onnx"));
+    }
+    assert_eq!(losses(&sandbox, "saved-spare.onnx"), losses(&sandbox, "saved-plain.onnx"));
+
+    let saved = sandbox.read("saved-spare.onnx");
+    assert!(String::from_utf8_lossy(&saved).contains("in a list"));
+    let refusal = sandbox.refusal("run saved-spare.onnx --inputs data.npz --output out.npz");
+    assert!(["\"note\"", "\"tag\"", "Join"].iter().all(|part| refusal.contains(part)), "{refusal}");
+}
+
+#[test]
+fn draws_have_their_distributions() {
+    let sandbox = sandbox();
+    sandbox.run("run draws.onnx --output out.npz");
+    for (name, mean, variance) in [
+        ("normal", 2.0, 9.0),
+        ("uniform", 2.0, 3.0),
+        ("normal_like", 0.0, 1.0),
+        ("uniform_like", 0.5, 1.0 / 12.0),
+        ("product", 0.25, 7.0 / 144.0),
+        ("coins", 0.2, 0.16),
+        ("classes", 1.5, 0.75),
+    ] {
+        let draws = sandbox.array("out.npz", name).to_f64s();
+        let scores = draws.iter().map(|draw| (draw - mean) / f64::sqrt(variance));
+        let moment = |power| scores.clone().map(|score| score.powi(power)).sum::<f64>() / draws.len() as f64;
+        assert!(moment(1).abs() < 0.06 && (moment(2) - 1.0).abs() < 0.1, "{name}: {} and {}", moment(1), moment(2));
+    }
+}
+
+#[test]
+fn draws_are_fresh_at_each_step_and_the_same_on_any_layout() {
+    let sandbox = sandbox();
+    let line = "train noisy.onnx --data data.npz --batch-size 9 --no-shuffle --steps 3 --lr 0";
+    let alone = sandbox.losses(line);
+    assert!(alone[0] != alone[1] && alone[1] != alone[2], "{alone:?}");
+    assert_ne!(sandbox.losses(&format!("{line} --seed 5")), alone);
+
+    let sharded = sandbox.losses(&format!("{line} --shards 6"));
+    assert_close(&sharded, &alone, 1e-5);
+    assert_eq!(sandbox.losses(&format!("{line} --shards 6 --places cpu:0,cpu:1")), sharded);
+}
+
+#[test]
+fn a_tiny_file_that_declares_endless_work_is_refused() {
+    let sandbox = sandbox();
+    for (name, cause) in [
+        ("joins", "it gives an axis of 8589934592"),
+        ("axes", "a tensor of 65 axes"),
+        ("shape", "its shapes follow from constant tensors of more than"),
+        ("sequence", "more than the limit of 1048576 nodes"),
+        ("loop", "the loop never ends"),
+        ("loops", "more than the limit of"),
+        ("rows", "more than the limit of 1048576 nodes"),
+        ("calls", "its functions expand beyond the limit"),
+        ("recursion", "calls itself"),
+    ] {
+        for call in ["train MODEL --data data.npz", "run MODEL --inputs data.npz --output out.npz"] {
+            let refusal = sandbox.refusal(&call.replace("MODEL", &format!("endless-{name}.onnx")));
+            assert!(refusal.contains(cause), "{refusal}");
+        }
+    }
 }
 
 #[test]

@@ -18,6 +18,9 @@ use crate::{Array, Result};
 /// Folding stops at results of more bytes than this and than their inputs: those are cheaper to compute than to keep.
 const FOLDED_BYTES: usize = 1 << 16;
 
+/// Nor does a constant grow beyond this, or a chain of joins could double it until memory runs out.
+const GROWN_BYTES: usize = 1 << 24;
+
 pub(crate) fn simplify(program: &Program, device: &dyn Device) -> Result<Program> {
     let (uses, mut cuts) = (program.uses(), cuts(program));
     program.rewrite(|b, node, inputs| {
@@ -123,7 +126,9 @@ fn fold(
         return None;
     }
     let bytes = |values: &[Value]| values.iter().map(|&value| program.ty(value).bytes()).sum::<usize>();
-    if op.downcast::<Identity>().is_some() || bytes(&node.outputs) > bytes(&node.inputs).max(FOLDED_BYTES) {
+    let largest = node.inputs.iter().map(|&input| program.ty(input).bytes()).max().unwrap_or(0);
+    let most = bytes(&node.inputs).max(FOLDED_BYTES).min(largest.max(GROWN_BYTES));
+    if op.downcast::<Identity>().is_some() || bytes(&node.outputs) > most {
         return None;
     }
     Some(evaluate(device, op, &arrays).ok()?.into_iter().map(|array| b.constant(array)).collect())

@@ -64,7 +64,11 @@ fn info(name: &str, ty: &Type) -> ValueInfo {
         element: tensor::code(ty.dtype),
         shape: Some(Shape { axes: ty.shape.iter().map(axis).collect() }),
     };
-    ValueInfo { name: name.to_owned(), ty: Some(AnyType { tensor: Some(tensor) }), ..ValueInfo::default() }
+    ValueInfo {
+        name: name.to_owned(),
+        ty: Some(AnyType { tensor: Some(tensor), ..AnyType::default() }),
+        ..ValueInfo::default()
+    }
 }
 
 struct Exporter<'a> {

@@ -12,17 +12,20 @@ use super::{Trainable, Wiring};
 /// Operators whose first input's range is that of their output.
 const WITHIN_RANGE: &str = "AveragePool Cast Clip Dropout Expand Flatten Gather GatherElements GatherND \
     GlobalAveragePool GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMean ReduceMin Reshape Resize Slice Split \
-    Squeeze Tile Transpose Unsqueeze Upsample";
+    Squeeze Tile Transpose Unsqueeze Upsample ZipMap";
 
 impl Trainable {
     /// The output of this name, or else the first that holds floats.
     pub fn output(&self, name: Option<&str>) -> Result<Port> {
         let outputs = self.network.outputs();
+        let holds_floats = |output: &&Port| match output.dtype {
+            Some(dtype) => dtype.is_float(),
+            // Such as scikit-learn's map from classes to probabilities.
+            None => self.network.check_supported_for(&output.name).is_ok(),
+        };
         let chosen = match name {
             Some(name) => outputs.iter().find(|output| output.name == name),
-            None => {
-                outputs.iter().find(|output| output.dtype.is_some_and(|dtype| dtype.is_float())).or(outputs.first())
-            }
+            None => outputs.iter().find(holds_floats).or(outputs.first()),
         };
         let Some(chosen) = chosen else {
             let names = Vec::from_iter(outputs.iter().map(|output| &output.name));
