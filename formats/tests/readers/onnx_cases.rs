@@ -1,4 +1,4 @@
-//! ONNX's own operator cases: their outputs, their gradients against finite differences, and damaged copies of them.
+//! ONNX's own operator cases, and more from ONNX Runtime: their outputs, their gradients against finite differences, and damaged copies of them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,7 +26,8 @@ struct Case {
 
 fn cases() -> BTreeMap<String, Case> {
     let mut cases: BTreeMap<String, Case> = BTreeMap::new();
-    for (key, stored) in npz::read(&fixture("onnx_cases.npz")).unwrap() {
+    let archives = ["onnx_cases.npz", "runtime_cases.npz"].map(|name| npz::read(&fixture(name)).unwrap());
+    for (key, stored) in archives.into_iter().flatten() {
         let ([case, part, name], array) =
             (key.splitn(3, ' ').collect::<Vec<_>>().try_into().unwrap(), stored.to_array().unwrap());
         let case = cases.entry(String::from(case)).or_default();
@@ -36,7 +37,7 @@ fn cases() -> BTreeMap<String, Case> {
             _ => case.outputs.push((name.into(), array)),
         }
     }
-    assert!(cases.len() > 500);
+    assert!(cases.len() > 900);
     cases
 }
 
@@ -146,7 +147,7 @@ fn gradients_match_finite_differences() {
             checked += 1;
         }
     }
-    assert!(checked > 300, "only {checked} were smooth");
+    assert!(checked > 600, "only {checked} were smooth");
 }
 
 fn import(path: &Path, case: &Case) -> Result<()> {
