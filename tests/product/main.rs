@@ -9,6 +9,7 @@ mod layers;
 mod mistakes;
 mod onnx_export;
 mod onnx_files;
+mod onnx_ordinary;
 mod onnx_training;
 mod optimizers;
 mod own_loops;
