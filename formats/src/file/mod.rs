@@ -1,18 +1,17 @@
 //! Reading a file's bytes, and writing a file so that it is either whole or untouched.
 
+mod draft;
+
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
+pub use draft::{check_writable, remove_drafts, write};
 use memmap2::{Mmap, UncheckedAdvice};
 use polyreme_core::{Error, Result, ensure, error};
-use tempfile::NamedTempFile;
-
-/// What the names of unfinished files begin with.
-const DRAFT: &str = ".polyreme-";
 
 /// Maps a file and parses it. Errors name the file.
 pub fn read<T>(path: &Path, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
@@ -76,43 +75,6 @@ pub fn unwritable(path: &Path, cause: io::Error) -> Error {
     system(cause).context(format!("cannot write {}", path.display()))
 }
 
-/// Writes a file beside `path`, and moves it there once it is on the disk.
-pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
-    let attempt = || {
-        let draft = draft(path)?;
-        let mut writer = BufWriter::new(draft.as_file());
-        fill(&mut writer)?;
-        writer.flush()?;
-        drop(writer);
-        draft.as_file().sync_all()?;
-        draft.persist(path).map_err(|refused| refused.error)?;
-        // The new name must be on the disk before an older file is removed. Not all file systems sync a folder.
-        let _ = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
-        Ok(())
-    };
-    attempt().map_err(|cause| unwritable(path, cause))
-}
-
-/// Finds out before a long run what [`write()`] would find out after it.
-pub fn check_writable(path: &Path) -> Result<()> {
-    draft(path).map(drop).map_err(|cause| unwritable(path, cause))
-}
-
-/// Removes what a killed process has left half written in a folder.
-pub fn remove_drafts(folder: &Path) {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT))
-        .for_each(|draft| _ = std::fs::remove_file(draft.path()));
-}
-
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return Err(io::Error::other("it is a folder or a device; name a file"));
-    }
-    tempfile::Builder::new().prefix(DRAFT).make_in(folder_of(path), |draft| File::create_new(draft))
 }
