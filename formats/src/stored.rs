@@ -147,7 +147,7 @@ impl Stored {
     pub(crate) fn gather(&self, rows: impl Iterator<Item = usize>, batch: &mut Array) -> Result<()> {
         let (size, wide, elements) =
             (self.encoding.size(), self.dtype().size(), self.shape.iter().skip(1).product::<usize>());
-        batch.write_bytes(|batch| {
+        let written = batch.write_bytes(|batch| {
             for (to, row) in batch.chunks_exact_mut((elements * wide).max(1)).zip(rows) {
                 if !self.fortran && !self.big_endian {
                     self.encoding.decode(&self.bytes[row * elements * size..][..elements * size], to);
@@ -157,7 +157,9 @@ impl Stored {
                     self.element(row * elements + index, to);
                 }
             }
-        })
+        });
+        file::check_unchanged(&self.bytes)?;
+        written
     }
 
     fn element(&self, index: usize, to: &mut [u8]) {
