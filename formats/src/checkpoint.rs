@@ -11,12 +11,12 @@ use polyreme_core::{Array, Result, ensure, error};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
-use crate::file::{self, damaged};
+use crate::file::{self, Wanted, damaged};
 use crate::{Note, Stored, safetensors};
 
 /// The key of the header in the file's metadata.
 pub(crate) const KEY: &str = "polyreme.checkpoint";
-const CHECKSUM: &str = "polyreme.checksum";
+pub(crate) const CHECKSUM: &str = "polyreme.checksum";
 /// The version that is written, and the newest that is read.
 const FORMAT: u32 = 1;
 
@@ -120,9 +120,10 @@ pub(crate) fn verify(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Reads a checkpoint whose checksum is right. A version that is too new is an error of kind `Setting`.
+/// Reads a checkpoint whose checksum is right. A version that is too new, or a file of another kind, is an error
+/// of kind `Setting`.
 pub fn read(path: &Path) -> Result<(Header, Vec<(String, Stored)>)> {
-    file::read(path, |bytes| {
+    file::read_as(path, Wanted::Checkpoint, |bytes| {
         let (tensors, metadata) = safetensors::parse(bytes)?;
         let broken = |cause: &dyn std::fmt::Display| damaged("a checkpoint", cause);
         let json = metadata.get(KEY).ok_or_else(|| broken(&"it has no header"))?;

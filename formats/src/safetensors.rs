@@ -9,7 +9,7 @@ use polyreme_core::{Array, DType, Result, bail};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::file::{self, damaged};
+use crate::file::{self, Wanted, damaged};
 use crate::stored::Encoding;
 use crate::{Note, Stored, checkpoint};
 
@@ -33,11 +33,16 @@ type Tensors = Vec<(String, Stored)>;
 
 /// The tensors, ordered by name, and the note; an empty one for a file from elsewhere. Of a checkpoint, only the weights.
 pub fn read(path: &Path) -> Result<(Tensors, Note)> {
-    file::read(path, |bytes| {
+    file::read_as(path, Wanted::Weights, |bytes| {
         let (mut tensors, metadata) = parse(bytes)?;
         tensors.retain(|(name, _)| !(metadata.contains_key(checkpoint::KEY) && name.starts_with("polyreme.")));
         Ok((tensors, Note::parse(metadata.get(Note::KEY))?))
     })
+}
+
+/// The tensors of a file of data, ordered by name.
+pub fn read_data(path: &Path) -> Result<Tensors> {
+    file::read_as(path, Wanted::Tensors, |bytes| Ok(parse(bytes)?.0))
 }
 
 pub(crate) fn parse(bytes: Bytes) -> Result<(Tensors, HashMap<String, String>)> {

@@ -3,7 +3,9 @@
 mod draft;
 mod faults;
 mod keep;
+mod kind;
 mod mapping;
+mod wanted;
 mod watch;
 
 use std::fmt::Display;
@@ -15,11 +17,22 @@ pub use draft::{check_writable, remove_drafts, write};
 use mapping::Hold;
 pub(crate) use mapping::{check_unchanged, give_back};
 use polyreme_core::{Error, Result, ensure, error};
+pub use wanted::{Wanted, check_checkpoint_folder};
 pub use watch::take_warnings;
 
 /// Maps a file and parses it. Errors name the file.
 pub fn read<T>(path: &Path, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
     read_held(path, Hold::Watch, parse)
+}
+
+/// The same, but a sound file of another kind is refused as what it is, and the bytes of a model or of weights stay as
+/// they are now, whatever becomes of the file.
+pub fn read_as<T>(path: &Path, wanted: Wanted, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
+    let hold = if matches!(wanted, Wanted::Model | Wanted::Weights) { Hold::Keep } else { Hold::Watch };
+    read_held(path, hold, |bytes| {
+        wanted.check(path, &bytes)?;
+        parse(bytes)
+    })
 }
 
 fn read_held<T>(path: &Path, hold: Hold, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<T> {
@@ -37,7 +50,9 @@ fn read_held<T>(path: &Path, hold: Hold, parse: impl FnOnce(Bytes) -> Result<T>)
 
 /// Maps a model's side file. Its bytes stay as they are now, like the model's.
 pub(crate) fn map(path: &Path) -> Result<Bytes> {
-    mapping::map(path, Hold::Keep)
+    let bytes = mapping::map(path, Hold::Keep)?;
+    Wanted::SideFile.check(path, &bytes)?;
+    Ok(bytes)
 }
 
 fn system(cause: io::Error) -> Error {
