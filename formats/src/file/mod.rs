@@ -4,6 +4,7 @@ mod draft;
 mod faults;
 mod keep;
 mod kind;
+mod lock;
 mod mapping;
 mod wanted;
 mod watch;
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 pub use draft::{check_writable, remove_drafts, write};
+pub use lock::{FolderLock, Locking};
 use mapping::Hold;
 pub(crate) use mapping::{check_unchanged, give_back};
 use polyreme_core::{Error, Result, ensure, error};
