@@ -10,6 +10,8 @@ use polyreme_devices::cuda::{self, Gpu};
 use crate::host::cpu;
 use crate::{Array, DType, Result};
 
+const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// The job that this process is a rank of. Without a launcher, it is the only one.
 ///
 /// Trainers, evaluators and executors span the job by themselves, so all ranks must make the same calls. An error in
@@ -28,9 +30,22 @@ pub struct Job(&'static polyreme_distributed::Job);
 
 impl Job {
     /// Joins the job at the first call. It starts MPI if a launcher has started several ranks, and is an error if the
-    /// cargo feature `mpi` is off then.
+    /// cargo feature `mpi` is off then. So is being one of several processes of another launcher, such as `torchrun`.
+    /// With `POLYREME_ALONE=1` in its environment, a process is a job of its own, whatever has started it.
     pub fn current() -> Result<Self> {
         polyreme_distributed::Job::current().map(Self)
+    }
+
+    /// [`Self::current`] and [`Self::set_timeout`] in one, so that the timeout also holds for a rank that never starts.
+    pub fn join(timeout: Duration) -> Result<Self> {
+        let job = polyreme_distributed::Job::current_within(timeout.max(LEAST_TIMEOUT)).map(Self)?;
+        job.settle(job.set_timeout(timeout))?;
+        Ok(job)
+    }
+
+    /// The rank that a launcher has given this process, or else 0. It joins no job, and so waits for no other rank.
+    pub fn launched_rank() -> usize {
+        polyreme_distributed::Job::launched_rank()
     }
 
     /// The number of this process, from 0.
@@ -45,7 +60,7 @@ impl Job {
 
     /// Sets how long to wait for a silent rank or place before naming it and ending the job. It is 5 minutes at first.
     pub fn set_timeout(self, timeout: Duration) -> Result<()> {
-        ensure!(timeout >= Duration::from_secs(1), Setting, "the timeout must be at least 1 s");
+        ensure!(timeout >= LEAST_TIMEOUT, Setting, "the timeout must be at least 1 s");
         self.0.set_timeout(timeout);
         Ok(())
     }

@@ -68,6 +68,11 @@ fn case(name: &str, registry: &Registry) -> Result<()> {
             Ok(())
         }
         "stuck" => train(Data::digits(), threads, || std::thread::sleep(Duration::from_secs(999))),
+        "stuck-at-the-end" => {
+            train(Data::digits(), threads, || {})?;
+            std::thread::sleep(Duration::from_secs(if job.rank() == 1 { 999 } else { 0 }));
+            Ok(())
+        }
         _ => {
             let broken = move |_: &mut [Array], _: &mut polyreme::Draws| {
                 if job.rank() == 1 { panic!("planted") } else { Ok(()) }
@@ -96,6 +101,7 @@ fn main() -> Result<()> {
         ("stuck-source", true, "has been silent for 3 s\n  cpu:", 3),
         ("crash", false, "the loss is", 0),
         ("stuck", false, "has been silent for 3 s\n  last seen: step 3", 1),
+        ("stuck-at-the-end", false, "has not ended 3 s after rank 0", 1),
         ("ignored", false, "it panicked: planted", 1),
     ];
     std::thread::scope(|scope| {

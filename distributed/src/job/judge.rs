@@ -61,6 +61,11 @@ pub(super) fn judge(records: &BTreeMap<usize, Record>, timeout: Duration) -> Opt
         };
         records[rank].unmoved > IN_TRANSIT && records.values().any(waits)
     };
+    // Rank 0 often has long work of its own at the end, so only the others are held to the timeout then.
+    let has_ended = records.get(&0).is_some_and(|first| first.status.left)
+        && records.values().all(|record| record.unmoved > timeout);
+    let lingering = ranks(&|record| has_ended && !record.status.left);
+
     let (culprits, charge, advice) = if !silent.is_empty() {
         (silent, silence, "its process is stopped or gone, or its link is down")
     } else if left.iter().any(missed) {
@@ -74,6 +79,12 @@ pub(super) fn judge(records: &BTreeMap<usize, Record>, timeout: Duration) -> Opt
             ranks(&|record| record.status.waiting.is_none()),
             silence,
             "its process lives, so is its data source stuck? If it is only slow, raise the timeout",
+        )
+    } else if !lingering.is_empty() {
+        (
+            lingering,
+            format!("has not ended {} s after rank 0", timeout.as_secs_f64()),
+            "its process lives; if it is only slow, raise the timeout, or wrap its last work in Job::excused",
         )
     } else {
         return None;

@@ -13,6 +13,9 @@ pub const LAUNCHER_VARIABLES: [[&str; 2]; 3] = [
     ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"],
 ];
 
+/// The variable that makes a process a job of its own, whatever has started it.
+pub(super) const ALONE: &str = "POLYREME_ALONE";
+
 #[derive(Clone, Copy)]
 pub(super) struct Launched {
     pub rank: usize,
@@ -20,11 +23,24 @@ pub(super) struct Launched {
     pub by_open_mpi: bool,
 }
 
+/// What a launcher whose ranks can be joined has said.
 pub(super) fn launched() -> Option<Launched> {
-    LAUNCHER_VARIABLES.iter().enumerate().find_map(|(launcher, names)| {
-        let [ranks, rank] = names.map(|name| std::env::var(name).ok()?.parse().ok());
-        Some(Launched { rank: rank?, ranks: ranks?, by_open_mpi: launcher == 0 })
-    })
+    let launched = LAUNCHER_VARIABLES.iter().enumerate().find_map(|(launcher, [ranks, rank])| {
+        Some(Launched { rank: number(rank)?, ranks: number(ranks)?, by_open_mpi: launcher == 0 })
+    })?;
+    Some(if is_alone() { Launched { rank: 0, ranks: 1, ..launched } } else { launched })
+}
+
+pub(super) fn is_alone() -> bool {
+    is_set(ALONE) && number(ALONE) != Some(0)
+}
+
+pub(super) fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
+
+pub(super) fn number(variable: &str) -> Option<usize> {
+    std::env::var(variable).ok()?.parse().ok()
 }
 
 /// The wire to the other ranks, and the number of this one.
@@ -34,7 +50,7 @@ pub(super) fn connect(Launched { ranks, .. }: Launched) -> Result<(&'static dyn 
     polyreme_core::ensure!(
         mpi.ranks == ranks,
         Setting,
-        "the launcher has started {ranks} ranks, but MPI sees {}, so they would train separate copies\n  use the mpirun of {}, or srun --mpi=pmix",
+        "the launcher has started {ranks} ranks, but MPI sees {}, so they would train separate copies\n  use the mpirun of {}, or srun --mpi=pmix\n  to run this process by itself on purpose, set {ALONE}=1",
         mpi.ranks,
         crate::transport::mpi::version()
     );
@@ -45,7 +61,7 @@ pub(super) fn connect(Launched { ranks, .. }: Launched) -> Result<(&'static dyn 
 pub(super) fn connect(Launched { ranks, .. }: Launched) -> Result<(&'static dyn Wire, usize)> {
     polyreme_core::bail!(
         Setting,
-        "this build has no MPI, so its {ranks} ranks would train separate copies\n  build it with the cargo feature \"mpi\", or start one process"
+        "this build has no MPI, so its {ranks} ranks would train separate copies\n  build it with the cargo feature \"mpi\", or start one process\n  to run this process by itself on purpose, set {ALONE}=1"
     )
 }
 

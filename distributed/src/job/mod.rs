@@ -1,6 +1,8 @@
 //! The processes that a launcher has started together, as one of them sees them.
 
 mod cores;
+mod ends;
+mod foreign;
 mod holdings;
 mod judge;
 mod launcher;
@@ -47,10 +49,24 @@ pub struct Job {
 }
 
 impl Job {
+    /// The variable that makes a process a job of its own, whatever has started it.
+    pub const ALONE: &str = launcher::ALONE;
+
     /// The job of this process, which it joins at the first call if a launcher has started several.
     pub fn current() -> Result<&'static Self> {
         static JOB: OnceLock<Result<Job>> = OnceLock::new();
         JOB.get_or_init(Self::join).as_ref().map_err(Error::clone)
+    }
+
+    /// The same, with a timeout that holds for joining too.
+    pub fn current_within(timeout: Duration) -> Result<&'static Self> {
+        Self::alone().set_timeout(timeout);
+        Self::current()
+    }
+
+    /// The rank that a launcher has given this process, or else 0. It joins no job.
+    pub fn launched_rank() -> usize {
+        launcher::launched().map_or(0, |launched| launched.rank)
     }
 
     /// This process by itself.
@@ -82,24 +98,26 @@ impl Job {
 
     fn join() -> Result<Self> {
         let launched = launcher::launched();
+        if !launcher::is_alone() {
+            foreign::check(launched)?;
+        }
         let Some(launched) = launched.filter(|launched| launched.ranks > 1) else {
             return Ok(Self::new(0, 1, None, launched.is_some_and(|launched| launched.by_open_mpi)));
         };
+
         // MPI must be finalised by the thread that has started it, and only the watchdog's is sure to last.
         let (sender, connection) = std::sync::mpsc::channel();
         let watch = move || {
             let connected = launcher::connect(launched);
             let _ = sender.send(connected.clone());
-            connected
-                .into_iter()
-                .for_each(|(wire, rank)| Watchdog::new(wire, &WATCH, rank, launched.ranks, host_name()).run());
+            if let Ok((wire, rank)) = connected {
+                Watchdog::new(wire, &WATCH, rank, launched.ranks, host_name()).run();
+            }
         };
         let thread = std::thread::Builder::new().name("watchdog".to_owned()).spawn(watch);
         let thread = thread.map_err(|cause| error!(System, "cannot start the watchdog's thread: {cause}"))?;
-        // Without a wire, the only way to say it once is to let rank 0 go first. The launcher then ends the others.
-        let connected = connection.recv().unwrap_or_else(|_| Err(error!(Panic, "MPI could not be started")));
-        let (wire, rank) =
-            connected.inspect_err(|_| std::thread::sleep(Duration::from_secs(5) * launched.rank.min(1) as u32))?;
+        let (wire, rank) = ends::await_start(&connection, launched, WATCH.timeout())?;
+
         let mut job = Self::new(rank, launched.ranks, Some(wire), launched.by_open_mpi);
         *WATCHDOG.lock().expect("nothing panics under it") = Some(thread);
         // SAFETY: `leave` does not unwind.

@@ -80,7 +80,7 @@ impl Watchdog {
     /// Returns only when all ranks have left in good order.
     pub fn run(mut self) {
         let verdict = match self.watch_over() {
-            Ok(None) => return self.wire.close(),
+            Ok(None) => return super::ends::close(self.wire, self.rank, self.watch.timeout()),
             Ok(Some(cause)) => cause,
             Err(error) => Some(self.watch.failure.get().cloned().unwrap_or(error)),
         };
