@@ -10,7 +10,7 @@ mod train;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::{CommandFactory, Parser};
 use polyreme::{Error, ErrorKind, Job, Result};
@@ -57,45 +57,76 @@ enum Ending {
     Stopped(i32, String),
 }
 
-fn run(command: Command, job: Job, start: Instant) -> Result<ExitCode> {
-    let ending = match command {
-        Command::Train(train) => train.run(start)?,
-        Command::Verify(train) => Ending::Done(train.verify()?),
-        Command::Eval(eval) => Ending::Done(eval.run()?),
-        Command::Doctor => Ending::Done(job.doctor()?),
-        _ if job.rank() > 0 => return Ok(ExitCode::SUCCESS),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "polyreme", &mut script);
-            Ending::Done(String::from_utf8_lossy(&script).into_owned())
+fn run(command: Command, start: Instant) -> Result<ExitCode> {
+    match command {
+        Command::Train(train) => in_job(Job::join(train.layout.timeout())?, |_| train.run(start)),
+        Command::Verify(train) => in_job(Job::join(train.layout.timeout())?, |_| train.verify().map(Ending::Done)),
+        Command::Eval(eval) => in_job(Job::join(eval.layout.timeout())?, |_| eval.run().map(Ending::Done)),
+        Command::Doctor => in_job(Job::current()?, |job| job.doctor().map(Ending::Done)),
+        Command::Run(run) => without_job(|| run.run()),
+        Command::Report(report) => without_job(|| report.run()),
+        Command::Inspect(inspect) => without_job(|| inspect.run()),
+        Command::Completions { shell } => without_job(|| Ok(completions(shell))),
+    }
+}
+
+/// Runs a command on all ranks. Rank 0 tells how it has ended.
+fn in_job(job: Job, command: impl FnOnce(Job) -> Result<Ending>) -> Result<ExitCode> {
+    match job.settle(command(job))? {
+        Ending::Done(text) => {
+            if job.rank() == 0 {
+                job.settle(print(&text))?;
+            }
+            Ok(ExitCode::SUCCESS)
         }
-        Command::Run(run) => Ending::Done(run.run()?),
-        Command::Report(report) => Ending::Done(report.run()?),
-        Command::Inspect(inspect) => Ending::Done(inspect.run()?),
-    };
-    match ending {
-        Ending::Done(_) if job.rank() > 0 => {}
-        Ending::Done(text) => writeln!(std::io::stdout(), "{text}")
-            .map_err(|cause| Error::new(ErrorKind::System, format!("cannot print the result: {cause}")))?,
         Ending::Stopped(signal, text) => {
-            (job.rank() == 0).then(|| progress::say(format_args!("{text}")));
-            return Ok(ExitCode::from(128 + signal as u8));
+            if job.rank() == 0 {
+                progress::say(format_args!("{text}"));
+            }
+            Ok(ExitCode::from(128 + signal as u8))
         }
+    }
+}
+
+/// Runs a command that needs no other rank. In a shell that a launcher has started, there is none to wait for.
+fn without_job(command: impl FnOnce() -> Result<String>) -> Result<ExitCode> {
+    if Job::launched_rank() == 0 {
+        print(&command()?)?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
+fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "polyreme", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+fn print(text: &str) -> Result<()> {
+    writeln!(std::io::stdout(), "{text}")
+        .map_err(|cause| Error::new(ErrorKind::System, format!("cannot print the result: {cause}")))
+}
+
+/// Shows the help, the version, or what is wrong with the command line.
+fn explain(unparsed: &clap::Error) -> ExitCode {
+    if Job::launched_rank() > 0 {
+        if !unparsed.use_stderr() {
+            return ExitCode::SUCCESS;
+        }
+        // If rank 0 has the same fault, it tells, and the launcher ends this one meanwhile.
+        std::thread::sleep(Duration::from_secs(5));
+    }
+    unparsed.exit()
+}
+
 fn main() -> ExitCode {
     let start = Instant::now();
-    let ran = Job::current().and_then(|job| match Command::try_parse() {
-        Ok(command) => job.settle(run(command, job, start)),
-        Err(wrong) if job.ranks() > 1 && wrong.use_stderr() => {
-            job.settle(Err(Error::new(ErrorKind::Setting, wrong.to_string().trim_start_matches("error: ").trim_end())))
-        }
-        Err(_) if job.rank() > 0 => Ok(ExitCode::SUCCESS),
-        Err(wrong) => wrong.exit(),
-    });
-    ran.unwrap_or_else(|error| {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(unparsed) => return explain(&unparsed),
+    };
+
+    run(command, start).unwrap_or_else(|error| {
         progress::say(format_args!("error: {error}"));
         ExitCode::from(if error.kind() == ErrorKind::Setting { 2 } else { 1 })
     })
