@@ -1,22 +1,25 @@
 //! When checkpoints are written, which are kept, and how a run goes on from one. Only rank 0 touches the files.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use polyreme_core::ir::Type;
 use polyreme_core::{bail, ensure};
 use polyreme_distributed::{Holdings, Job, differences};
-use polyreme_formats::checkpoint::{self, Header, Progress};
-use polyreme_formats::{Note, Stored, file};
+use polyreme_formats::checkpoint::{self, Facts, Header, Progress};
+use polyreme_formats::file::{self, FolderLock, Locking};
+use polyreme_formats::{Note, Stored};
 
 use super::Event;
+use super::identity::comparable;
 use super::session::Session;
 use crate::optim::is_master;
 use crate::weights::check_finite;
 use crate::{Array, DType, ErrorKind, Result, Scope};
 
 /// A folder of checkpoints. Each has the weights, the optimizer's state, the random state and the position in the data,
-/// and fits any layout. One is written at the end of training, and when a signal stops it.
+/// and fits any layout. One is written at the end of training, and when a signal stops it. Only one job at a time can
+/// use a folder.
 ///
 /// ```no_run
 /// # use polyreme::{Checkpoints, Trainer, models::BuiltIn, optim::Optimizer};
@@ -29,6 +32,13 @@ pub struct Checkpoints {
     pub(super) every: Option<u64>,
     keep: usize,
     pub(super) resume: bool,
+}
+
+/// The checkpoint that a run goes on from.
+struct Found {
+    progress: Progress,
+    /// Ordered by name.
+    tensors: Vec<(String, Stored)>,
 }
 
 impl Checkpoints {
@@ -52,7 +62,39 @@ impl Checkpoints {
         Self { resume, ..self }
     }
 
-    /// Makes the folder ready, and loads the checkpoint that the run described by `own` is to go on from.
+    /// Makes the folder, and keeps other jobs out of it for as long as rank 0 keeps the lock.
+    pub(super) fn lock(&self, job: &Job, announce: &mut dyn FnMut(Event)) -> Result<Option<FolderLock>> {
+        ensure!(
+            self.every != Some(0) && self.keep > 0,
+            Setting,
+            "the steps between checkpoints, and the number to keep, must be at least 1"
+        );
+        if job.rank() > 0 {
+            return Ok(None);
+        }
+
+        let folder = &self.folder;
+        file::check_checkpoint_folder(folder)?;
+        std::fs::create_dir_all(folder).map_err(|cause| file::unwritable(folder, cause))?;
+        file::check_writable(&folder.join("step"))?;
+        match job.excused(|| FolderLock::acquire(folder)) {
+            Locking::Locked(lock) => Ok(Some(lock)),
+            Locking::Taken => bail!(
+                Setting,
+                "another job is using {} for its checkpoints; wait until that has ended, or name another folder",
+                folder.display()
+            ),
+            Locking::Unsupported(cause) => {
+                announce(Event::Warning(format!(
+                    "{} cannot be locked ({cause}), so make sure that no other job uses it",
+                    folder.display()
+                )));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Loads the checkpoint that the run described by `own` is to go on from.
     pub(super) fn open(
         &self,
         job: &Job,
@@ -61,51 +103,28 @@ impl Checkpoints {
         frozen: &HashSet<String>,
         announce: &mut dyn FnMut(Event),
     ) -> Result<Option<Progress>> {
-        ensure!(
-            self.every != Some(0) && self.keep > 0,
-            Setting,
-            "the steps between checkpoints, and the number to keep, must be at least 1"
-        );
-        let found = (job.rank() == 0).then(|| job.excused(|| self.find(own, scope, announce))).transpose()?.flatten();
-        let Some(progress) =
-            job.all_gather("the checkpoint's step", &found.as_ref().map(|(progress, _)| *progress))?[0]
-        else {
-            return Ok(None);
-        };
-        let types: Vec<(String, Type)> = Holdings::new(job, &scope.places, |_| true)?
-            .types()
-            .map(|(name, ty)| (name.to_owned(), ty.clone()))
-            .collect();
-        for (name, ty) in types {
-            let read = |(_, tensors): &(Progress, Vec<(String, Stored)>)| match find_tensor(tensors, &name) {
-                Some(stored) => stored.to_array()?.cast(ty.dtype),
-                None => Array::zeros(ty.dtype, &ty.shape.sizes()),
-            };
-            let array = job.broadcast(&name, &ty, job.excused(|| found.as_ref().map(read).transpose())?)?;
-            for place in &mut scope.places {
-                // A frozen weight stays with its file, so that only its packed form takes memory.
-                if !frozen.contains(&name) || place.variables.get(&name)?.as_ref() != Some(&array) {
-                    place.variables.set(&name, array.clone());
-                }
-            }
+        let found = if job.rank() == 0 { job.excused(|| self.find(own, scope, announce))? } else { None };
+        let progress = job.all_gather("the checkpoint's step", &found.as_ref().map(|found| found.progress))?[0];
+        let Some(progress) = progress else { return Ok(None) };
+
+        let replaced = load(job, found.as_ref(), scope, frozen)?;
+        if let Some(name) = job.all_gather("the frozen weights", &replaced)?.into_iter().flatten().next() {
+            announce(Event::Warning(format!(
+                "the checkpoint has other values than the model for frozen weights, such as {name:?}; the run goes on \
+                 with the checkpoint's"
+            )));
         }
+
         let path = checkpoint::path(&self.folder, progress.step);
         job.set_checkpoint(path.display().to_string());
         announce(Event::Resumed { path });
         Ok(Some(progress))
     }
 
-    /// The last checkpoint that is whole, with its tensors ordered by name.
-    #[expect(clippy::type_complexity)]
-    fn find(
-        &self,
-        own: &Header,
-        scope: &Scope,
-        announce: &mut dyn FnMut(Event),
-    ) -> Result<Option<(Progress, Vec<(String, Stored)>)>> {
+    /// The last checkpoint that is whole.
+    fn find(&self, own: &Header, scope: &Scope, announce: &mut dyn FnMut(Event)) -> Result<Option<Found>> {
         let folder = &self.folder;
-        std::fs::create_dir_all(folder).map_err(|cause| file::unwritable(folder, cause))?;
-        let (steps, mut damaged) = (checkpoint::steps(folder)?, Vec::new());
+        let steps = checkpoint::steps(folder)?;
         ensure!(
             self.resume || steps.is_empty(),
             Setting,
@@ -113,7 +132,8 @@ impl Checkpoints {
             folder.display()
         );
         file::remove_drafts(folder);
-        file::check_writable(&folder.join("step"))?;
+
+        let mut damaged = Vec::new();
         for path in steps.iter().rev().map(|&step| checkpoint::path(folder, step)) {
             let (header, tensors) = match checkpoint::read(&path) {
                 Err(error) if error.kind() == ErrorKind::Data => {
@@ -122,46 +142,37 @@ impl Checkpoints {
                 }
                 read => read?,
             };
-            let compare = |theirs, ours| differences((theirs, "in the checkpoint"), (ours, "now"));
-            let mut lines = compare(&header.identity, &own.identity);
-            let types = scope.places[0].variables.types();
-            for &name in types.keys().filter(|_| header.identity == own.identity) {
-                let ty = &types[name];
-                if !can_give(find_tensor(&tensors, name), name, ty) {
-                    lines.push(format!("it has no variable {name:?} of {ty}"));
-                }
+            let found = Found { progress: header.progress, tensors };
+            check_same_run(&path, &header.identity, &own.identity, &found, scope)?;
+            for line in compare(&header.settings, &own.settings) {
+                announce(Event::Warning(line));
             }
-            ensure!(
-                lines.is_empty(),
-                Data,
-                "cannot resume from {}, which is of another run\n  {}\n  run as before, or start from its weights with --weights and another folder",
-                path.display(),
-                lines.join("\n  ")
-            );
-            compare(&header.settings, &own.settings).into_iter().for_each(|line| announce(Event::Warning(line)));
+
             // Under their old names, they would count among the newest, and be kept in place of good ones.
             for (broken, error) in damaged {
                 std::fs::rename(&broken, broken.with_extension("damaged"))
                     .map_err(|cause| file::unwritable(&broken, cause))?;
                 announce(Event::Warning(format!("{error}\n  it is now called *.damaged, and an earlier one is used")));
             }
-            return Ok(Some((header.progress, tensors)));
+            return Ok(Some(found));
         }
+
         let Some((_, error)) = damaged.first() else { return Ok(None) };
         bail!(Data, "no checkpoint in {} is whole; to start afresh, name another folder\n  {error}", folder.display())
     }
 
     /// Writes one, and only then removes old ones. All ranks call it together.
-    pub(super) fn write(&self, session: &Session, note: &Note) -> Result<PathBuf> {
-        let (job, header, scope, weights) =
-            (session.executor.job(), &session.header(), &session.scope, session.objective.names());
-        let (holdings, path) =
-            (Holdings::new(job, &scope.places, |_| true)?, checkpoint::path(&self.folder, header.progress.step));
+    pub(super) fn write(&self, session: &Session, header: &Header, note: &Note) -> Result<PathBuf> {
+        let job = session.executor.job();
+        let path = checkpoint::path(&self.folder, header.progress.step);
+        let holdings = Holdings::new(job, &session.scope.places, |_| true)?;
         let mut tensors: Vec<(&str, &Type)> = holdings.types().collect();
         checkpoint::sort(&mut tensors);
+
         if job.rank() > 0 {
             tensors.iter().try_for_each(|(name, _)| holdings.collect(name).map(drop))?;
         } else {
+            let weights = session.objective.names();
             let fetch = |name: &str| {
                 let array = job.attentive(|| holdings.collect(name))?.expect("on rank 0");
                 if weights.contains(name) {
@@ -171,19 +182,75 @@ impl Checkpoints {
             };
             job.excused(|| {
                 checkpoint::write(&path, header, note, &tensors, fetch)?;
-                let old = checkpoint::steps(&self.folder)?
-                    .into_iter()
-                    .rev()
-                    .skip(self.keep)
-                    .map(|step| checkpoint::path(&self.folder, step));
-                old.into_iter()
-                    .try_for_each(|old| std::fs::remove_file(&old).map_err(|cause| file::unwritable(&old, cause)))
+                self.prune()
             })?;
         }
+
         job.barrier("the end of the checkpoint")?;
         job.set_checkpoint(path.display().to_string());
         Ok(path)
     }
+
+    fn prune(&self) -> Result<()> {
+        for step in checkpoint::steps(&self.folder)?.into_iter().rev().skip(self.keep) {
+            let old = checkpoint::path(&self.folder, step);
+            std::fs::remove_file(&old).map_err(|cause| file::unwritable(&old, cause))?;
+        }
+        Ok(())
+    }
+}
+
+/// A line for each fact in which this run differs from a checkpoint's.
+fn compare(stored: &Facts, own: &Facts) -> Vec<String> {
+    differences((stored, "in the checkpoint"), (&comparable(own, stored), "now"))
+}
+
+fn check_same_run(path: &Path, stored: &Facts, own: &Facts, found: &Found, scope: &Scope) -> Result<()> {
+    let mut lines = compare(stored, own);
+    if lines.is_empty() {
+        for (name, ty) in scope.places[0].variables.types() {
+            if !can_give(find_tensor(&found.tensors, name), name, &ty) {
+                lines.push(format!("it has no variable {name:?} of {ty}"));
+            }
+        }
+    }
+    ensure!(
+        lines.is_empty(),
+        Data,
+        "cannot resume from {}, which is of another run\n  {}\n  run as before, or start from its weights with --weights and another folder",
+        path.display(),
+        lines.join("\n  ")
+    );
+    Ok(())
+}
+
+/// Gives all ranks the variables that rank 0 has found. The result is the name of a frozen weight that this has changed.
+fn load(job: &Job, found: Option<&Found>, scope: &mut Scope, frozen: &HashSet<String>) -> Result<Option<String>> {
+    let holdings = Holdings::new(job, &scope.places, |_| true)?;
+    let types: Vec<(String, Type)> = holdings.types().map(|(name, ty)| (name.to_owned(), ty.clone())).collect();
+
+    let mut replaced = None;
+    for (name, ty) in types {
+        let read = |found: &Found| match find_tensor(&found.tensors, &name) {
+            Some(stored) => stored.to_array()?.cast(ty.dtype),
+            None => Array::zeros(ty.dtype, &ty.shape.sizes()),
+        };
+        let array = job.broadcast(&name, &ty, job.excused(|| found.map(read).transpose())?)?;
+
+        for place in &mut scope.places {
+            if frozen.contains(&name)
+                && let Some(own) = place.variables.get(&name)?
+            {
+                // It stays with its file, so that only its packed form takes memory.
+                if own == array {
+                    continue;
+                }
+                replaced.get_or_insert_with(|| name.clone());
+            }
+            place.variables.set(&name, array.clone());
+        }
+    }
+    Ok(replaced)
 }
 
 fn find_tensor<'a>(tensors: &'a [(String, Stored)], name: &str) -> Option<&'a Stored> {

@@ -6,13 +6,26 @@ use polyreme_core::ir::{Block, Operation};
 use polyreme_formats::checkpoint::Facts;
 
 use super::objective::Objective;
-use crate::{DataLoader, Loss, Model, Program, Result};
+use crate::{DataLoader, Layout, Loss, Model, Program, Result};
+
+const CONSTANTS: &str = "ONNX constants, attributes and wiring";
+const OPSET: &str = "ONNX opset";
+const PRECISION: &str = "precision";
+
+/// The facts that the checkpoints of the first release do not have.
+const ADDED: [&str; 3] = [CONSTANTS, OPSET, PRECISION];
 
 pub(super) fn facts<const N: usize>(facts: [(&str, String); N]) -> Facts {
     facts.map(|(name, value)| (name.to_owned(), value)).into()
 }
 
-/// The data and its batches, the loss, and the model's weights.
+/// Those of a run's facts that can be compared with a checkpoint's.
+pub(super) fn comparable(own: &Facts, stored: &Facts) -> Facts {
+    let is_known = |name: &String| !ADDED.contains(&name.as_str()) || stored.iter().any(|(other, _)| other == name);
+    own.iter().filter(|(name, _)| is_known(name)).cloned().collect()
+}
+
+/// The data and its batches, the loss, and the model's constants and weights.
 pub(super) fn of_run(model: &dyn Model, loss: &Loss, loader: &DataLoader, objective: &Objective) -> Result<Facts> {
     let loss = match loss {
         Loss::CrossEntropy => "cross-entropy".to_owned(),
@@ -26,7 +39,26 @@ pub(super) fn of_run(model: &dyn Model, loss: &Loss, loader: &DataLoader, object
     };
     let mut weights: Facts = objective.graph.declared().into_iter().map(weight).collect();
     weights.sort();
-    Ok([loader.facts()?, facts([("loss", loss), ("ONNX nodes", nodes)]), weights].concat())
+    let constants = of_constants(model, objective)?;
+    Ok([loader.facts()?, facts([("loss", loss), ("ONNX nodes", nodes)]), weights, constants].concat())
+}
+
+/// What an ONNX model computes with, other than its weights.
+fn of_constants(model: &dyn Model, objective: &Objective) -> Result<Facts> {
+    let Some(onnx) = model.as_onnx() else { return Ok(Facts::new()) };
+    let weights = objective.names();
+    let digest = onnx.network().digest(&|name| weights.contains(name))?;
+    Ok(facts([(OPSET, onnx.network().opset.to_string()), (CONSTANTS, format!("checksum {digest:08x}"))]))
+}
+
+/// What a layout changes in the result.
+pub(super) fn of_layout(layout: &Layout) -> Facts {
+    facts([(PRECISION, layout.precision_name())])
+}
+
+/// The data that a run is evaluated on.
+pub(super) fn of_evaluation(loader: &DataLoader) -> Result<Facts> {
+    Ok(loader.facts()?.into_iter().map(|(name, value)| (format!("evaluation {name}"), value)).collect())
 }
 
 /// The ops of a program and their settings, in short. Another version may record the same model otherwise.

@@ -1,22 +1,23 @@
 //! The training loop, with what comes before and after it.
 
+mod begin;
+
 use std::cmp::Ordering;
 
-use polyreme_core::ensure;
 use polyreme_core::ops::Reduction;
 use polyreme_distributed::Job;
 use polyreme_formats::Note;
-use polyreme_formats::checkpoint::{Facts, Progress};
-use polyreme_profiler::{Category, Track};
+use polyreme_formats::checkpoint::{Facts, Header, Progress};
+use polyreme_formats::file::FolderLock;
+use polyreme_profiler::{Category, LabelId, Track};
 use signal_hook::consts::SIGTERM;
 
 use super::evaluator::Pass;
-use super::identity::facts;
+use super::identity::{self, facts};
 use super::metrics::Metrics;
 use super::save::save;
 use super::session::Session;
 use super::signals::Listener;
-
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
 use crate::{Array, DataLoader, Result};
 
@@ -24,37 +25,32 @@ pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'s
     let listener = trainer.listens().then(Listener::start).transpose()?;
     let loader = trainer.prepare(loader)?;
     job.agree(&plan(&trainer))?;
-    let (trace, listener) = (trainer.trace.clone(), listener.as_ref());
-    let train = || {
-        let session = Session::new(&trainer, &trainer.layout, &loader, length)?;
-        let track = session.executor.track().cloned();
-        let mut run =
-            Run { job, trainer, session, loader, length, listener, track, evaluation: None, metrics: None, saved: 0 };
-        run.begin()?;
-        run.train()
-    };
+
+    let trace = trainer.trace.clone();
+    let train = || Run::new(job, trainer, loader, length, listener.as_ref())?.train();
     let report = match trace {
         Some(trace) => trace.record_in(job, train, |report: &Report| report.signal == Some(SIGTERM))?,
         None => train()?,
     };
+
     // A rank that left now would no longer listen, and a signal that killed it would end rank 0 in its writing.
-    job.barrier("the end of training").map(|()| report)
+    job.barrier("the end of training")?;
+    Ok(report)
 }
 
 /// What the ranks do together beside their steps.
 fn plan(trainer: &Trainer) -> Facts {
     let checkpoints = trainer.checkpoints.as_ref();
-    facts([
+    let every = checkpoints.and_then(|own| own.every);
+    let plan = facts([
         ("checkpoints", checkpoints.is_some().to_string()),
-        (
-            "steps between checkpoints",
-            checkpoints.and_then(|own| own.every).map_or("none".to_owned(), |steps| steps.to_string()),
-        ),
+        ("steps between checkpoints", every.map_or("none".to_owned(), |steps| steps.to_string())),
         ("resume", checkpoints.is_some_and(|own| own.resume).to_string()),
         ("early stopping", trainer.stop_when.is_some().to_string()),
         ("trace", trainer.trace.is_some().to_string()),
         ("stop on signals", trainer.listens().to_string()),
-    ])
+    ]);
+    [plan, identity::of_layout(&trainer.layout)].concat()
 }
 
 struct Run<'a, 'l> {
@@ -65,15 +61,27 @@ struct Run<'a, 'l> {
     length: Length,
     listener: Option<&'l Listener>,
     track: Option<Track>,
-    evaluation: Option<Pass>,
+    /// The trace's counter of the loss, on rank 0.
+    counter: Option<LabelId>,
+    pass: Option<Pass>,
     metrics: Option<Metrics>,
+    /// On the folder of checkpoints.
+    lock: Option<FolderLock>,
     /// The step of the last checkpoint.
     saved: u64,
+    last_step: Step,
+    /// The evaluation after the last step.
+    evaluation: Option<Evaluation>,
+    /// The signal that the ranks have agreed to stop for.
+    signal: Option<i32>,
 }
 
-/// The signal that any rank has had, or 0.
-fn agreed_signal(job: &Job, listener: Option<&Listener>) -> Result<i32> {
-    listener.map_or(Ok(0), |listener| vote(job, listener.received()))
+/// The signal that any rank has had.
+fn agreed_signal(job: &Job, listener: Option<&Listener>) -> Result<Option<i32>> {
+    let Some(listener) = listener else { return Ok(None) };
+    let signal = vote(job, listener.received())?;
+    listener.note_under_way();
+    Ok((signal != 0).then_some(signal))
 }
 
 /// The largest of the ranks' reasons to stop.
@@ -84,159 +92,181 @@ fn vote(job: &Job, own: i32) -> Result<i32> {
     Ok(job.all_reduce("the vote on stopping", Reduction::Max, &Array::scalar(own))?.item()? as i32)
 }
 
-impl Run<'_, '_> {
-    /// Does all that can fail before the first step.
-    fn begin(&mut self) -> Result<()> {
-        let Self { job, trainer, session, loader, .. } = self;
-        let weights = session.objective.blank_weights()?;
-        trainer
-            .save
-            .iter()
-            .filter(|_| job.rank() == 0)
-            .try_for_each(|path| save(trainer, loader, &weights, path, true))?;
-        let data = trainer.eval_data.as_ref().or(loader.data.test());
-        job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
-        if let Some(data) = data {
-            let pass = data
-                .like(&loader.data, &session.objective.graph)
-                .and_then(|data| Pass::new(&*trainer.model, &trainer.loss, &loader.in_order(data), &session.objective));
-            self.evaluation = Some(pass.map_err(|error| error.context(format!("cannot evaluate on {data}")))?);
-        }
-        let warnings = [
-            session.objective.warnings(&trainer.layout, &session.executor),
-            trainer.layout.warnings(&session.executor),
-        ]
-        .concat();
-        warnings.into_iter().for_each(|warning| (trainer.observer)(&Event::Warning(warning)));
-        if let Some(checkpoints) = &trainer.checkpoints {
-            let resumed = checkpoints.open(
-                job,
-                &session.header(),
-                &mut session.scope,
-                &session.objective.frozen(),
-                &mut |event| (trainer.observer)(&event),
-            )?;
-            session.progress = resumed.unwrap_or(session.progress);
-        }
-        let Progress { step, epoch, epoch_ended, .. } = session.progress;
-        self.saved = step;
-        ensure!(
-            self.standing().is_le(),
-            Setting,
-            "the last checkpoint is of step {step}, in epoch {epoch}, which is past the end of this run; train for longer"
-        );
-        self.metrics = self
-            .trainer
-            .metrics
-            .as_deref()
-            .filter(|_| self.job.rank() == 0)
-            .map(|path| Metrics::open(path, step))
-            .transpose()?;
-        let evaluated = epoch - 1 + u64::from(epoch_ended && self.standing().is_lt());
-        self.evaluation.iter().try_for_each(|pass| pass.start_reading(&mut self.session.scope, evaluated))?;
-        self.session.start_reading()
-    }
-
-    /// Whether training is before its end, at it, or past it.
-    fn standing(&self) -> Ordering {
-        let Progress { step, epoch, epoch_ended, .. } = self.session.progress;
-        match self.length {
-            Length::Steps(steps) => step.cmp(&steps),
-            Length::Epochs(epochs) => (epoch, epoch_ended).cmp(&(epochs, true)),
-        }
-    }
-
-    fn last_step(&self) -> Step {
-        let Progress { step, epoch, epoch_ended, samples, loss, .. } = self.session.progress;
-        let ends_epoch = epoch_ended || self.standing().is_eq();
-        Step {
-            step,
-            steps: self.session.steps,
-            epoch,
-            ends_epoch,
-            samples,
-            loss,
-            elapsed: self.trainer.clock.elapsed(),
-        }
-    }
-
-    fn announce(&mut self, event: Event) -> Result<()> {
-        (self.trainer.observer)(&event);
-        self.metrics.iter_mut().try_for_each(|metrics| metrics.write(&event))
+impl<'a, 'l> Run<'a, 'l> {
+    fn new(
+        job: &'static Job,
+        trainer: Trainer<'a>,
+        loader: DataLoader,
+        length: Length,
+        listener: Option<&'l Listener>,
+    ) -> Result<Self> {
+        let session = Session::new(&trainer, &trainer.layout, &loader, length)?;
+        let track = session.executor.track().cloned();
+        Ok(Self {
+            counter: track.as_ref().filter(|_| job.rank() == 0).map(|track| track.counter("loss")),
+            track,
+            last_step: describe_step(&trainer, &session, length),
+            job,
+            trainer,
+            session,
+            loader,
+            length,
+            listener,
+            pass: None,
+            metrics: None,
+            lock: None,
+            saved: 0,
+            evaluation: None,
+            signal: None,
+        })
     }
 
     fn train(mut self) -> Result<Report> {
-        let (mut last_step, mut evaluation, mut signal) = (self.last_step(), None, 0);
-        if self.standing().is_eq() {
-            evaluation = self.evaluate(&mut signal)?;
-        }
-        let track = self.track.clone();
-        let (track, counter) =
-            (track.as_ref(), track.as_ref().map(|track| track.counter("loss")).filter(|_| self.job.rank() == 0));
-        while signal == 0 && self.standing().is_lt() {
-            track.iter().for_each(|track| track.begin_step(Some(last_step.step + 1)));
-            self.session.step()?;
-            signal = Track::time(track.filter(|_| self.job.ranks() > 1), Category::Comm, "wait for peers", || {
-                agreed_signal(self.job, self.listener)
-            })?;
-            last_step = self.last_step();
-            self.session
-                .executor
-                .take_warnings()
-                .into_iter()
-                .try_for_each(|warning| self.announce(Event::Warning(warning)))?;
-            self.announce(Event::Step(last_step))?;
-            track.zip(counter).into_iter().for_each(|(track, counter)| track.count(counter, last_step.loss));
-            track.iter().for_each(|track| track.end_step(true));
-            let every = self.trainer.checkpoints.as_ref().and_then(|checkpoints| checkpoints.every);
-            if self.standing().is_eq() || every.is_some_and(|every| last_step.step.is_multiple_of(every)) {
+        self.begin()?;
+
+        while self.signal.is_none() && self.standing().is_lt() {
+            self.step()?;
+            if self.is_checkpoint_due() {
                 self.checkpoint()?;
             }
-            evaluation = if last_step.ends_epoch && signal == 0 { self.evaluate(&mut signal)? } else { None };
-            if let Some((is_done, evaluation)) = self.trainer.stop_when.as_mut().zip(evaluation)
-                && vote(self.job, is_done(&evaluation).into())? != 0
-            {
-                self.length = Length::Steps(last_step.step);
+            if self.last_step.ends_epoch && self.signal.is_none() {
+                self.evaluate()?;
             }
         }
+
         self.checkpoint()?;
-        let (note, is_whole) = (self.note(), self.standing().is_eq());
+        self.finish()
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if let Some(track) = &self.track {
+            track.begin_step(Some(self.last_step.step + 1));
+        }
+
+        self.session.step()?;
+        let waiting = self.track.as_ref().filter(|_| self.job.ranks() > 1);
+        self.signal =
+            Track::time(waiting, Category::Comm, "wait for peers", || agreed_signal(self.job, self.listener))?;
+        self.last_step = describe_step(&self.trainer, &self.session, self.length);
+        self.evaluation = None;
+
+        self.warn(self.session.executor.take_warnings())?;
+        self.announce(Event::Step(self.last_step))?;
+
+        if let Some(track) = &self.track {
+            if let Some(counter) = self.counter {
+                track.count(counter, self.last_step.loss);
+            }
+            track.end_step(true);
+        }
+        Ok(())
+    }
+
+    fn is_checkpoint_due(&self) -> bool {
+        let every = self.trainer.checkpoints.as_ref().and_then(|checkpoints| checkpoints.every);
+        self.standing().is_eq() || every.is_some_and(|every| self.last_step.step.is_multiple_of(every))
+    }
+
+    /// Writes one, unless the last step has one.
+    fn checkpoint(&mut self) -> Result<()> {
+        let step = self.last_step.step;
+        let Some(checkpoints) = self.trainer.checkpoints.as_ref().filter(|_| self.saved != step) else { return Ok(()) };
+
+        let path = Track::time(self.track.as_ref(), Category::Host, "checkpoint", || {
+            if let Some(metrics) = &self.metrics {
+                self.job.excused(|| metrics.sync())?;
+            }
+            checkpoints.write(&self.session, &self.header(), &self.note())
+        })?;
+        self.saved = step;
+        self.announce(Event::Checkpoint { path })
+    }
+
+    /// A signal cuts it short, so that there is time to save.
+    fn evaluate(&mut self) -> Result<()> {
+        let Some(pass) = &self.pass else { return Ok(()) };
+        let Session { executor, scope, .. } = &mut self.session;
+        let goes_on = || {
+            self.signal = agreed_signal(self.job, self.listener)?;
+            Ok(self.signal.is_none())
+        };
+
+        let step = self.last_step.step;
+        let outcome =
+            Track::time(self.track.as_ref(), Category::Host, "evaluate", || pass.run(executor, scope, goes_on));
+        self.evaluation = outcome.map_err(|error| error.context(format!("the evaluation after step {step} failed")))?;
+        let Some(evaluation) = self.evaluation else { return Ok(()) };
+
+        self.warn(self.session.executor.take_warnings())?;
+        self.announce(Event::Evaluation(evaluation))?;
+        self.stop_if_done(&evaluation)
+    }
+
+    fn stop_if_done(&mut self, evaluation: &Evaluation) -> Result<()> {
+        if let Some(is_done) = &mut self.trainer.stop_when
+            && vote(self.job, is_done(evaluation).into())? != 0
+        {
+            self.length = Length::Steps(self.last_step.step);
+        }
+        Ok(())
+    }
+
+    /// Gathers the weights, and saves them if training has run its length.
+    fn finish(self) -> Result<Report> {
+        if let Some(listener) = self.listener {
+            listener.note_under_way();
+        }
+
+        let is_whole = self.standing().is_eq();
+        let note = self.note();
         let mut weights = self.session.into_weights()?;
         weights.note = note;
         weights.check_finite()?;
-        let path = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0 && is_whole);
-        path.iter()
-            .try_for_each(|path| self.job.excused(|| save(&self.trainer, &self.loader, &weights, path, false)))?;
-        Ok(Report { last_step, evaluation, weights, signal: (signal != 0).then_some(signal) })
+
+        if let Some(path) = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0 && is_whole) {
+            self.job.excused(|| save(&self.trainer, &self.loader, &weights, path, false))?;
+        }
+        Ok(Report { last_step: self.last_step, evaluation: self.evaluation, weights, signal: self.signal })
+    }
+
+    fn standing(&self) -> Ordering {
+        standing(&self.session.progress, self.length)
+    }
+
+    fn header(&self) -> Header {
+        let mut header = self.session.header();
+        header.settings.extend(identity::of_layout(&self.trainer.layout));
+        header
     }
 
     fn note(&self) -> Note {
         self.loader.data.note(&self.session.objective.graph)
     }
 
-    /// A signal cuts it short, so that there is time to save.
-    fn evaluate(&mut self, signal: &mut i32) -> Result<Option<Evaluation>> {
-        let (Some(pass), Session { executor, scope, progress, .. }) = (&self.evaluation, &mut self.session) else {
-            return Ok(None);
-        };
-        let goes_on = || agreed_signal(self.job, self.listener).map(|agreed| *signal = agreed).map(|()| *signal == 0);
-        let evaluation =
-            Track::time(self.track.as_ref(), Category::Host, "evaluate", || pass.run(executor, scope, goes_on));
-        let evaluation =
-            evaluation.map_err(|error| error.context(format!("the evaluation after step {} failed", progress.step)))?;
-        evaluation.into_iter().try_for_each(|evaluation| self.announce(Event::Evaluation(evaluation)))?;
-        Ok(evaluation)
+    fn warn(&mut self, warnings: impl IntoIterator<Item = String>) -> Result<()> {
+        warnings.into_iter().try_for_each(|warning| self.announce(Event::Warning(warning)))
     }
 
-    fn checkpoint(&mut self) -> Result<()> {
-        let Some(checkpoints) = self.trainer.checkpoints.as_ref().filter(|_| self.saved != self.session.progress.step)
-        else {
-            return Ok(());
-        };
-        let path = Track::time(self.track.as_ref(), Category::Host, "checkpoint", || {
-            checkpoints.write(&self.session, &self.note())
-        })?;
-        self.saved = self.session.progress.step;
-        self.announce(Event::Checkpoint { path })
+    fn announce(&mut self, event: Event) -> Result<()> {
+        (self.trainer.observer)(&event);
+        match &mut self.metrics {
+            Some(metrics) => metrics.write(&event),
+            None => Ok(()),
+        }
     }
+}
+
+/// Whether training is before its end, at it, or past it.
+fn standing(progress: &Progress, length: Length) -> Ordering {
+    match length {
+        Length::Steps(steps) => progress.step.cmp(&steps),
+        Length::Epochs(epochs) => (progress.epoch, progress.epoch_ended).cmp(&(epochs, true)),
+    }
+}
+
+/// The step that a session has just taken.
+fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
+    let Progress { step, epoch, epoch_ended, samples, loss, .. } = session.progress;
+    let ends_epoch = epoch_ended || standing(&session.progress, length).is_eq();
+    Step { step, steps: session.steps, epoch, ends_epoch, samples, loss, elapsed: trainer.clock.elapsed() }
 }

@@ -1,0 +1,101 @@
+//! What a run does before its first step.
+
+use polyreme_core::ensure;
+use polyreme_formats::checkpoint::Progress;
+
+use super::{Run, describe_step};
+use crate::Result;
+use crate::train::evaluator::Pass;
+use crate::train::identity::{self, facts};
+use crate::train::metrics::Metrics;
+use crate::train::save::save;
+use crate::train::session::Session;
+
+impl Run<'_, '_> {
+    /// Does all that can fail before the first step, and what an earlier run has left undone after its last.
+    pub(super) fn begin(&mut self) -> Result<()> {
+        self.rehearse_saving()?;
+        self.prepare_evaluation()?;
+        self.warn_of_settings()?;
+        self.resume()?;
+        self.open_metrics()?;
+
+        let is_evaluation_due = self.is_evaluation_due()?;
+        if let Some(pass) = &self.pass {
+            let Progress { epoch, epoch_ended, .. } = self.session.progress;
+            let evaluated = epoch - 1 + u64::from(epoch_ended && !is_evaluation_due);
+            pass.start_reading(&mut self.session.scope, evaluated)?;
+        }
+        self.session.start_reading()?;
+
+        if is_evaluation_due { self.evaluate() } else { Ok(()) }
+    }
+
+    fn rehearse_saving(&self) -> Result<()> {
+        let Some(path) = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
+        save(&self.trainer, &self.loader, &self.session.objective.blank_weights()?, path, true)
+    }
+
+    fn prepare_evaluation(&mut self) -> Result<()> {
+        let Self { job, trainer, session, loader, .. } = self;
+        let data = trainer.eval_data.as_ref().or(loader.data.test());
+        job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
+        let Some(data) = data else { return Ok(()) };
+
+        let explain = |error: crate::Error| error.context(format!("cannot evaluate on {data}"));
+        let in_order = loader.in_order(data.like(&loader.data, &session.objective.graph).map_err(explain)?);
+        self.pass = Some(Pass::new(&*trainer.model, &trainer.loss, &in_order, &session.objective).map_err(explain)?);
+        if job.ranks() > 1 {
+            job.agree(&identity::of_evaluation(&in_order)?)?;
+        }
+        Ok(())
+    }
+
+    fn warn_of_settings(&mut self) -> Result<()> {
+        let Session { objective, executor, .. } = &self.session;
+        let layout = &self.trainer.layout;
+        self.warn([objective.warnings(layout, executor), layout.warnings(executor)].concat())
+    }
+
+    /// Takes the folder of checkpoints, and goes on from the last one there.
+    fn resume(&mut self) -> Result<()> {
+        let header = self.header();
+        let Self { job, trainer, session, .. } = self;
+        let Some(checkpoints) = &trainer.checkpoints else { return Ok(()) };
+
+        let announce = &mut |event| (trainer.observer)(&event);
+        self.lock = checkpoints.lock(job, announce)?;
+        let frozen = session.objective.frozen();
+        let Some(progress) = checkpoints.open(job, &header, &mut session.scope, &frozen, announce)? else {
+            return Ok(());
+        };
+
+        let Progress { step, epoch, .. } = progress;
+        self.session.progress = progress;
+        self.saved = step;
+        self.last_step = describe_step(&self.trainer, &self.session, self.length);
+        ensure!(
+            self.standing().is_le(),
+            Setting,
+            "the last checkpoint is of step {step}, in epoch {epoch}, which is past the end of this run; train for longer"
+        );
+        Ok(())
+    }
+
+    fn open_metrics(&mut self) -> Result<()> {
+        let Some(path) = self.trainer.metrics.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
+        let metrics = Metrics::open(path, self.last_step.step)?;
+        let warning = metrics.claim();
+        self.metrics = Some(metrics);
+        self.warn(warning)
+    }
+
+    /// Whether a resumed run begins with one: at its end, or where the metrics show that a kill has cut one off.
+    fn is_evaluation_due(&self) -> Result<bool> {
+        if self.standing().is_eq() || !self.last_step.ends_epoch {
+            return Ok(self.last_step.ends_epoch);
+        }
+        let is_missing = self.metrics.as_ref().is_some_and(Metrics::ends_with_step);
+        Ok(self.job.all_gather("the last evaluation", &is_missing)?[0])
+    }
+}
