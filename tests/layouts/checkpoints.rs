@@ -6,7 +6,7 @@ use polyreme::{Array, Checkpoints, DType, Data, DataLoader, Field, Layout, Lengt
 
 use crate::places;
 use crate::sandbox::{Sandbox, labels, noise, sample};
-use crate::started::{RESNET, Started, sandbox, saved, signal};
+use crate::started::{RESNET, Started, eventually, preload, sandbox, saved, signal, with_other_float};
 
 pub fn files(sandbox: &Sandbox, folder: &str) -> Vec<String> {
     let mut names: Vec<String> = sandbox
@@ -132,6 +132,70 @@ fn a_signal_saves_and_stops() {
         );
         assert!(!sandbox.path("w.safetensors").exists(), "an unfinished run saves no result");
     }
+}
+
+#[test]
+fn a_signal_before_the_first_step_has_ended_stops_the_process() {
+    for (name, number) in [("INT", 2), ("TERM", 15)] {
+        let sandbox = sandbox();
+        // Nobody reads the pipe, so the run never gets to its first step.
+        Started::new(&sandbox, "mkfifo pipe").succeed();
+        let started = Started::new(&sandbox, "$P train --checkpoint run --metrics pipe");
+        eventually("the folder", || sandbox.path("run").exists().then_some(()));
+        signal(started.child.id(), name);
+
+        let (code, log) = started.end();
+        assert!(code == Some(128 + number) && log.contains("before a step had ended"), "{code:?}: {log}");
+    }
+}
+
+#[test]
+fn a_folder_is_one_jobs_until_that_is_killed() {
+    let sandbox = sandbox();
+    let line = "train --data rows.npz --threads 1 --checkpoint run --resume --metrics metrics.jsonl";
+    let mut first = Started::new(&sandbox, &format!("$P {line} --steps 999999999"));
+    first.reach(2);
+    assert!(sandbox.refusal(&format!("{line} --steps 1")).contains("another job is using run"));
+    assert!(sandbox.read("metrics.jsonl").starts_with(b"{\"step\":1,"), "the first job's metrics are untouched");
+
+    first.child.kill().unwrap();
+    sandbox.run(&format!("{line} --steps 1"));
+    assert_eq!(files(&sandbox, "run"), ["step-1.safetensors"]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_locked_is_used_with_a_warning() {
+    let sandbox = sandbox();
+    preload(&sandbox, "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }\n");
+    let line = "env LD_PRELOAD=./preload.so $P train --steps 1 --checkpoint run --metrics metrics.jsonl";
+    let log = Started::new(&sandbox, line).succeed();
+    assert!(log.contains("warning: run cannot be locked") && log.matches("warning").count() == 1, "{log}");
+    assert_eq!(files(&sandbox, "run"), ["step-1.safetensors"]);
+}
+
+#[test]
+fn other_constants_are_refused_and_other_precision_or_frozen_weights_warned_of() {
+    let sandbox = sandbox();
+    let resume = |model: &str, flags: &str| {
+        let (code, _, log) = sandbox.call(&format!("train {model} --data rows.npz --resume {flags}"));
+        (code, log)
+    };
+
+    resume("dropout.onnx", "--checkpoint a --steps 1");
+    let (code, log) = resume("dropout.onnx", "--checkpoint a --steps 2");
+    assert!(code == 0 && !log.contains("in the checkpoint"), "{log}");
+    let (code, log) = resume("dropout.onnx", "--checkpoint a --steps 3 --precision bf16");
+    assert!(code == 0 && log.contains("warning: precision: f32 in the checkpoint, but bf16 now"), "{log}");
+    with_other_float(&sandbox, "dropout.onnx", 0.5, 0.25);
+    let (code, log) = resume("other.onnx", "--checkpoint a --steps 4");
+    assert!(code == 1 && log.contains("ONNX constants"), "{log}");
+
+    resume("across-rows.onnx", "--checkpoint b --steps 1 --save w.safetensors");
+    resume("across-rows.onnx", "--checkpoint c --steps 1 --freeze r --weights w.safetensors");
+    let (_, log) = resume("across-rows.onnx", "--checkpoint c --steps 2 --freeze r --weights w.safetensors");
+    assert!(log.contains("resuming") && !log.contains("frozen"), "{log}");
+    let (code, log) = resume("across-rows.onnx", "--checkpoint c --steps 3 --freeze r");
+    assert!(code == 0 && log.contains("for frozen weights, such as \"r\""), "{log}");
 }
 
 /// The sample is of this command with `--steps 3`. Change neither it nor the command.

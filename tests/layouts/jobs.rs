@@ -4,7 +4,7 @@ use polyreme_core::random::Key;
 
 use crate::checkpoints::files;
 use crate::sandbox::{Sandbox, assert_close, labels, noise};
-use crate::started::{GPT, RESNET, Started, sandbox, saved, signal};
+use crate::started::{GPT, RESNET, Started, preload, sandbox, saved, signal, with_other_float};
 
 /// Starts ranks that leave their process ids in the sandbox.
 fn ranks<'a>(sandbox: &'a Sandbox, count: usize, line: &str) -> Started<'a> {
@@ -138,10 +138,9 @@ fn a_stopped_rank_is_named() {
 #[test]
 fn a_slow_checkpoint_is_not_a_silent_rank() {
     let sandbox = sandbox();
-    sandbox.write("slow.c", "#include <unistd.h>\nint fsync(int file) { sleep(3); return fdatasync(file); }\n");
-    Started::new(&sandbox, "cc -shared -fPIC slow.c -o slow.so").succeed();
+    preload(&sandbox, "#include <unistd.h>\nint fsync(int file) { sleep(3); return fdatasync(file); }\n");
     let line = format!(
-        "$MPIRUN -np 2 -x LD_PRELOAD=./slow.so $P {RESNET} --steps 2 --timeout 4 --checkpoint run --checkpoint-every 1"
+        "$MPIRUN -np 2 -x LD_PRELOAD=./preload.so $P {RESNET} --steps 2 --timeout 4 --checkpoint run --checkpoint-every 1"
     );
     assert!(Started::new(&sandbox, &line).succeed().contains("trained to step 2"));
 }
@@ -154,6 +153,7 @@ fn ranks_that_differ_are_shown_before_step_1() {
         ("--data short.npz", "samples: 23 on rank 0, but 20 on rank 2"),
         ("--data images.npz --lr 0.5", "learning rate: 0.001 on rank 0, but 0.5 on rank 2"),
         ("--data images.npz --shards 4", "shards: none on rank 0, but 4 on rank 2"),
+        ("--data images.npz --precision tf32", "precision: f32 on rank 0, but tf32 on rank 2"),
         ("--data missing.npz", "cannot read missing.npz"),
     ];
     for (flags, difference) in differences {
@@ -163,6 +163,45 @@ fn ranks_that_differ_are_shown_before_step_1() {
         ));
         assert!(log.contains(difference) && !log.contains("epoch 1"), "{log}");
     }
+}
+
+#[test]
+fn ranks_compare_constants_and_evaluation_data() {
+    let sandbox = sandbox();
+    with_other_float(&sandbox, "dropout.onnx", 0.5, 0.25);
+    sandbox.npz("other.npz", &[("x", noise(2, &[11, 4])), ("label", labels(11, 2))]);
+    let differences = [
+        ("other.onnx --eval-data rows.npz", "ONNX constants"),
+        ("dropout.onnx --eval-data other.npz", "evaluation data \"x\""),
+    ];
+    for (flags, difference) in differences {
+        let train = "-np 1 $P train --data rows.npz";
+        let line = format!("$MPIRUN {train} dropout.onnx --eval-data rows.npz : {train} {flags}");
+        let log = failure(Started::new(&sandbox, &line));
+        assert!(log.contains(difference), "{log}");
+    }
+}
+
+#[test]
+fn a_rank_that_never_starts_ends_the_job() {
+    let train = "-np 1 $P train --timeout 1";
+    let log = failure(Started::new(&sandbox(), &format!("$MPIRUN -np 1 sleep 999 : {train} : {train}")));
+    assert!(log.contains("not all of the 3 ranks have started MPI within 10 s"), "{log}");
+}
+
+#[test]
+fn a_rank_that_never_finalises_ends_the_job() {
+    let sandbox = sandbox();
+    preload(&sandbox, "#include <unistd.h>\nint MPI_Finalize(void) { for (;;) pause(); }\n");
+    let train = "$P train --steps 1 --timeout 5 --save w.safetensors";
+    let line = format!("$MPIRUN -np 1 {train} : -np 1 -x LD_PRELOAD=./preload.so {train}");
+    let log = failure(Started::new(&sandbox, &line));
+    assert!(log.contains("not all ranks have finalised MPI") && sandbox.path("w.safetensors").exists(), "{log}");
+}
+
+#[test]
+fn the_version_is_told_once() {
+    assert_eq!(Started::new(&sandbox(), "$MPIRUN -np 3 $P --version").succeed().lines().count(), 1);
 }
 
 #[test]

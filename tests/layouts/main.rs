@@ -5,7 +5,9 @@ mod collectives;
 mod gpus;
 #[cfg(feature = "mpi")]
 mod jobs;
+mod launchers;
 mod memory;
+mod metrics;
 #[cfg(feature = "mpi")]
 mod network;
 mod replicas;

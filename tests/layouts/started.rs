@@ -22,6 +22,7 @@ pub fn sandbox() -> Sandbox {
     let text =
         |shift: i64| Array::new(&[23, 6], &(0..23 * 6).map(|at| (at * at + shift) % 11).collect::<Vec<i64>>()).unwrap();
     sandbox.npz("text.npz", &[("x", text(0)), ("label", text(3))]);
+    sandbox.npz("rows.npz", &[("x", noise(1, &[11, 4])), ("label", labels(11, 2))]);
     sandbox
 }
 
@@ -34,6 +35,20 @@ pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < PATIENCE, "still waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Compiles C functions that take the place of a library's, with `LD_PRELOAD=./preload.so`.
+pub fn preload(sandbox: &Sandbox, source: &str) {
+    sandbox.write("preload.c", source);
+    Started::new(sandbox, "cc -shared -fPIC preload.c -o preload.so").succeed();
+}
+
+/// Writes a fixture again, as `other.onnx`, with another value for the first float that has the `old` one.
+pub fn with_other_float(sandbox: &Sandbox, model: &str, old: f32, new: f32) {
+    let mut bytes = sandbox.read(model);
+    let at = bytes.windows(4).position(|window| window == old.to_le_bytes()).unwrap();
+    bytes[at..at + 4].copy_from_slice(&new.to_le_bytes());
+    sandbox.write("other.onnx", bytes);
 }
 
 pub fn signal(process: u32, name: &str) {
