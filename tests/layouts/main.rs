@@ -1,10 +1,12 @@
 //! One program on many places and ranks: the same answer, no hangs, nothing lost.
 
+mod changes;
 mod checkpoints;
 mod collectives;
 mod gpus;
 #[cfg(feature = "mpi")]
 mod jobs;
+mod kinds;
 mod launchers;
 mod memory;
 mod metrics;
