@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use polyreme_core::compiler::{Budget, format_bytes};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::mesh::Arrangement;
@@ -42,7 +43,14 @@ impl Pool {
 
     /// Those that limit this process. A system without `/proc` has none.
     pub fn of_process() -> Vec<Self> {
-        Self::under(Path::new("/"))
+        let mut pools = Self::under(Path::new("/"));
+        // As `ulimit -v` and `ulimit -d` set them.
+        let limit = [Resource::As, Resource::Data].into_iter().filter_map(|resource| getrlimit(resource).current).min();
+        if let Some(bytes) = limit {
+            let identity = format!("process {}", std::process::id());
+            pools.push(Self { identity, owner: "the ulimit's".to_owned(), bytes: bytes as usize });
+        }
+        pools
     }
 
     fn under(root: &Path) -> Vec<Self> {
