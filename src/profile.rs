@@ -18,7 +18,7 @@ const MOST_UNPACKED: u64 = 4_000_000_000;
 
 /// Reads a trace, which may be gzipped or cut off, for `use_it`. Errors name the file.
 pub(crate) fn read_trace<T>(path: &Path, use_it: impl FnOnce(&Recorded) -> Result<T, Unreadable>) -> Result<T> {
-    file::read(path, |mut bytes| {
+    file::read_as(path, file::Wanted::Trace, |mut bytes| {
         if bytes.starts_with(&[0x1f, 0x8b]) {
             let mut text = Vec::new();
             // What comes before the damage is still a trace.

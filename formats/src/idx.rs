@@ -36,8 +36,8 @@ pub fn read(folder: &Path, part: Part, label: &str) -> Result<Option<Arrays>> {
                 )));
             }
         };
-    let images = file::read(&images, |bytes| parse(bytes, Encoding::Pixel))?;
-    let labels = file::read(&labels, |bytes| parse(bytes, Encoding::Class))?;
+    let images = file::read_as(&images, file::Wanted::Idx, |bytes| parse(bytes, Encoding::Pixel))?;
+    let labels = file::read_as(&labels, file::Wanted::Idx, |bytes| parse(bytes, Encoding::Class))?;
     Arrays::new([("x".to_owned(), images), (label.to_owned(), labels)]).map(Some).map_err(unreadable)
 }
 

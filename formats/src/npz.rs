@@ -29,7 +29,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, Stored)>> {
 
 /// All arrays but those whose names are ignored, which may hold anything.
 pub fn contents(path: &Path, is_ignored: &dyn Fn(&str) -> bool) -> Result<Contents> {
-    file::read(path, |bytes| {
+    file::read_as(path, file::Wanted::Npz, |bytes| {
         let broken = |cause: zip::result::ZipError| damaged("an .npz archive", cause);
         let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(broken)?;
         let mut contents = Contents::default();

@@ -18,7 +18,7 @@ pub struct Text {
 /// Windows of `window` bytes, as `x`, and the same windows one byte later, as `label`.
 pub fn read(path: &Path, window: usize, label: &str) -> Result<Text> {
     ensure!(window > 0, Setting, "a window needs at least one byte");
-    file::read(path, |bytes| {
+    file::read_as(path, file::Wanted::Text, |bytes| {
         // Any file would do as bytes, so one of another format would train, on nonsense.
         let binary = bytes.iter().take(4096).any(|&byte| byte == 0);
         ensure!(
@@ -50,6 +50,6 @@ impl Dataset for Text {
         for (to, row) in batch.as_mut_slice()?.chunks_exact_mut(self.window).zip(rows) {
             to.copy_from_slice(&self.bytes[row * self.window + field..][..self.window]);
         }
-        Ok(())
+        file::check_unchanged(&self.bytes)
     }
 }

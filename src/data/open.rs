@@ -59,7 +59,7 @@ impl DataOptions {
             _ if path.is_dir() => self.open_folder(path)?,
             "npz" => self.of_arrays(path, npz::contents(path, &is_ignored)?)?,
             "safetensors" => {
-                let mut arrays = safetensors::read(path)?.0;
+                let mut arrays = safetensors::read_data(path)?;
                 arrays.retain(|(name, _)| !is_ignored(name));
                 self.of_arrays(path, Contents { arrays, unread: Vec::new() })?
             }

@@ -40,7 +40,7 @@ pub struct Onnx {
 }
 
 impl Onnx {
-    /// Reads a model and its side files. They are mapped, so they must not change while the model is in use.
+    /// Reads a model and its side files. They are mapped, and what becomes of them afterwards does not reach it.
     ///
     /// A model with unsupported operators loads, and is refused when it is used.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {

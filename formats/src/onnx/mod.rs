@@ -8,6 +8,7 @@ mod call;
 mod check;
 mod constants;
 mod declared;
+mod digest;
 mod export;
 mod functions;
 mod import;

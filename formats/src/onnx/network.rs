@@ -106,7 +106,7 @@ fn outline(graph: &Graph) -> String {
 impl Network {
     /// Reads a model and its side files.
     pub fn read(path: &Path) -> Result<Self> {
-        file::read(path, |bytes| {
+        file::read_as(path, file::Wanted::Model, |bytes| {
             let mut model = Model::decode(bytes).map_err(|cause| match cause.to_string() {
                 cause if cause.contains("recursion limit") => {
                     polyreme_core::error!(Data, "its subgraphs nest deeper than the limit of {MAX_DEPTH}")

@@ -93,6 +93,7 @@ pub(super) fn write(mut model: Model, path: &Path, note: &Note, limit: usize) ->
                 offset += gap;
                 let raw = std::mem::take(&mut tensor.raw);
                 side.write_all(&raw)?;
+                file::check_unchanged(&raw).map_err(std::io::Error::other)?;
                 let entries =
                     [("location", name.clone()), ("offset", offset.to_string()), ("length", raw.len().to_string())];
                 (tensor.location, tensor.external) =
@@ -102,7 +103,9 @@ pub(super) fn write(mut model: Model, path: &Path, note: &Note, limit: usize) ->
             Ok(())
         })?;
     }
-    file::write(path, |file| file.write_all(&model.encode_to_vec()))
+    let bytes = model.encode_to_vec();
+    tensors(&mut model.graph).into_iter().try_for_each(|tensor| file::check_unchanged(&tensor.raw))?;
+    file::write(path, |file| file.write_all(&bytes))
 }
 
 #[cfg(test)]

@@ -53,7 +53,7 @@ pub fn read(path: &Path, label: &str) -> Result<Table> {
 
 /// The same, without the features whose names are ignored. Their cells may hold anything.
 pub fn read_without(path: &Path, label: &str, is_ignored: &dyn Fn(&str) -> bool) -> Result<Table> {
-    file::read(path, |bytes| {
+    file::read_as(path, file::Wanted::Table, |bytes| {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!malformed, Data, "it is not UTF-8 text; save it as \"CSV UTF-8\"");
         parse(&text, label, is_ignored)
