@@ -264,6 +264,10 @@ impl Layout {
         self.arrangement.shards.unwrap_or(executor.team.replicas() * self.arrangement.micro_batches.unwrap_or(1))
     }
 
+    pub(crate) fn precision_name(&self) -> String {
+        format!("{:?}", self.precision).to_lowercase()
+    }
+
     pub(crate) fn is_rounded(&self) -> bool {
         self.precision != Precision::F32
     }

@@ -18,7 +18,7 @@ pub struct Eval {
     #[command(flatten)]
     model_flags: ModelFlags,
     #[command(flatten)]
-    layout: LayoutFlags,
+    pub layout: LayoutFlags,
 }
 
 impl Eval {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
-    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Job, Layout, Loss, Model, Onnx, Places,
+    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Layout, Loss, Model, Onnx, Places,
     Precision, Result, Tensor, Trainer, Weights,
 };
 
@@ -255,9 +255,11 @@ impl LayoutFlags {
         number.is_some() || self.recompute || self.places != Places::default()
     }
 
-    /// Also sets the job's timeout.
+    pub fn timeout(&self) -> Duration {
+        Duration::try_from_secs_f64(self.timeout.clamp(0.0, 1e9)).unwrap_or_default()
+    }
+
     pub fn layout(&self) -> Result<Layout> {
-        Job::current()?.set_timeout(Duration::try_from_secs_f64(self.timeout.clamp(0.0, 1e9)).unwrap_or_default())?;
         let precision = match &*self.precision.to_lowercase() {
             "tf32" => Precision::Tf32,
             "bf16" => Precision::Bf16,

@@ -51,7 +51,7 @@ pub struct Train {
     #[command(flatten)]
     training: Training,
     #[command(flatten)]
-    layout: LayoutFlags,
+    pub layout: LayoutFlags,
     #[command(flatten)]
     outputs: Outputs,
 }

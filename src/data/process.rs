@@ -129,6 +129,7 @@ pub(super) fn spawn(data: &Data, batching: Batching, stride: usize) -> Result<Bo
         let mut command = Command::new(std::env::current_exe()?);
         // A worker is no rank.
         polyreme_distributed::LAUNCHER_VARIABLES.as_flattened().iter().for_each(|name| _ = command.env_remove(name));
+        command.env(polyreme_distributed::Job::ALONE, "1");
         let child = command.args(std::env::args_os().skip(1)).env(WORKER, "1").stdin(OwnedFd::from(theirs)).spawn()?;
         let link = Link::new(ours, memories);
         let mut remote = Remote {

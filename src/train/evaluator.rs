@@ -90,15 +90,19 @@ impl<'a> Evaluator<'a> {
                 ("weights", identity::of_first_weights(&pass.objective, &pass.program)?),
                 ("program", identity::of_program(&pass.program)),
             ]);
-            job.agree(
-                &[identity::of_run(&*self.model, &self.loss.loss, &pass.loader, &pass.objective)?, weights].concat(),
-            )?;
+            let run = identity::of_run(&*self.model, &self.loss.loss, &pass.loader, &pass.objective)?;
+            job.agree(&[run, self.loss.facts(), weights].concat())?;
+            job.agree(&identity::of_layout(&self.layout))?;
         }
         let warnings = [pass.objective.warnings(&self.layout, &executor), self.layout.warnings(&executor)].concat();
         warnings.into_iter().for_each(|warning| (self.observer)(&Event::Warning(warning)));
         let mut scope = executor.start(&pass.program)?;
         pass.start_reading(&mut scope, 0)?;
-        Ok(pass.run(&mut executor, &mut scope, || Ok(true))?.expect("nothing stops it"))
+        let evaluation = pass.run(&mut executor, &mut scope, || Ok(true))?.expect("nothing stops it");
+        for warning in executor.take_warnings() {
+            (self.observer)(&Event::Warning(warning));
+        }
+        Ok(evaluation)
     }
 }
 
