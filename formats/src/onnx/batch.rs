@@ -71,6 +71,8 @@ struct Findings {
     mended: HashMap<String, usize>,
     /// For the output of each node that has asked, the axis of its input that has the batch in it.
     axes: HashMap<String, usize>,
+    /// For the output of each node that makes floats of sizes with the batch in them, those sizes.
+    counts: HashMap<String, Vec<Size>>,
 }
 
 /// What one import knows of the batch.
@@ -80,20 +82,18 @@ pub(super) struct Rebatch {
     pub declared: Option<usize>,
     /// The batch axis of this import.
     rows: Dim,
-    /// Whether a reduction over the batch takes in all shards. A model's own loss is combined afterwards instead.
-    pub pools: bool,
     pub is_survey: bool,
     findings: Mutex<Findings>,
 }
 
 impl Rebatch {
-    pub fn survey(declared: Option<usize>, pools: bool) -> Self {
-        Self { declared, rows: batch(), pools, is_survey: true, findings: Mutex::default() }
+    pub fn survey(declared: Option<usize>) -> Self {
+        Self { declared, rows: batch(), is_survey: true, findings: Mutex::default() }
     }
 
     /// One that leaves the model as it is written.
     pub fn as_written() -> Self {
-        Self { is_survey: false, ..Self::survey(None, false) }
+        Self { is_survey: false, ..Self::survey(None) }
     }
 
     /// The same findings, for an import that runs.
@@ -114,6 +114,22 @@ impl Rebatch {
             findings.axes.insert(output.to_owned(), axis);
         }
         findings.axes.get(output).copied().filter(|&axis| axis < sizes.len())
+    }
+
+    pub fn note_counts(&self, output: &str, sizes: Vec<Size>) {
+        if sizes.iter().flat_map(|size| size.names()).any(|name| name == BATCH) {
+            self.findings().counts.insert(output.to_owned(), sizes);
+        }
+    }
+
+    /// The sizes that the node of `output` makes floats of, if they have the batch in them.
+    pub fn counts(&self, output: &str) -> Option<Vec<Size>> {
+        self.findings().counts.get(output).cloned()
+    }
+
+    /// After a survey that has failed, any of them may decide a shape.
+    pub fn forget_counts(&self) {
+        self.findings().counts.clear();
     }
 
     /// Mends the `target` of a reshape of `sizes`.

@@ -45,6 +45,24 @@ impl Constants {
         Ok(self.known.get(&value).cloned())
     }
 
+    /// The elements of a value that only arithmetic on lists of sizes leads to. It pins no axis.
+    pub fn follow_list(&mut self, b: &Builder, device: &dyn Device, value: Value) -> Result<Option<Known>> {
+        let Some(nodes) = self.missing(b, value, false) else { return Ok(None) };
+        for node in nodes {
+            if !node.outputs.iter().all(|&output| sizes::is_list(b, output)) {
+                return Ok(None);
+            }
+            let operands = Vec::from_iter(node.inputs.iter().map(|input| &self.known[input]));
+            let outputs = match sizes::evaluate(b, node, &operands) {
+                Some(lists) => lists,
+                None if sizes::has_symbols(node, &operands) => return Ok(None),
+                None => self.outputs(b, device, node)?,
+            };
+            self.known.extend(node.outputs.iter().copied().zip(outputs));
+        }
+        Ok(self.known.get(&value).cloned())
+    }
+
     /// The nodes that have yet to be computed for a value, in order, unless it cannot be known.
     fn missing<'b>(&self, b: &'b Builder, value: Value, inputs: bool) -> Option<Vec<&'b Node>> {
         let mut nodes = Vec::new();

@@ -10,8 +10,8 @@ use polyreme_core::{Array, Result, ensure};
 use super::batch::Rebatch;
 use super::call::Call;
 use super::check::free_names;
-use super::declared::NarrowTypes;
 use super::constants::Constants;
+use super::declared::NarrowTypes;
 use super::names::Item;
 pub(super) use super::names::Names;
 use super::proto::{Graph, Node};
@@ -137,6 +137,11 @@ impl<'a> Importer<'a> {
     /// The same, but a list of sizes keeps its symbols.
     pub fn follow(&self, b: &Builder, value: Value, inputs: bool) -> Result<Option<Known>> {
         self.constants.borrow_mut().follow(b, self.device, &self.work, value, inputs)
+    }
+
+    /// The same, only for what follows from lists of sizes.
+    pub fn follow_list(&self, b: &Builder, value: Value) -> Result<Option<Known>> {
+        self.constants.borrow_mut().follow_list(b, self.device, value)
     }
 }
 

@@ -71,7 +71,7 @@ impl Imported {
             Axis::Fixed(rows) => Some(*rows),
             Axis::Free(_) => None,
         });
-        let rebatch = Rebatch::survey(declared, true);
+        let rebatch = Rebatch::survey(declared);
         let mut op = Self {
             network,
             device,
@@ -100,7 +100,7 @@ impl Imported {
         let trial = self.trial(&self.rebatch, None);
         if self.rebatch.declared.is_none() && !keeps_batch(&trial) {
             // A shape such as [1, -1] may be meant as it is. Since that does not work out, its 1 is a batch.
-            let as_one = Rebatch::survey(Some(1), self.rebatch.pools);
+            let as_one = Rebatch::survey(Some(1));
             let again = self.trial(&as_one, None);
             if keeps_batch(&again) {
                 self.rebatch = as_one;
@@ -113,6 +113,7 @@ impl Imported {
     /// For a model that cannot keep its batch free, because its survey has failed with `error`. It may still run on
     /// the sizes that batches will have.
     fn without_survey(&mut self, error: Error) -> Result<Trial> {
+        self.rebatch.forget_counts();
         let sizes = &self.wanted.batch_sizes;
         let as_declared = !sizes.is_empty() && sizes.iter().all(|&size| Some(size) == self.rebatch.declared);
         if as_declared {

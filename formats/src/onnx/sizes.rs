@@ -55,10 +55,13 @@ pub(super) fn is_list(b: &Builder, value: Value) -> bool {
     matches!(ty.dtype, DType::I64 | DType::I32 | DType::Bool) && ty.shape.is_fixed() && ty.elements() <= MAX_ELEMENTS
 }
 
+pub(super) fn has_symbols(node: &Node, operands: &[&Known]) -> bool {
+    node.op::<SizeOf>().is_some() || operands.iter().any(|known| matches!(known, Known::Sizes(..)))
+}
+
 /// The outputs of a node on lists with symbols in them, unless it takes numbers.
 pub(super) fn evaluate(b: &Builder, node: &Node, operands: &[&Known]) -> Option<Vec<Known>> {
-    let has_symbols = node.op::<SizeOf>().is_some() || operands.iter().any(|known| matches!(known, Known::Sizes(..)));
-    if !has_symbols || !node.inputs.iter().chain(&node.outputs).all(|&value| is_list(b, value)) {
+    if !has_symbols(node, operands) || !node.inputs.iter().chain(&node.outputs).all(|&value| is_list(b, value)) {
         return None;
     }
     let operands = Vec::from_iter(operands.iter().map(|known| known.sizes()));

@@ -1,12 +1,14 @@
 //! Operators on each element by itself.
 
-use polyreme_core::ir::Value;
-use polyreme_core::ops::{Binary, Compare, Dropout, Op, Unary};
+use polyreme_core::compiler::BATCH;
+use polyreme_core::ir::{Size, Value};
+use polyreme_core::ops::{Binary, Compare, Concat, Dropout, Op, Unary};
 use polyreme_core::{DType, Result, bf16};
 
 use super::{Call, Operator, one, several};
-use crate::onnx::call::Term;
+use crate::onnx::call::{ONE, Term};
 use crate::onnx::import::Mode;
+use crate::onnx::sizes::is_list;
 use crate::onnx::tensor::narrow;
 
 /// An operator that is one core op.
@@ -58,9 +60,8 @@ pub(super) const ALL: &[Operator] = &[
     one("Reciprocal", "", |c| c.div(1.0, c.x()?)),
     one("Tan", "", |c| c.div(c.op(Unary::Sin, &[c.x()?])?, c.op(Unary::Cos, &[c.x()?])?)),
     one("Identity", "", |c| c.x()),
-    one("Cast", "to=1|2|3|4|5|6|7|9|10|11|12|13|16 saturate round_mode", |c| narrow::cast(c, c.x()?, c.int("to", 0)))
-        .since(6),
-    one("CastLike", "saturate round_mode", |c| narrow::convert(c, c.x()?, c.dtype(c.input(1)?))).differentiable(1),
+    one("Cast", "to=1|2|3|4|5|6|7|9|10|11|12|13|16 saturate round_mode", cast).since(6),
+    one("CastLike", "saturate round_mode", cast_like).differentiable(1),
     one("Clip", "min max", clip).differentiable(1),
     one("Gelu", "approximate=none|tanh", |c| {
         c.op(if c.text("approximate", "") == "tanh" { Unary::GeluTanh } else { Unary::Gelu }, &[c.x()?])
@@ -77,6 +78,39 @@ pub(super) const ALL: &[Operator] = &[
     one("Softsign", "", |c| softsign(c, c.x()?)),
     several("Dropout", "ratio seed", dropout).differentiable(1).since(7),
 ];
+
+fn cast(c: &Call) -> Result<Value> {
+    let x = counting_all_shards(c, c.element_type("to", DType::F32)?)?;
+    narrow::cast(c, x, c.int("to", 0))
+}
+
+fn cast_like(c: &Call) -> Result<Value> {
+    let dtype = c.dtype(c.input(1)?);
+    narrow::convert(c, counting_all_shards(c, dtype)?, dtype)
+}
+
+/// The input of a cast. A number of rows that becomes a float is that of the whole batch, as the sums are that it divides.
+fn counting_all_shards(c: &Call, to: DType) -> Result<Value> {
+    let x = c.x()?;
+    let Some(rebatch) = c.importer.rebatch.filter(|_| to.is_float() && is_list(&c.b(), x)) else { return Ok(x) };
+    if rebatch.is_survey
+        && let Some(known) = c.importer.follow_list(&c.b(), x)?
+    {
+        rebatch.note_counts(c.node.output(0), known.sizes());
+    }
+
+    let Some(shard) = c.b().position.shard else { return Ok(x) };
+    let Some(sizes) = rebatch.counts(c.node.output(0)) else { return Ok(x) };
+    let mut entries = Vec::new();
+    for size in sizes {
+        let whole =
+            size.substitute(|name| if name == BATCH { Size::Number(shard.of as i64) } else { Size::free(name) });
+        let whole = c.b().axes().resolve(whole);
+        let entry = c.b().size(DType::I64, whole)?;
+        entries.push(c.reshape(entry, &[ONE])?);
+    }
+    c.reshape(c.op(Concat { axis: 0 }, &entries)?, &c.shape(x))
+}
 
 fn fold(c: &Call, op: impl Op + Copy) -> Result<Value> {
     c.inputs(1)?.into_iter().try_fold(c.x()?, |total, x| c.op(op, &[total, x]))

@@ -43,7 +43,6 @@ fn axes(c: &Call) -> Result<Vec<usize>> {
 
 fn crosses_shards(c: &Call, x: Value, axes: &[usize]) -> bool {
     c.batch_axis(x).is_some_and(|batch| axes.contains(&batch))
-        && c.importer.rebatch.is_some_and(|rebatch| rebatch.pools)
 }
 
 fn reduce_as(c: &Call, reduction: Reduction, x: Value, keep: bool) -> Result<Value> {
