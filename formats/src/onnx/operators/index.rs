@@ -1,14 +1,15 @@
 //! Operators that pick elements by position. Each turns its positions into those of one flat axis.
 
 use polyreme_core::ir::{Dim, Shape, Value};
-use polyreme_core::ops::Compare;
+use polyreme_core::ops::{Compare, Identity};
 use polyreme_core::{Array, DType, Result, ensure, error};
 
 use super::{Call, Operator, one};
 use crate::onnx::call::{ONE, counts, position, size};
+use crate::onnx::import::Mode;
 
 pub(super) const ALL: &[Operator] = &[
-    one("Gather", "axis", |c| c.settled(c.gather(c.x()?, c.axis(0)?, c.input(1)?)?)).weights(&[0]),
+    one("Gather", "axis", gather).weights(&[0]),
     one("GatherElements", "axis", |c| gather_elements(c, c.x()?, c.axis(0)?, c.input(1)?)),
     one("GatherND", "batch_dims", gather_nd),
     one("Trilu", "upper", trilu),
@@ -17,6 +18,17 @@ pub(super) const ALL: &[Operator] = &[
     one("NonZero", "", non_zero).differentiable(0),
     one("Compress", "axis", compress).differentiable(1),
 ];
+
+fn gather(c: &Call) -> Result<Value> {
+    let table = c.x()?;
+    let picks = c.input(1)?;
+    let picked = c.settled(c.gather(table, c.axis(0)?, picks)?)?;
+    let learns = matches!(c.importer.mode, Mode::Training(learning) if learning.contains(c.node.input(0)));
+    let Some(row) = c.node.padding_row().filter(|_| learns && c.rank(table) == 2) else { return Ok(picked) };
+
+    let is_padding = c.reshape(c.equal(picks, row as f64)?, &[&c.shape(picks)[..], &[ONE]].concat())?;
+    c.select(is_padding, c.op(Identity { differentiable: false }, &[picked])?, picked)
+}
 
 /// Positions from 0. One out of range is an error when it runs, instead of a position on a neighbouring axis.
 fn checked(c: &Call, positions: Value, size: Dim) -> Result<Value> {
