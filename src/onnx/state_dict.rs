@@ -31,12 +31,18 @@ impl Onnx {
         Ok(state)
     }
 
-    /// The weights that [`Self::state_dict`] has no name for.
-    pub(crate) fn unnamed_weights(&self) -> Vec<&str> {
-        let floats = self.trainable.parameters().unwrap_or_default().into_iter();
-        let unnamed =
-            floats.filter(|(float, parameters)| float.decision != Decision::Constant && parameters.is_empty());
-        unnamed.map(|(float, _)| float.names[0].as_str()).collect()
+    /// A warning of the weights that [`Self::state_dict`] has no name for.
+    pub(crate) fn unnamed_weights(&self) -> Option<String> {
+        let mut floats = self.trainable.parameters()?;
+        floats.retain(|(float, parameters)| float.decision != Decision::Constant && parameters.is_empty());
+        let (first, _) = floats.first()?;
+        Some(format!(
+            "the file does not record PyTorch's names for {} of its weights, such as {:?}, so those are saved by its own \
+             names; {}",
+            floats.len(),
+            first.names[0],
+            super::warnings::KEEP_WEIGHTS
+        ))
     }
 
     /// Weights by the file's names, from a `state_dict` or from such weights. Entries that the file has no use for stay.
@@ -107,7 +113,7 @@ impl Onnx {
             "the given weights have the batch norm {:?}, which the exporter of {} has folded into another layer; {}",
             folded.unwrap_or_default(),
             self.network().file,
-            super::warnings::KEEP_NORMS
+            super::warnings::KEEP_WEIGHTS
         );
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Onnx;
 
-pub(super) const KEEP_NORMS: &str = "export with optimize=False, or with do_constant_folding=False if dynamo=False";
+pub(super) const KEEP_WEIGHTS: &str = "export with optimize=False, or with do_constant_folding=False if dynamo=False";
 
 impl Onnx {
     /// `learning` has the names of the weights that learn.
@@ -63,7 +63,7 @@ impl Onnx {
         let weight = folded.iter().find(|&&weight| learning.contains(weight))?;
         Some(format!(
             "the exporter has computed {weight:?}, as it does to fold a batch norm into a convolution, so that layer does \
-             not train as in PyTorch; {KEEP_NORMS}"
+             not train as in PyTorch; {KEEP_WEIGHTS}"
         ))
     }
 

@@ -20,7 +20,8 @@ pub(super) fn save(
 ) -> Result<()> {
     match (file::extension(path).as_str(), trainer.model.as_onnx()) {
         ("safetensors", _) | ("onnx", Some(_)) if rehearse => {}
-        ("safetensors", _) => weights.save(path)?,
+        ("safetensors", Some(model)) => model.state_dict(weights)?.save(path)?,
+        ("safetensors", None) => weights.save(path)?,
         ("onnx", Some(model)) => model.save_with(weights, &weights.note, path)?,
         ("onnx", None) => {
             let settings = Settings { inference: true, preset: Some(weights.clone()), ..Settings::default() };
@@ -33,4 +34,10 @@ pub(super) fn save(
         _ => bail!(Setting, "cannot save {}: its name must end in .safetensors or .onnx", path.display()),
     }
     if rehearse { file::check_writable(path) } else { Ok(()) }
+}
+
+/// What PyTorch will not load from the file.
+pub(super) fn warning(trainer: &Trainer, path: &Path) -> Option<String> {
+    let model = trainer.model.as_onnx().filter(|_| file::extension(path) == "safetensors")?;
+    model.unnamed_weights()
 }

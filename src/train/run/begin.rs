@@ -8,7 +8,7 @@ use crate::Result;
 use crate::train::evaluator::Pass;
 use crate::train::identity::{self, facts};
 use crate::train::metrics::Metrics;
-use crate::train::save::save;
+use crate::train::save::{self, save};
 use crate::train::session::Session;
 
 impl Run<'_, '_> {
@@ -31,9 +31,10 @@ impl Run<'_, '_> {
         if is_evaluation_due { self.evaluate() } else { Ok(()) }
     }
 
-    fn rehearse_saving(&self) -> Result<()> {
+    fn rehearse_saving(&mut self) -> Result<()> {
         let Some(path) = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
-        save(&self.trainer, &self.loader, &self.session.objective.blank_weights()?, path, true)
+        save(&self.trainer, &self.loader, &self.session.objective.blank_weights()?, path, true)?;
+        self.warn(save::warning(&self.trainer, path))
     }
 
     fn prepare_evaluation(&mut self) -> Result<()> {
