@@ -38,6 +38,31 @@ pub struct Progress {
     pub samples: usize,
     /// Its loss.
     pub loss: f64,
+    /// What that is a mean over.
+    #[serde(default)]
+    pub counted: f64,
+    /// The losses of the epoch so far, unless it began under a release that did not keep them.
+    #[serde(default)]
+    pub epoch_loss: Option<Mean>,
+}
+
+/// A weighted mean in the making.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Mean {
+    sum: f64,
+    weight: f64,
+}
+
+impl Mean {
+    /// With one more value.
+    pub fn with(self, value: f64, weight: f64) -> Self {
+        Self { sum: self.sum + value * weight, weight: self.weight + weight }
+    }
+
+    /// The mean, unless nothing has counted.
+    pub fn value(self) -> Option<f64> {
+        (self.weight > 0.0).then(|| self.sum / self.weight)
+    }
 }
 
 /// What a checkpoint has beside its tensors.

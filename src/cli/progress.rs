@@ -23,24 +23,30 @@ struct Stretch {
     since: Option<Duration>,
     /// Those that were trained on after `since`.
     timed_samples: usize,
-    samples: usize,
+    counted: f64,
     loss: f64,
 }
 
 impl Stretch {
     fn add(&mut self, step: &Step) -> Duration {
         self.timed_samples += self.since.map_or(0, |_| step.samples);
-        self.samples += step.samples;
-        self.loss += step.loss * step.samples as f64;
+        self.counted += step.counted;
+        self.loss += step.loss * step.counted;
         step.elapsed - *self.since.get_or_insert(step.elapsed)
     }
 
+    fn mean_loss(&self) -> Option<f64> {
+        (self.counted > 0.0).then(|| self.loss / self.counted)
+    }
+
     /// Describes the stretch, and starts the next.
-    fn take(&mut self, length: Duration) -> String {
-        let Self { timed_samples, samples, loss, .. } = std::mem::take(self);
-        let rate =
-            (timed_samples > 0).then(|| format!(", {:.0} samples/s", timed_samples as f64 / length.as_secs_f64()));
-        format!("loss {:.4}{}", loss / samples as f64, rate.unwrap_or_default())
+    fn take(&mut self, loss: Option<f64>, length: Duration) -> String {
+        let samples = std::mem::take(self).timed_samples;
+        let mut summary = loss.map_or("no mean loss".to_owned(), |loss| format!("loss {loss:.4}"));
+        if samples > 0 {
+            summary += &format!(", {:.0} samples/s", samples as f64 / length.as_secs_f64());
+        }
+        summary
     }
 }
 
@@ -77,11 +83,11 @@ impl Progress {
         });
         let (recent, epoch) = (self.recent.add(step), self.epoch.add(step));
         if recent > Duration::from_millis(200) || step.step == 1 {
-            bar.set_message(self.recent.take(recent));
+            bar.set_message(self.recent.take(self.recent.mean_loss(), recent));
             bar.set_position(step.step);
         }
         if step.ends_epoch {
-            let summary = self.epoch.take(epoch);
+            let summary = self.epoch.take(step.epoch_loss, epoch);
             self.print(format_args!("epoch {}, step {}: {summary}", step.epoch, step.step));
         }
     }

@@ -21,6 +21,11 @@ pub struct Step {
     pub samples: usize,
     /// The loss before the update.
     pub loss: f64,
+    /// What the loss is a mean over: the samples, or the labels that are not ignored.
+    pub counted: f64,
+    /// The mean loss of its epoch so far, with each step weighted by that, and the steps before a resume included.
+    /// There is none if nothing has counted, or if the checkpoint does not have those steps' losses.
+    pub epoch_loss: Option<f64>,
     /// The time from the trainer's clock to the end of the step.
     pub elapsed: Duration,
 }

@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use polyreme_core::ops::Reduction;
 use polyreme_distributed::Job;
 use polyreme_formats::Note;
-use polyreme_formats::checkpoint::{Facts, Header, Progress};
+use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
 use polyreme_formats::file::FolderLock;
 use polyreme_profiler::{Category, LabelId, Track};
 use signal_hook::consts::SIGTERM;
@@ -266,7 +266,18 @@ fn standing(progress: &Progress, length: Length) -> Ordering {
 
 /// The step that a session has just taken.
 fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
-    let Progress { step, epoch, epoch_ended, samples, loss, .. } = session.progress;
+    let Progress { step, epoch, epoch_ended, samples, loss, counted, epoch_loss, .. } = session.progress;
     let ends_epoch = epoch_ended || standing(&session.progress, length).is_eq();
-    Step { step, steps: session.steps, epoch, ends_epoch, samples, loss, elapsed: trainer.clock.elapsed() }
+    let epoch_loss = epoch_loss.and_then(Mean::value);
+    Step {
+        step,
+        steps: session.steps,
+        epoch,
+        ends_epoch,
+        samples,
+        loss,
+        counted,
+        epoch_loss,
+        elapsed: trainer.clock.elapsed(),
+    }
 }

@@ -2,7 +2,7 @@
 
 use polyreme_core::bail;
 use polyreme_distributed::Holdings;
-use polyreme_formats::checkpoint::{Facts, Header, Progress};
+use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
 
 use super::identity::{self, facts};
 use super::objective::Objective;
@@ -121,7 +121,7 @@ impl Session {
         };
         let loss = loss.item()?;
         let samples = samples.item()? as usize;
-        let count = count.item()?;
+        let counted = count.item()?;
         if !loss.is_finite() || alarm.item()?.is_nan() {
             let what =
                 if loss.is_finite() { "a gradient is not finite".to_owned() } else { format!("the loss is {loss}") };
@@ -134,7 +134,9 @@ impl Session {
             Some(all) => batches == all,
             None => matches!(self.loader.reader(&mut self.scope.places[0])?.batch(None), Ok(None)),
         };
-        self.progress = Progress { step, epoch, batches, epoch_ended, samples, loss };
+        let earlier = if batches == 1 { Some(Mean::default()) } else { self.progress.epoch_loss };
+        let epoch_loss = earlier.map(|mean| mean.with(loss, counted));
+        self.progress = Progress { step, epoch, batches, epoch_ended, samples, loss, counted, epoch_loss };
         Ok(())
     }
 
