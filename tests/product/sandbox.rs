@@ -38,14 +38,14 @@ impl Sandbox {
 
     /// A sandbox with copies of the files in `tests/fixtures`.
     pub fn with_fixtures() -> Self {
+        Self::with_fixtures_in("")
+    }
+
+    /// The same, of a folder in there.
+    pub fn with_fixtures_in(folder: &str) -> Self {
         let sandbox = Self::new();
-        for entry in Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("tests/fixtures")
-            .read_dir()
-            .unwrap()
-            .flatten()
-            .filter(|entry| entry.path().is_file())
-        {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(folder);
+        for entry in folder.read_dir().unwrap().flatten().filter(|entry| entry.path().is_file()) {
             std::fs::copy(entry.path(), sandbox.0.path().join(entry.file_name())).unwrap();
         }
         sandbox
@@ -112,16 +112,34 @@ impl Sandbox {
         format!("$ polyreme {line}\n{}[exit {code}]\n", &errors[errors.find("error:").unwrap_or(0)..])
     }
 
+    /// The warnings of a call that must succeed.
+    #[track_caller]
+    pub fn warnings(&self, line: &str) -> Vec<String> {
+        let (code, _, errors) = self.call(line);
+        assert_eq!(code, 0, "{line}: {errors}");
+        errors.lines().filter(|line| line.starts_with("warning: ")).map(str::to_owned).collect()
+    }
+
+    fn records_in(&self, name: &str) -> Vec<Value> {
+        String::from_utf8(self.read(name)).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// The loss of each step in a metrics file.
+    pub fn losses_in(&self, name: &str) -> Vec<f64> {
+        self.records_in(name).iter().filter_map(|record| record["loss"].as_f64()).collect()
+    }
+
     /// Trains, and gives the records of the metrics file.
     #[track_caller]
     pub fn metrics(&self, line: &str) -> Vec<Value> {
         self.run(&format!("{line} --metrics metrics.jsonl"));
-        String::from_utf8(self.read("metrics.jsonl")).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+        self.records_in("metrics.jsonl")
     }
 
     /// Trains, and gives the loss of each step.
     #[track_caller]
     pub fn losses(&self, line: &str) -> Vec<f64> {
-        self.metrics(line).iter().filter_map(|record| record["loss"].as_f64()).collect()
+        self.run(&format!("{line} --metrics metrics.jsonl"));
+        self.losses_in("metrics.jsonl")
     }
 }
