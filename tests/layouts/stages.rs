@@ -190,7 +190,7 @@ fn a_trace_moves_the_cut_and_the_shares() {
         &sandbox.losses(line),
         2e-5,
     );
-    assert!(sandbox.refusal("train --balance text.npz").contains("not a Chrome trace"));
+    assert!(sandbox.refusal("train --balance text.npz").contains("it is a NumPy .npz archive"));
 }
 
 #[test]

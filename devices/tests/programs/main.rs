@@ -3,6 +3,7 @@
 mod attention;
 mod engines;
 mod frozen;
+mod guarded;
 mod harness;
 mod mistakes;
 mod passes;
