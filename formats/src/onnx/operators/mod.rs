@@ -111,35 +111,37 @@ impl Operator {
     }
 }
 
+/// Those of ONNX's own domain.
+static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
+    let families = [
+        attention::ALL,
+        bits::ALL,
+        control::ALL,
+        determinant::ALL,
+        elementwise::ALL,
+        gates::ALL,
+        images::ALL,
+        index::ALL,
+        linear::ALL,
+        loss::ALL,
+        norm::ALL,
+        order::ALL,
+        random::ALL,
+        recurrent::ALL,
+        reduce::ALL,
+        sampling::ALL,
+        scan::ALL,
+        scatter::ALL,
+        sequence::ALL,
+        shape::ALL,
+        signal::ALL,
+        trigonometry::ALL,
+        window::ALL,
+    ];
+    families.into_iter().flatten().map(|operator| (operator.name, operator)).collect()
+});
+
 pub(super) fn find(node: &Node) -> Option<&'static Operator> {
-    static ALL: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| {
-        let families = [
-            attention::ALL,
-            bits::ALL,
-            control::ALL,
-            determinant::ALL,
-            elementwise::ALL,
-            gates::ALL,
-            images::ALL,
-            index::ALL,
-            linear::ALL,
-            loss::ALL,
-            norm::ALL,
-            order::ALL,
-            random::ALL,
-            recurrent::ALL,
-            reduce::ALL,
-            sampling::ALL,
-            scan::ALL,
-            scatter::ALL,
-            sequence::ALL,
-            shape::ALL,
-            signal::ALL,
-            trigonometry::ALL,
-            window::ALL,
-        ];
-        families.into_iter().flatten().map(|operator| (operator.name, operator)).collect()
-    });
     match &*node.domain {
         "" | "ai.onnx" => ALL.get(&*node.operator).copied(),
         tabular::DOMAIN => tabular::ALL.iter().find(|operator| operator.name == node.operator),
@@ -204,4 +206,24 @@ fn refusals(node: &Node, opset: i64) -> Vec<String> {
         causes.extend(extra.map(|name| format!("the {what} {name:?}")));
     }
     causes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::{ALL, tabular};
+
+    #[test]
+    fn the_manual_lists_and_counts_the_operators() {
+        let manual = include_str!("../../../../docs/onnx.md");
+        let (_, table) = manual.split_once("| family | operators |").unwrap();
+        let rows = table.trim_start().lines().take_while(|line| line.starts_with('|'));
+        let words = rows.flat_map(|row| row.split('|').nth(2).unwrap().split_whitespace());
+        let listed = BTreeSet::from_iter(words.filter(|word| word.starts_with(char::is_uppercase)));
+
+        let of_tables = tabular::ALL.iter().map(|operator| operator.name);
+        assert_eq!(listed, ALL.keys().copied().chain(of_tables).collect());
+        assert!(manual.contains(&format!("with {} of their operators, and {} of", ALL.len(), tabular::ALL.len())));
+    }
 }

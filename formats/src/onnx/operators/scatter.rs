@@ -72,7 +72,7 @@ fn scatter(c: &Call, rows: Value, updates: Updates) -> Result<Value> {
 /// An axis of `len` zeros, to which the terms are added at their targets.
 fn add_up(c: &Call, terms: Value, targets: Value, len: Dim) -> Result<Value> {
     let op = ScatterAdd { gather: Gather { axis: 0, from_end: false }, size: len };
-    let sum = |terms| c.op(op.clone(), &[terms, targets]);
+    let sum = |terms| c.op(op, &[terms, targets]);
     if c.dtype(terms).is_float() { sum(terms) } else { in_halves(c, terms, sum) }
 }
 
