@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
-    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Layout, Loss, Model, Onnx, Places,
-    Precision, Result, Tensor, Trainer, Weights,
+    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Layout, Loss, Model, Onnx, Places, Precision,
+    Result, Tensor, Trainer, Weights,
 };
 
 /// The model that the command line names.
