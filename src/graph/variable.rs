@@ -182,7 +182,7 @@ impl Graph {
     #[track_caller]
     pub(crate) fn weight(&self, names: &[String], shape: &[usize], init: Init, statistic: bool) -> Result<Weight> {
         let (name, dtype) = (&names[0], if let Init::Array(array) = &init { array.dtype() } else { DType::F32 });
-        self.weight_from(names, dtype, shape, statistic, || match init {
+        self.weight_from(names, dtype, shape, statistic.then_some(Role::Statistic), || match init {
             Init::Array(array) => {
                 ensure!(
                     array.shape() == shape,
@@ -197,14 +197,15 @@ impl Graph {
         })
     }
 
-    /// The same, for a weight that starts as [`Self::declare`] says, unless it is preset.
+    /// The same, for a weight that starts as [`Self::declare`] says, unless it is preset. Without a `role`, it learns
+    /// unless the user has frozen it.
     #[track_caller]
     pub(crate) fn weight_from(
         &self,
         names: &[String],
         dtype: DType,
         shape: &[usize],
-        statistic: bool,
+        role: Option<Role>,
         first: impl FnOnce() -> Result<Option<Deferred>>,
     ) -> Result<Weight> {
         let name = &names[0];
@@ -215,14 +216,9 @@ impl Graph {
             let tensor = self.read_weight(declared.id, name, declared.role)?;
             return Ok(self.resolve(declared, tensor));
         }
-        let (ty, learns) = (Type::fixed(dtype, shape), state.settings.selection.learns(names));
-        let role = if statistic {
-            Role::Statistic
-        } else if learns {
-            Role::Learns
-        } else {
-            Role::Frozen
-        };
+        let ty = Type::fixed(dtype, shape);
+        let learns = state.settings.selection.learns(names);
+        let role = role.unwrap_or(if learns { Role::Learns } else { Role::Frozen });
         let preset = state.settings.preset.as_ref().map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
         drop(state);
         let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::cast(array, dtype))));

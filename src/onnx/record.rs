@@ -92,15 +92,23 @@ impl Onnx {
         floats.sort_by_key(|float| sources[&*float.names[0]]);
         let declare = |float: &Float| {
             let stored = &float.stored;
-            let is_statistic = float.decision == Decision::Statistic;
-            graph
-                .weight_from(&float.names, stored.dtype(), stored.shape(), is_statistic, || Ok(Some(stored.deferred())))
+            let role = match float.decision {
+                Decision::Statistic => Some(Role::Statistic),
+                Decision::StandIn => Some(Role::Frozen),
+                _ => None,
+            };
+            graph.weight_from(&float.names, stored.dtype(), stored.shape(), role, || Ok(Some(stored.deferred())))
         };
         let weights: Vec<Weight> = floats.into_iter().map(declare).collect::<Result<_>>()?;
         inputs.extend(weights.iter().map(|weight| (weight.names[0].clone(), weight.tensor.clone())));
         let training = graph.is_training();
         let having = |role| weights.iter().filter(move |weight| training && weight.role == role);
-        let learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
+        let mut learning: HashSet<String> = having(Role::Learns).map(|weight| weight.names[0].clone()).collect();
+        for mean in self.trainable.means_of_weightless_norms() {
+            if training && graph.state().settings.selection.learns(&mean.names) {
+                learning.insert(mean.names[0].clone());
+            }
+        }
         for warning in self.warnings(&learning) {
             graph.warn(warning);
         }

@@ -16,6 +16,9 @@ impl Onnx {
         let mut entries = Vec::new();
         for (float, parameters) in floats {
             let given = weights.get(&float.names[0]);
+            if float.decision == Decision::StandIn && given == Some(&float.stored.to_array()?) {
+                continue;
+            }
             if parameters.is_empty() {
                 entries.extend(given.map(|array| (float.names[0].clone(), array.clone())));
                 continue;
@@ -34,7 +37,8 @@ impl Onnx {
     /// A warning of the weights that [`Self::state_dict`] has no name for.
     pub(crate) fn unnamed_weights(&self) -> Option<String> {
         let mut floats = self.trainable.parameters()?;
-        floats.retain(|(float, parameters)| float.decision != Decision::Constant && parameters.is_empty());
+        let changes = |float: &Float| matches!(float.decision, Decision::Weight | Decision::Statistic);
+        floats.retain(|(float, parameters)| changes(float) && parameters.is_empty());
         let (first, _) = floats.first()?;
         Some(format!(
             "the file does not record PyTorch's names for {} of its weights, such as {:?}, so those are saved by its own \
@@ -47,6 +51,20 @@ impl Onnx {
 
     /// Weights by the file's names, from a `state_dict` or from such weights. Entries that the file has no use for stay.
     pub(super) fn file_weights(&self, given: &Weights) -> Result<Weights> {
+        let renamed = self.by_file_names(given)?;
+        let mut arrays = Vec::from_iter(renamed.iter().map(|(name, array)| (name.to_owned(), array.clone())));
+        for float in self.trainable.floats.iter().filter(|float| float.decision == Decision::StandIn) {
+            if renamed.get(&float.names[0]).is_none() {
+                arrays.push((float.names[0].clone(), float.stored.to_array()?));
+            }
+        }
+
+        let mut weights = Weights::from_iter(arrays);
+        weights.note = given.note.clone();
+        Ok(weights)
+    }
+
+    fn by_file_names(&self, given: &Weights) -> Result<Weights> {
         let Some(floats) = self.trainable.parameters() else { return Ok(given.clone()) };
         let is_as_in_file = |float: &&Float| {
             let is_weight = float.decision != Decision::Constant;
@@ -83,10 +101,7 @@ impl Onnx {
         }
         self.complete_copies(&mut arrays)?;
         self.check_no_norm_is_folded(&arrays)?;
-
-        let mut weights = Weights::from_iter(arrays);
-        weights.note = given.note.clone();
-        Ok(weights)
+        Ok(Weights::from_iter(arrays))
     }
 
     /// A `state_dict` may have a tied weight only once.

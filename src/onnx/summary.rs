@@ -26,7 +26,7 @@ impl Onnx {
                 Decision::Weight if selection.learns(&float.names) => "learns",
                 Decision::Weight => "frozen",
                 Decision::Statistic => "statistic",
-                Decision::Constant => "constant",
+                Decision::StandIn | Decision::Constant => "constant",
             },
             reason: float.reason.clone(),
         });

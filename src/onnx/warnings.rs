@@ -69,7 +69,7 @@ impl Onnx {
 
     fn lost_dropout(&self) -> Option<String> {
         Some(format!(
-            "the file has no dropout, but {}; to train with it, export after model.train(), or with \
+            "the file has no dropout, but {}; if its rate is above 0, export after model.train(), or with \
              training=TrainingMode.TRAINING if dynamo=False",
             self.trainable.sign_of_dropout()?
         ))

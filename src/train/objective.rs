@@ -96,7 +96,7 @@ impl Objective {
         });
         let state = self.graph.state();
         let mixing = state.mixing.iter().filter(|_| layout.pieces(executor) > 1).map(|cause| {
-            format!("{cause}, and sees only those of one share, so the result differs from that of one place")
+            format!("{cause}, and sees only those of one share, so the result may differ from that of one place")
         });
         state.warnings.iter().cloned().chain(local).chain(mixing).collect()
     }

@@ -12,6 +12,8 @@ const STEP: &str = "--steps 1 --optimizer sgd --lr 0.5";
 #[track_caller]
 fn assert_same_weights(sandbox: &Sandbox, file: &str, expected: &str) {
     let [actual, expected] = [file, expected].map(|name| Weights::load(sandbox.path(name)).unwrap());
+    let exported = expected.iter().filter(|(name, _)| !name.ends_with("num_batches_tracked"));
+    let expected = Weights::from_iter(exported.map(|(name, array)| (name, array.clone())));
     let shapes =
         |weights: &Weights| Vec::from_iter(weights.iter().map(|(name, array)| format!("{name} {:?}", array.shape())));
     assert_eq!(shapes(&actual), shapes(&expected), "{file}");
@@ -24,8 +26,9 @@ fn assert_same_weights(sandbox: &Sandbox, file: &str, expected: &str) {
 fn a_state_dict_goes_into_its_export_and_comes_back_trained_as_in_pytorch() {
     let sandbox = Sandbox::with_fixtures_in("modules");
     let mut cases =
-        Vec::from_iter(["recurrent", "by-channel"].iter().flat_map(|name| WAYS.map(|way| (*name, way, ""))));
+        Vec::from_iter(["recurrent", "by-channel", "bare"].iter().flat_map(|name| WAYS.map(|way| (*name, way, ""))));
     cases.extend([("tied", "dynamo", "--tie *"), ("tied", "unoptimized", "")]);
+    cases.extend(["legacy", "unoptimized"].map(|way| ("standardized", way, "--places cpu:0,cpu:1")));
     for (name, way, flags) in cases {
         let saved = format!("{name}-{way}.safetensors");
         let weights = format!("--weights {name}-before.safetensors --save {saved}");
@@ -88,10 +91,11 @@ fn a_state_dict_in_several_files_loads_by_its_index_or_its_folder() {
 fn what_an_exporter_has_removed_is_warned_of_and_nothing_else() {
     let sandbox = Sandbox::with_fixtures_in("modules");
     let mut calls = Vec::new();
-    for name in ["recurrent", "tied", "by-channel", "folded"] {
+    for name in ["recurrent", "tied", "by-channel", "bare", "folded"] {
         calls.extend(WAYS.map(|way| format!("train {name}-{way}.onnx --data {name}.npz --places cpu:0,cpu:1")));
     }
     calls.extend(["zeros", "random_normal"].map(|bias| format!("train keras-{bias}.onnx --data recurrent.npz")));
+    calls.push("train folded-training.onnx --data folded.npz".to_owned());
     calls.push("train folded-legacy.onnx --data folded.npz --save folded.safetensors".to_owned());
 
     let mut said =

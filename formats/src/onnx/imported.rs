@@ -24,7 +24,7 @@ pub struct Wanted {
     /// The op's inputs, but for the last, which is the key of random draws: the model's inputs, and then weights.
     /// The first axis of each of the model's inputs is the batch. Any other may have a name too.
     pub inputs: Vec<(String, Type)>,
-    /// In training, the weights that learn.
+    /// In training, the weights that learn, and the running means of batch norms that do so without weights.
     pub learning: Option<HashSet<String>>,
     /// The running statistics whose new values are the op's other outputs.
     pub statistics: Vec<String>,

@@ -7,13 +7,15 @@ use polyreme_core::Result;
 use super::super::check::free_names;
 use super::super::proto::{Graph, Node, Tensor, ValueInfo};
 use super::super::{operators, tensor};
-use super::Decision::{Constant, Statistic, Weight};
+use super::Decision::{Constant, StandIn, Statistic, Weight};
 use super::names::{by_use, folded_from, is_authored, is_folded, is_parameter, last_part, sounds_like_parameter};
+use super::torch::Signature;
 use super::{Decision, Float, Wiring, is_statistic, is_weight_slot};
 use crate::Stored;
 
 struct Judge<'a> {
     wiring: Wiring<'a>,
+    signature: Signature<'a>,
     infos: HashMap<&'a str, &'a ValueInfo>,
     /// The names that a gradient of some output reaches.
     reached: HashSet<&'a str>,
@@ -21,7 +23,7 @@ struct Judge<'a> {
 
 pub(super) fn decide(graph: &Graph) -> Result<Vec<Float>> {
     let infos = graph.values.iter().chain(&graph.inputs).map(|info| (&*info.name, info)).collect();
-    let judge = Judge { wiring: Wiring::new(graph), infos, reached: reached(graph) };
+    let judge = Judge { wiring: Wiring::new(graph), signature: Signature::new(graph), infos, reached: reached(graph) };
     graph.initializers.iter().filter(|tensor| tensor.is_float()).map(|tensor| judge.float(tensor)).collect()
 }
 
@@ -52,6 +54,12 @@ impl<'a> Judge<'a> {
         Ok(Float { names: [name.clone()].into_iter().chain(recovered).collect(), stored, decision, reason })
     }
 
+    /// Whether PyTorch's layer had no tensor for an input. The older exporter then writes a `Constant` node.
+    fn is_missing_in_source(&self, name: &str, user: (&Node, usize)) -> bool {
+        let was_constant = name.starts_with('/') && name.contains("/Constant");
+        (was_constant && user.0.operator == "BatchNormalization") || self.signature.lacks(user)
+    }
+
     fn rule(
         &self,
         tensor: &Tensor,
@@ -70,10 +78,14 @@ impl<'a> Judge<'a> {
         if let Some(&(node, _)) = users.iter().find(|&&user| is_weight_slot(user)) {
             let stands_in = tensor.is_uniform() && self.wiring.is_group_norm(node);
             let is_buffer = marked == Some(false) && !tensor.is_uniform();
-            return match (stands_in, is_buffer) {
-                (true, _) => because(Constant, "part of a group norm"),
-                (_, true) => because(Constant, "marked as a buffer"),
-                _ => because(Weight, &format!("weight of {}", node.operator)),
+            return if stands_in {
+                because(Constant, "part of a group norm")
+            } else if is_buffer {
+                because(Constant, "marked as a buffer")
+            } else if tensor.is_uniform() && users.iter().all(|&user| self.is_missing_in_source(name, user)) {
+                because(StandIn, "stands in for a weight that the layer does not have")
+            } else {
+                because(Weight, &format!("weight of {}", node.operator))
             };
         }
         if users.iter().any(|&(node, _)| self.wiring.follows_group_norm(node)) {

@@ -11,7 +11,7 @@ mod ties;
 mod torch;
 mod wiring;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use polyreme_core::Result;
@@ -30,6 +30,9 @@ pub enum Decision {
     Weight,
     /// A batch norm updates it.
     Statistic,
+    /// It stays, as the ones or zeros that an exporter has written for a weight which the layer does not have. It is a
+    /// variable all the same, because checkpoints of format 1 hold it.
+    StandIn,
     /// It stays.
     Constant,
 }
@@ -65,6 +68,18 @@ impl Trainable {
 
     fn weights(&self) -> impl Iterator<Item = &Float> {
         self.floats.iter().filter(|float| float.decision == Decision::Weight)
+    }
+
+    /// The running means of the batch norms that have no weights by which to tell whether they are frozen.
+    pub fn means_of_weightless_norms(&self) -> Vec<&Float> {
+        let weights = HashSet::<&str>::from_iter(self.weights().map(|float| &*float.names[0]));
+        let mut means = HashSet::new();
+        for norm in self.network.graph().nodes.iter().filter(|node| node.operator == "BatchNormalization") {
+            if !weights.contains(norm.input(1)) && !weights.contains(norm.input(2)) {
+                means.insert(norm.input(3));
+            }
+        }
+        self.floats.iter().filter(|float| means.contains(&*float.names[0])).collect()
     }
 
     /// The names of all that `output` is computed from.

@@ -79,6 +79,9 @@ impl Trainable {
 
 impl<'a> Finder<'a> {
     fn parameters(&self, float: &'a Float) -> Vec<Parameter> {
+        if float.decision == Decision::StandIn {
+            return Vec::new();
+        }
         let name = float.names[0].as_str();
         let users = self.wiring.final_users(name);
         let is_entry = if self.signature.entries.is_empty() { is_authored(name) } else { self.signature.has(name) };
@@ -236,10 +239,9 @@ pub(super) fn module_of(key: &str) -> &str {
 
 /// Whether the exporter has folded a batch norm into a node's weights. The present one keeps their names.
 pub(super) fn is_folded_with_norm(node: &Node) -> bool {
-    let is_norm = |call: Call| call.is_of("_native_batch_norm_legit_no_training");
     match node.operator.as_str() {
         "Conv" | "ConvTranspose" | "Gemm" => {
-            node.input(1).starts_with("onnx::Conv") || Call::of(node).is_some_and(is_norm)
+            node.input(1).starts_with("onnx::Conv") || Call::of(node).is_some_and(Call::is_batch_norm)
         }
         _ => false,
     }

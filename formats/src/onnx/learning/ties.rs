@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use polyreme_core::Result;
 
 use super::super::proto::{Attribute, Node};
-use super::names::module;
+use super::names::{is_authored, module};
 use super::separate::{copy_for_each_user, replace_aliases};
 use super::torch::Signature;
 use super::{Float, Trainable, Wiring};
@@ -65,6 +65,11 @@ impl Trainable {
             let parameters: HashSet<&str> = users.into_iter().filter_map(|user| signature.argument(user)).collect();
             if !parameters.is_empty() {
                 return parameters.len() > 1;
+            }
+            // A weight of the whole stack, such as DeBERTa's relative positions, is in no numbered layer.
+            let name = &float.names[0];
+            if is_authored(name) && !name.contains(|c: char| c.is_ascii_digit()) {
+                return false;
             }
             let modules: HashSet<String> =
                 wiring.final_users(&float.names[0]).into_iter().filter_map(|(node, _)| module(node)).collect();

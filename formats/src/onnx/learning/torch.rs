@@ -19,6 +19,12 @@ impl<'a> Call<'a> {
         self.0.contains(&format!("target=torch.ops.aten.{function}."))
     }
 
+    /// In any of its forms, for training or not.
+    pub fn is_batch_norm(self) -> bool {
+        let function = self.0.split_once("target=").and_then(|(_, rest)| rest.split(']').next());
+        function.is_some_and(|function| function.contains("batch_norm"))
+    }
+
     fn names(self) -> impl Iterator<Item = &'a str> {
         let name = |rest: &'a str| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next();
         self.0.split('%').skip(1).filter_map(name)
@@ -80,6 +86,18 @@ impl<'a> Signature<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    /// Whether the call behind a norm or a convolution was given no tensor for this input, its scale, weight or shift.
+    pub fn lacks(&self, (node, index): (&Node, usize)) -> bool {
+        let Some(call) = Call::of(node) else { return false };
+        if node.operator == "InstanceNormalization" && call.is_of("group_norm") {
+            return true;
+        }
+        let is_layer = node.operator.ends_with("Normalization") || node.operator.starts_with("Conv");
+        let is_statistic =
+            |argument: &&str| self.by_argument.get(argument).is_some_and(|name| name.contains("running_"));
+        is_layer && call.tensor_arguments().filter(|argument| !is_statistic(argument)).count() <= index
     }
 
     /// The entry that the call behind a node was given for this input, if the call has one of that kind.

@@ -2,14 +2,18 @@
 
 mod cumulative;
 
+use std::collections::HashSet;
+
 use polyreme_core::ir::{Dim, Value};
 use polyreme_core::ops::{LayerNorm, Normalize, Unary};
 use polyreme_core::{Result, ensure};
 
 use super::shape::flatten;
 use super::{Call, Operator, one, several};
+use crate::onnx::Network;
 use crate::onnx::call::{ONE, counts, position};
 use crate::onnx::import::Mode;
+use crate::onnx::proto::Node;
 
 pub(super) const ALL: &[Operator] = &[
     several("BatchNormalization", "epsilon momentum training_mode spatial=1", batch_norm)
@@ -29,6 +33,16 @@ fn epsilon(c: &Call) -> f64 {
     c.float("epsilon", 1e-5)
 }
 
+/// Without running statistics, PyTorch's exporters compute the batch's own in the nodes before a batch norm.
+fn keeps_statistics(network: &Network, norm: &Node) -> bool {
+    !network.graph().nodes.iter().any(|node| node.operator == "ReduceMean" && node.output(0) == norm.input(3))
+}
+
+/// Whether a batch norm's scale or shift learns or, if it has neither, its running mean.
+fn learns(norm: &Node, learning: &HashSet<String>) -> bool {
+    (1..=3).any(|index| learning.contains(norm.input(index)))
+}
+
 fn batch_norm(c: &Call) -> Result<Vec<Value>> {
     let (dtype, rank) = (c.dtype(c.x()?), c.rank(c.x()?));
     let x = c.move_axis(c.x()?, position(1, rank)?, rank)?;
@@ -39,7 +53,8 @@ fn batch_norm(c: &Call) -> Result<Vec<Value>> {
     let (training, unbiased) = match c.importer.mode {
         Mode::AsWritten => (c.flag("training_mode", c.opset < 14 && c.wants(1)), false),
         Mode::Inference => (false, false),
-        Mode::Training(learning) => (learning.contains(c.node.input(1)) || learning.contains(c.node.input(2)), true),
+        Mode::Training(_) if !keeps_statistics(c.importer.network, c.node) => (false, false),
+        Mode::Training(learning) => (learns(c.node, learning), true),
     };
     let [y, mean, variance] = match training {
         true if unbiased && cumulative::is_cumulative(c.node) => {

@@ -9,6 +9,7 @@ use polyreme_core::ir::Value;
 use polyreme_core::ops::Binary;
 use polyreme_core::{DType, Result};
 
+use super::{keeps_statistics, learns};
 use crate::onnx::Network;
 use crate::onnx::call::Call;
 use crate::onnx::proto::Node;
@@ -21,8 +22,8 @@ impl Network {
     /// Says of its first batch norm with momentum 1 that learns how that is read, since a momentum of 0 in PyTorch, which
     /// keeps the statistics, is exported alike.
     pub fn momentum_warning(&self, learning: &HashSet<String>) -> Option<String> {
-        let learns = |node: &&Node| learning.contains(node.input(1)) || learning.contains(node.input(2));
-        let node = self.graph().nodes.iter().filter(learns).find(|node| is_cumulative(node))?;
+        let mut norms = self.graph().nodes.iter().filter(|node| is_cumulative(node) && learns(node, learning));
+        let node = norms.find(|node| keeps_statistics(self, node))?;
         Some(format!(
             "{} has momentum 1, which is how PyTorch exports momentum=None, so the running statistics of such norms \
             become the average over this run's batches; to keep the file's, --freeze their scale and shift",
