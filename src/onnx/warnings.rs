@@ -16,6 +16,7 @@ impl Onnx {
             self.merged_layers(learning),
             self.copied_weights(learning),
             self.lost_parameters(learning),
+            self.lost_detach(),
             self.lost_dropout(),
             self.lost_padding(learning),
             self.lost_biases(learning),
@@ -64,6 +65,14 @@ impl Onnx {
         Some(format!(
             "the exporter has computed {weight:?}, as it does to fold a batch norm into a convolution, so that layer does \
              not train as in PyTorch; {KEEP_WEIGHTS}"
+        ))
+    }
+
+    fn lost_detach(&self) -> Option<String> {
+        Some(format!(
+            "the exporter has removed a detach() before {}, so a gradient goes where it does not in PyTorch; export with \
+             optimize=False",
+            self.trainable.lost_detach()?
         ))
     }
 

@@ -29,6 +29,7 @@ fn a_state_dict_goes_into_its_export_and_comes_back_trained_as_in_pytorch() {
         Vec::from_iter(["recurrent", "by-channel", "bare"].iter().flat_map(|name| WAYS.map(|way| (*name, way, ""))));
     cases.extend([("tied", "dynamo", "--tie *"), ("tied", "unoptimized", "")]);
     cases.extend(["legacy", "unoptimized"].map(|way| ("standardized", way, "--places cpu:0,cpu:1")));
+    cases.extend([("detaching", "dynamo", "--tie *"), ("detaching", "unoptimized", "")]);
     for (name, way, flags) in cases {
         let saved = format!("{name}-{way}.safetensors");
         let weights = format!("--weights {name}-before.safetensors --save {saved}");
@@ -96,6 +97,7 @@ fn what_an_exporter_has_removed_is_warned_of_and_nothing_else() {
     }
     calls.extend(["zeros", "random_normal"].map(|bias| format!("train keras-{bias}.onnx --data recurrent.npz")));
     calls.push("train folded-training.onnx --data folded.npz".to_owned());
+    calls.extend(["dynamo", "merged"].map(|way| format!("train detaching-{way}.onnx --data detaching.npz")));
     calls.push("train folded-legacy.onnx --data folded.npz --save folded.safetensors".to_owned());
 
     let mut said =

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use polyreme_core::device::Device;
 use polyreme_core::ir::{Builder, Origin, Value};
+use polyreme_core::ops::Identity;
 use polyreme_core::{Array, Result, ensure};
 
 use super::batch::Rebatch;
@@ -12,6 +13,7 @@ use super::call::Call;
 use super::check::free_names;
 use super::constants::Constants;
 use super::declared::NarrowTypes;
+use super::learning::Detached;
 use super::names::Item;
 pub(super) use super::names::Names;
 use super::proto::{Graph, Node};
@@ -44,6 +46,7 @@ pub(super) struct Importer<'a> {
     /// How many copies of the present node the short loops around it make.
     pub short_copies: Cell<f64>,
     narrow_types: NarrowTypes,
+    detached: Detached<'a>,
 }
 
 impl<'a> Importer<'a> {
@@ -62,6 +65,7 @@ impl<'a> Importer<'a> {
             work: Work::default(),
             short_copies: Cell::new(1.0),
             narrow_types: NarrowTypes::default(),
+            detached: if let Mode::Training(_) = mode { Detached::new(network.graph()) } else { Detached::default() },
         }
     }
 
@@ -99,8 +103,17 @@ impl<'a> Importer<'a> {
 
     fn node(&self, b: &mut Builder, node: &Node, names: &Names) -> Result<Vec<Item>> {
         self.work.add_nodes(1)?;
-        let inputs = node.inputs.iter().map(|name| if name.is_empty() { None } else { names.get(name).ok() }).collect();
         b.origin = Origin { name: Some(node.title().into()), line: None };
+        let tensor = |name: &String| if name.is_empty() { None } else { names.get(name).ok() };
+        let mut inputs = Vec::from_iter(node.inputs.iter().map(tensor));
+        for &index in self.detached.inputs_of(node) {
+            if let Some(Some(input)) = inputs.get_mut(index)
+                && b.dtype(*input).is_float()
+            {
+                *input = b.apply(Identity { differentiable: false }, &[*input])?;
+            }
+        }
+
         let call = Call::new(b, self, node, names, inputs);
         let mut outputs = operators::import(&call)?;
         for (index, output) in outputs.iter_mut().enumerate() {

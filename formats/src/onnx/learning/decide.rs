@@ -13,6 +13,8 @@ use super::torch::Signature;
 use super::{Decision, Float, Wiring, is_statistic, is_weight_slot};
 use crate::Stored;
 
+const STANDS_IN: &str = "stands in for a weight that the layer does not have";
+
 struct Judge<'a> {
     wiring: Wiring<'a>,
     signature: Signature<'a>,
@@ -75,20 +77,24 @@ impl<'a> Judge<'a> {
         if !self.reached.contains(name) || tensor.raw.is_empty() {
             return because(Constant, "no gradient reaches it");
         }
+        let stands_in = || tensor.is_uniform() && users.iter().all(|&user| self.is_missing_in_source(name, user));
         if let Some(&(node, _)) = users.iter().find(|&&user| is_weight_slot(user)) {
-            let stands_in = tensor.is_uniform() && self.wiring.is_group_norm(node);
+            let is_in_group_norm = tensor.is_uniform() && self.wiring.is_group_norm(node);
             let is_buffer = marked == Some(false) && !tensor.is_uniform();
-            return if stands_in {
+            return if is_in_group_norm {
                 because(Constant, "part of a group norm")
             } else if is_buffer {
                 because(Constant, "marked as a buffer")
-            } else if tensor.is_uniform() && users.iter().all(|&user| self.is_missing_in_source(name, user)) {
-                because(StandIn, "stands in for a weight that the layer does not have")
+            } else if stands_in() {
+                because(StandIn, STANDS_IN)
             } else {
                 because(Weight, &format!("weight of {}", node.operator))
             };
         }
         if users.iter().any(|&(node, _)| self.wiring.follows_group_norm(node)) {
+            if stands_in() {
+                return because(StandIn, STANDS_IN);
+            }
             return because(Weight, "weight of a group norm");
         }
         match marked {

@@ -1,7 +1,7 @@
 //! Makes an inference export trainable: undoes what its exporter has merged, and decides which floats are weights.
 
 mod decide;
-
+mod detach;
 mod names;
 mod output;
 mod parameters;
@@ -20,6 +20,7 @@ use super::Network;
 use super::check::free_names;
 use super::import::cone;
 use crate::Stored;
+pub(super) use detach::Detached;
 pub use parameters::{Arrangement, Parameter};
 use wiring::{Wiring, is_statistic, is_weight_slot};
 

@@ -64,7 +64,8 @@ impl Trainable {
         let finder = Finder { wiring: Wiring::new(graph), signature: Signature::new(graph), infos, modules };
 
         // A name belongs to the tensor that has it, or else to the first that claims it.
-        let own_names = self.floats.iter().map(|float| float.names[0].clone());
+        let entries = self.floats.iter().filter(|float| float.decision != Decision::StandIn);
+        let own_names = entries.map(|float| float.names[0].clone());
         let mut taken: HashSet<String> = own_names.collect();
         let of_float = |float| {
             let mut parameters = finder.parameters(float);

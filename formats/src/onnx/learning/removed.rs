@@ -6,7 +6,7 @@ use super::super::proto::{Node, lookup};
 use super::names::{folded_sources, module};
 use super::parameters::{is_folded_with_norm, module_of};
 use super::torch::{Call, Signature};
-use super::{Decision, Float, Trainable, Wiring};
+use super::{Decision, Detached, Float, Trainable, Wiring};
 
 /// Parts of the module paths of models that have dropout unless they are told otherwise: PyTorch's transformer layers,
 /// and BERT, DistilBERT, GPT-2 and T5 with their kin.
@@ -59,6 +59,11 @@ impl Trainable {
         let arguments: HashSet<&str> = calls.flat_map(Call::tensor_arguments).collect();
         let entries = Signature::new(graph).entries.into_iter();
         entries.filter(|entry| arguments.contains(entry.argument)).map(|entry| entry.name).collect()
+    }
+
+    /// A node that was given a detached tensor, if the file does not show which.
+    pub fn lost_detach(&self) -> Option<String> {
+        Detached::new(self.network.graph()).unclear.map(Node::title)
     }
 
     /// What shows that the model may have had dropout, if the file has none.

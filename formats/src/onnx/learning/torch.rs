@@ -7,7 +7,7 @@ use super::names::slot_name;
 
 /// The call that a node came from, as in `%y : [num_users=1] = call_function[target=torch.ops.aten.relu.default](args =
 /// (%x,), kwargs = {})`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Call<'a>(&'a str);
 
 impl<'a> Call<'a> {
@@ -84,6 +84,11 @@ impl<'a> Signature<'a> {
         }
     }
 
+    /// The key of the entry that calls have this name for.
+    pub fn entry(&self, argument: &str) -> Option<&'a str> {
+        self.by_argument.get(argument).copied()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }
@@ -91,19 +96,28 @@ impl<'a> Signature<'a> {
     /// Whether the call behind a norm or a convolution was given no tensor for this input, its scale, weight or shift.
     pub fn lacks(&self, (node, index): (&Node, usize)) -> bool {
         let Some(call) = Call::of(node) else { return false };
-        if node.operator == "InstanceNormalization" && call.is_of("group_norm") {
-            return true;
-        }
         let is_layer = node.operator.ends_with("Normalization") || node.operator.starts_with("Conv");
+        let position = match node.operator.as_str() {
+            "InstanceNormalization" if call.is_of("group_norm") => return true,
+            "Mul" if call.is_of("group_norm") => 1,
+            "Add" if call.is_of("group_norm") => 2,
+            _ if is_layer => index,
+            _ => return false,
+        };
         let is_statistic =
             |argument: &&str| self.by_argument.get(argument).is_some_and(|name| name.contains("running_"));
-        is_layer && call.tensor_arguments().filter(|argument| !is_statistic(argument)).count() <= index
+        call.tensor_arguments().filter(|argument| !is_statistic(argument)).count() <= position
     }
 
     /// The entry that the call behind a node was given for this input, if the call has one of that kind.
     pub fn argument(&self, user: (&Node, usize)) -> Option<&'a str> {
-        let arguments = Call::of(user.0)?.tensor_arguments();
-        let mut entries = arguments.filter_map(|argument| self.by_argument.get(argument).copied());
+        let (node, index) = user;
+        let call = Call::of(node)?;
+        // A layer's first input is its data, and a bilinear layer's weight is rearranged.
+        if (call.is_of("linear") && index == 0) || call.is_of("bilinear") {
+            return None;
+        }
+        let mut entries = call.tensor_arguments().filter_map(|argument| self.entry(argument));
         let kind = slot_name(user)?;
         entries.find(|entry| entry.ends_with(kind))
     }

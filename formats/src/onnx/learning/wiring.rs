@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::super::operators;
 use super::super::proto::{Graph, Node};
+use super::torch::Call;
 
 /// Who makes and who uses each name in a graph and its subgraphs.
 pub(super) struct Wiring<'a> {
@@ -46,6 +47,10 @@ impl<'a> Wiring<'a> {
     }
 
     pub fn follows_group_norm(&self, node: &Node) -> bool {
+        // With a group for each channel, optimising removes the second reshape.
+        if Call::of(node).is_some_and(|call| call.is_of("group_norm")) {
+            return ["Mul", "Add"].contains(&&*node.operator);
+        }
         let before = |node: &Node, operator: &str| self.maker(node.input(0)).filter(|_| node.operator == operator);
         let reshape = before(before(node, "Add").unwrap_or(node), "Mul");
         reshape.and_then(|reshape| before(reshape, "Reshape")).is_some_and(|norm| self.is_group_norm(norm))
