@@ -112,7 +112,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "NAME", conflicts_with = "loss_output")]
     model_output: Option<String>,
     /// The axis of the output that has the classes [default: the one that the labels' shape leaves over]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, requires = "data")]
     class_axis: Option<isize>,
     /// Have each position predict the next one's label, for labels that are a copy of the tokens
     #[arg(long)]
