@@ -145,7 +145,7 @@ impl Compiler {
             program = partitioner.mark(program)?;
         }
         let Lowered { program, is_predicate } = passes::lower(&program, &share.inputs, axes.clone(), request.branches)?;
-        let mut program = prune(program);
+        let mut program = passes::factor_adapters(prune(program))?;
         if passes::has_second_derivative(&program) {
             program = passes::expand_all(program)?;
         } else if self.passes.has(Pass::Recognize) {

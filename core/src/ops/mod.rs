@@ -2,6 +2,7 @@
 //!
 //! To add one: implement [`Op`] here, give each device a kernel, and add a row to the table in `devices/tests`.
 
+mod adapted;
 mod attention;
 mod batch_norm;
 mod convolution;
@@ -28,7 +29,10 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub use attention::{Attention, AttentionGrad, AttentionInputs, Condition, Hiding, PlainAttention, Slots};
+pub use adapted::Adapted;
+pub use attention::{
+    Attention, AttentionGrad, AttentionInputs, Condition, Hiding, PlainAttention, Slots, SpanAttention,
+};
 pub use batch_norm::{BatchNorm, Moments, Normalize, Standardize, StandardizeGrad, StandardizeSums};
 pub use convolution::{Conv, ConvInputGrad, ConvWeightGrad};
 pub use elementwise::{Binary, Cast, CastLike, Compare, Select, Unary};

@@ -1,5 +1,6 @@
 //! The stages of the compiler. Each maps a program to a program, and [`crate::compiler`] has their order.
 
+mod adapters;
 mod autodiff;
 mod expand;
 mod fuse;
@@ -17,6 +18,7 @@ mod sink;
 mod stabilize;
 mod update_early;
 
+pub(crate) use adapters::factor_adapters;
 pub(crate) use autodiff::{differentiate, pull_back};
 pub(crate) use expand::{expand_all, expand_unsupported, has_second_derivative};
 pub use fuse::fuse;

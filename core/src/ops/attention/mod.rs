@@ -6,8 +6,10 @@
 //! hidden, whatever made the mask.
 
 mod front;
+mod spans;
 
 pub use front::{AttentionInputs, Condition, PlainAttention};
+pub use spans::SpanAttention;
 
 use super::{
     Backward, Binary, Compare, Gradients, MatMul, Op, Reduction, Select, Slice, Softmax, Transpose, expect, same_float,
