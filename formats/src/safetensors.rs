@@ -69,17 +69,31 @@ pub(crate) fn dtype(dtype: DType) -> Dtype {
 
 /// Writes tensors. The same tensors and note give the same bytes.
 pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Array)>, note: &Note) -> Result<()> {
-    let view = |(name, array): (&'a str, &'a Array)| {
-        (
+    let tensors = Vec::from_iter(tensors.into_iter().map(|(name, array)| (name.to_owned(), array.clone().into())));
+    write_stored(path, &tensors, (Note::KEY, note.to_json()))
+}
+
+/// Writes tensors in the types that they are stored in, with the mark that `transformers` looks for.
+pub(crate) fn write_for_pytorch(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
+    write_stored(path, tensors, ("format", "pt".to_owned()))
+}
+
+fn write_stored(path: &Path, tensors: &[(String, Stored)], (key, entry): (&str, String)) -> Result<()> {
+    let mut views = Vec::new();
+    for (name, stored) in tensors {
+        let (dtype, _) =
+            ENCODINGS.iter().find(|(_, own)| *own == stored.encoding).expect("it is an array or of such a file");
+        views.push((
             name,
-            TensorView::new(dtype(array.dtype()), array.shape().to_vec(), array.bytes())
-                .expect("an array fills its shape"),
-        )
-    };
-    let metadata = HashMap::from([(Note::KEY.to_owned(), note.to_json())]);
+            TensorView::new(*dtype, stored.shape().to_vec(), stored.bytes()).expect("it fills its shape"),
+        ));
+    }
+    let metadata = HashMap::from([(key.to_owned(), entry)]);
     file::write(path, |file| {
-        file.write_all(
-            &safetensors::serialize(tensors.into_iter().map(view), Some(metadata)).map_err(io::Error::other)?,
-        )
+        let bytes = safetensors::serialize(views, Some(metadata)).map_err(io::Error::other)?;
+        for (_, stored) in tensors {
+            file::check_unchanged(stored.bytes()).map_err(io::Error::other)?;
+        }
+        file.write_all(&bytes)
     })
 }

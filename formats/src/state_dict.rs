@@ -8,6 +8,9 @@ use serde::Deserialize;
 
 use crate::{Note, Stored, file, safetensors};
 
+/// Those of one file and of an index in a folder. The first wins.
+pub(crate) const NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
 #[derive(Deserialize)]
 struct Index {
     /// The file of each tensor.
@@ -17,7 +20,6 @@ struct Index {
 /// The tensors and the note of a file, of an index, or of a folder that has either under its usual name.
 pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
     if path.is_dir() {
-        const NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
         let found = NAMES.iter().map(|name| path.join(name)).find(|path| path.is_file());
         let missing =
             || error!(Data, "the folder {} has no {}; give the weights' file", path.display(), NAMES.join(" or "));

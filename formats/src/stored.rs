@@ -143,6 +143,20 @@ impl Stored {
         deferred
     }
 
+    /// The same, in `f32`. A frozen weight may then still be kept in the 16 bits of its file.
+    pub fn deferred_in_f32(&self) -> Deferred {
+        if self.dtype() == DType::F32 {
+            return self.deferred();
+        }
+        let stored = self.clone();
+        let mut deferred =
+            Deferred::new(Type::fixed(DType::F32, &self.shape), move || stored.to_array()?.cast(DType::F32));
+        if self.dtype() == DType::Bf16 {
+            deferred.stored_as = Some(StoredAs::Bf16);
+        }
+        deferred
+    }
+
     /// Decodes `rows` of the first axis into `batch`.
     pub(crate) fn gather(&self, rows: impl Iterator<Item = usize>, batch: &mut Array) -> Result<()> {
         let (size, wide, elements) =
