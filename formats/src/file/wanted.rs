@@ -32,6 +32,8 @@ pub enum Wanted {
     Idx,
     /// Data that is text.
     Text,
+    /// Data with an object of JSON on each line.
+    Lines,
 }
 
 /// Refuses a file in place of a folder of checkpoints.
@@ -80,6 +82,7 @@ impl Wanted {
             Self::Text if kind == Kind::Html => ["html", "htm"].contains(&extension(path).as_str()),
             Self::Text if matches!(kind, Kind::Json | Kind::Trace) => extension(path) != "json",
             Self::Text => matches!(kind, Kind::Text | Kind::Xml),
+            Self::Lines => matches!(kind, Kind::Text | Kind::Json | Kind::Trace),
         }
     }
 
@@ -95,6 +98,7 @@ impl Wanted {
             Self::Table => "not a table in CSV or TSV",
             Self::Idx => "not an IDX file",
             Self::Text => "but a file of this name would be read as plain text",
+            Self::Lines => "not lines of JSON",
         }
     }
 
@@ -114,6 +118,8 @@ impl Wanted {
             (Self::Checkpoint, _) => "move it out of the folder",
             (Self::Trace, _) => "record a trace with --trace",
             (_, Kind::Archive(_)) | (Self::Model | Self::Weights, Kind::Gzip) => "unpack it first",
+            (Self::Lines, Kind::Gzip) => "unpack it first",
+            (Self::Lines, _) => "save each row as one line of JSON, as Dataset.to_json does",
             (_, Kind::Trace) => "`polyreme report` reads traces",
             (Self::Model | Self::SideFile, _) => advice_for_a_model(kind),
             (Self::Weights, _) => advice_for_weights(kind),
