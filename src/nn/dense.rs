@@ -3,6 +3,7 @@
 use polyreme_core::ops::{Dropout, MatMul};
 
 use super::Affine;
+use crate::graph::LinearLayer;
 use crate::{DType, Init, Result, Tensor};
 
 /// `x · weightᵀ + bias`, on the last axis.
@@ -28,12 +29,22 @@ impl Linear {
         Self { affine: Affine { gain, ..self.affine } }
     }
 
+    /// Sets whether the weight is `[inputs, outputs]`, as in GPT-2. By default it is `[outputs, inputs]`.
+    pub fn inputs_first(self, inputs_first: bool) -> Self {
+        Self { affine: Affine { inputs_first, ..self.affine } }
+    }
+
     /// Applies it to `[rows.., inputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _layer = x.graph().layer(&self.affine.name);
-        let op = MatMul { transpose_left: false, transpose_right: true };
-        self.affine.apply(x.graph(), &[x.size(-1)?], |weights| x.apply(op, weights))
+        let Affine { ref name, outputs, inputs_first, .. } = self.affine;
+        let inputs = x.size(-1)?;
+        let weight = format!("{name}.weight");
+        x.graph().note_linear(LinearLayer { weight, module: name.clone(), inputs, outputs, inputs_first });
+
+        let op = MatMul { transpose_left: false, transpose_right: !inputs_first };
+        self.affine.apply(x.graph(), &[inputs], |weights| x.apply(op, weights))
     }
 }
 
@@ -43,12 +54,18 @@ impl Linear {
 pub struct Embedding {
     name: String,
     shape: [usize; 2],
+    padding: Option<usize>,
 }
 
 impl Embedding {
     /// A table of `tokens` vectors of `width` numbers.
     pub fn new(name: impl Into<String>, tokens: usize, width: usize) -> Self {
-        Self { name: name.into(), shape: [tokens, width] }
+        Self { name: name.into(), shape: [tokens, width], padding: None }
+    }
+
+    /// Sets the token whose vector gets no gradient from this layer.
+    pub fn padding(self, token: usize) -> Self {
+        Self { padding: Some(token), ..self }
     }
 
     /// Looks up integers of any shape. A token out of range is an error when it runs.
@@ -56,7 +73,12 @@ impl Embedding {
     pub fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
         let _layer = tokens.graph().layer(&self.name);
         let table = tokens.graph().parameter(&format!("{}.weight", self.name), &self.shape, Init::Normal(1.0))?;
-        table.take(0, &if tokens.dtype().is_float() { tokens.clone() } else { tokens.cast(DType::I64)? })
+        let tokens = if tokens.dtype().is_float() { tokens.clone() } else { tokens.cast(DType::I64)? };
+        let vectors = table.take(0, &tokens)?;
+        match self.padding {
+            Some(token) => tokens.equal(token as f64)?.unsqueeze(-1)?.where_cond(&vectors.detach()?, &vectors),
+            None => Ok(vectors),
+        }
     }
 }
 

@@ -5,13 +5,17 @@
 //! Images are `[batch, channels, spatial axes..]`.
 
 mod attention;
+mod causal;
 mod dense;
 mod norm;
+mod rotary;
 mod window;
 
 pub use attention::{SelfAttention, attention};
+pub use causal::{Cache, CausalAttention};
 pub use dense::{Embedding, Linear, dropout};
-pub use norm::{BatchNorm, LayerNorm};
+pub use norm::{BatchNorm, LayerNorm, RmsNorm};
+pub use rotary::Rotary;
 pub use window::{Conv, Pool};
 
 use crate::{Graph, Init, Result, Tensor};
@@ -23,19 +27,21 @@ struct Affine {
     outputs: usize,
     bias: bool,
     gain: f64,
+    /// Whether the weight has the outputs on its last axis instead.
+    inputs_first: bool,
 }
 
 impl Affine {
     fn new(name: String, outputs: usize) -> Self {
-        Self { name, outputs, bias: true, gain: 1.0 }
+        Self { name, outputs, bias: true, gain: 1.0, inputs_first: false }
     }
 
     /// Declares the weights, with `inputs` as the shape of each output's, and applies `op` to them.
     fn apply(&self, graph: &Graph, inputs: &[usize], op: impl FnOnce(&[&Tensor]) -> Result<Tensor>) -> Result<Tensor> {
-        let Self { name, outputs, bias, gain } = self;
+        let Self { name, outputs, bias, gain, inputs_first } = self;
         let bound = 1.0 / inputs.iter().map(|&size| size.max(1) as f64).product::<f64>().sqrt();
-        let weight =
-            graph.parameter(&format!("{name}.weight"), &[&[*outputs], inputs].concat(), Init::Uniform(gain * bound))?;
+        let shape = if *inputs_first { [inputs, &[*outputs]].concat() } else { [&[*outputs], inputs].concat() };
+        let weight = graph.parameter(&format!("{name}.weight"), &shape, Init::Uniform(gain * bound))?;
         let bias =
             bias.then(|| graph.parameter(&format!("{name}.bias"), &[*outputs], Init::Uniform(bound))).transpose()?;
         op(&[&weight].into_iter().chain(&bias).collect::<Vec<_>>())

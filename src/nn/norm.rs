@@ -34,6 +34,34 @@ impl LayerNorm {
     }
 }
 
+/// Divides the last axis by the root of its mean square, then scales it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RmsNorm {
+    name: String,
+    epsilon: f64,
+}
+
+impl RmsNorm {
+    /// A layer with epsilon 1e-6.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), epsilon: 1e-6 }
+    }
+
+    /// Sets what is added to the mean square.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Applies it to `[rows.., features]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let _layer = x.graph().layer(&self.name);
+        let scale = x.graph().parameter(&format!("{}.weight", self.name), &[x.size(-1)?], Init::Constant(1.0))?;
+        x.apply(ops::RmsNorm { epsilon: self.epsilon }, &[&scale])
+    }
+}
+
 /// Standardises each channel, then scales and shifts it.
 ///
 /// In training mode it uses the batch's statistics and updates `running_mean` and `running_var`. Otherwise, and
@@ -69,7 +97,12 @@ impl BatchNorm {
         let (channels, training) = (x.size(1)?, x.graph().is_training());
         let weight = |part: &str, first| {
             let names = [format!("{}.{part}", self.name)];
-            x.graph().weight(&names, &[channels], Init::Constant(first), part.starts_with("running"))
+            x.graph().weight(
+                &names,
+                &[channels],
+                Init::Constant(first),
+                part.starts_with("running").then_some(Role::Statistic),
+            )
         };
         let [scale, shift] = [weight("weight", 1.0)?, weight("bias", 0.0)?];
         let running = [weight("running_mean", 0.0)?.variable, weight("running_var", 1.0)?.variable];

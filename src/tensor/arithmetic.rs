@@ -115,6 +115,8 @@ impl Tensor {
         softplus = Softplus;
         /// Zero in place of negative numbers. NaN stays.
         relu = Relu;
+        /// `x · sigmoid(x)`.
+        silu = Silu;
         /// The exact GELU.
         gelu = Gelu;
         /// The GELU as approximated through `tanh`.
