@@ -43,6 +43,13 @@ impl Weights {
         self.arrays.iter().map(|(name, array)| (name.as_str(), array))
     }
 
+    /// Those whose names are wanted.
+    pub(crate) fn only(&self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        let mut weights = self.clone();
+        weights.arrays.retain(|name, _| is_wanted(name));
+        weights
+    }
+
     /// The array for a model's weight. It has that weight's shape, and any element type.
     pub(crate) fn matching(&self, name: &str, ty: &Type) -> Result<&Array> {
         let Some(array) = self.get(name) else {

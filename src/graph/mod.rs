@@ -1,9 +1,11 @@
 //! Recording: tensor ops add to a graph's main program, and variables add their first values to its start-up program.
 
+mod adapt;
 mod program;
 mod random;
 mod readings;
 mod selection;
+mod source;
 mod variable;
 
 use std::collections::HashMap;
@@ -11,18 +13,21 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub(crate) use adapt::LinearLayer;
 use polyreme_core::eager::Eager;
 use polyreme_core::ensure;
 use polyreme_core::ir::{Builder, Origin, Type, Value, VariableId};
 pub use program::Program;
 pub(crate) use random::RUNS;
 use readings::Readings;
-pub(crate) use selection::Selection;
+pub(crate) use selection::{Selection, glob};
+pub(crate) use source::Source;
 use variable::Declared;
 pub use variable::{Init, Variable};
 pub(crate) use variable::{Role, Weight};
 
 use crate::host::cpu;
+use crate::lora::Adapters;
 use crate::tensor::Content;
 use crate::{Array, DType, Dim, Result, Tensor, Weights};
 
@@ -54,6 +59,9 @@ pub(crate) struct State {
     contents: HashMap<VariableId, Eager>,
     weights: Vec<Declared>,
     weight_numbers: HashMap<String, usize>,
+    pub linear_layers: Vec<LinearLayer>,
+    /// What the weights that are being declared start as.
+    source: Option<Source>,
     pub settings: Settings,
     random_key: Option<Value>,
     streams: u64,
@@ -78,6 +86,7 @@ pub(crate) struct Settings {
     pub selection: Selection,
     /// Weights that replace the model's own first values.
     pub preset: Option<Weights>,
+    pub adapters: Option<Arc<Adapters>>,
 }
 
 impl Default for Graph {

@@ -11,15 +11,18 @@ pub(crate) struct Selection {
     only: Vec<GlobMatcher>,
 }
 
+pub(crate) fn glob(pattern: &str) -> Result<GlobMatcher> {
+    Glob::new(pattern).map(|glob| glob.compile_matcher()).map_err(|cause| error!(Setting, "{cause}"))
+}
+
 impl Selection {
     pub fn new(frozen: &[String], only: &[String]) -> Result<Self> {
-        let compile = |pattern: &String| {
-            Glob::new(pattern).map(|glob| glob.compile_matcher()).map_err(|cause| error!(Setting, "{cause}"))
-        };
-        Ok(Self {
-            frozen: frozen.iter().map(compile).collect::<Result<_>>()?,
-            only: only.iter().map(compile).collect::<Result<_>>()?,
-        })
+        let compile = |patterns: &[String]| patterns.iter().map(|pattern| glob(pattern)).collect::<Result<_>>();
+        Ok(Self { frozen: compile(frozen)?, only: compile(only)? })
+    }
+
+    pub fn none() -> Self {
+        Self { frozen: vec![glob("*").expect("it is valid")], only: Vec::new() }
     }
 
     /// Whether a weight that goes by any of these names learns.

@@ -6,7 +6,7 @@ use polyreme_core::ops::{Binary, Distribution, Random};
 use polyreme_core::random::Key;
 use polyreme_core::{Deferred, bail, ensure};
 
-use super::{Graph, Mode};
+use super::{Graph, Mode, Settings};
 use crate::tensor::Content;
 use crate::{Array, DType, Result, Tensor, Weights};
 
@@ -134,7 +134,7 @@ impl Graph {
     /// The tensor is its value at this point: after an optimizer's step, ask again for the new one.
     #[track_caller]
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
-        Ok(self.weight(&[name.to_owned()], shape, init, false)?.tensor)
+        Ok(self.weight(&[name.to_owned()], shape, init, None)?.tensor)
     }
 
     /// A variable that starts as `initial`. Asking for a name again gives the same variable.
@@ -180,9 +180,9 @@ impl Graph {
 
     /// Declares a weight, or finds the one whose name is the first of `names`.
     #[track_caller]
-    pub(crate) fn weight(&self, names: &[String], shape: &[usize], init: Init, statistic: bool) -> Result<Weight> {
+    pub(crate) fn weight(&self, names: &[String], shape: &[usize], init: Init, role: Option<Role>) -> Result<Weight> {
         let (name, dtype) = (&names[0], if let Init::Array(array) = &init { array.dtype() } else { DType::F32 });
-        self.weight_from(names, dtype, shape, statistic.then_some(Role::Statistic), || match init {
+        self.weight_from(names, dtype, shape, role, || match init {
             Init::Array(array) => {
                 ensure!(
                     array.shape() == shape,
@@ -193,7 +193,13 @@ impl Graph {
                 );
                 Ok(Some(array.into()))
             }
-            init => Ok(self.first_value(name, shape, &init)?.map(Deferred::from)),
+            init => {
+                let stored = self.state().source.as_ref().map(|source| source.first_value(name, shape));
+                match stored.filter(|_| role.is_none()) {
+                    Some(stored) => stored.map(Some),
+                    None => Ok(self.first_value(name, shape, &init)?.map(Deferred::from)),
+                }
+            }
         })
     }
 
@@ -214,12 +220,15 @@ impl Graph {
             state.main.variable(name, dtype, shape)?;
             drop(state);
             let tensor = self.read_weight(declared.id, name, declared.role)?;
-            return Ok(self.resolve(declared, tensor));
+            return self.adapt(self.resolve(declared, tensor));
         }
         let ty = Type::fixed(dtype, shape);
         let learns = state.settings.selection.learns(names);
         let role = role.unwrap_or(if learns { Role::Learns } else { Role::Frozen });
-        let preset = state.settings.preset.as_ref().map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
+        let Settings { preset, adapters, .. } = &state.settings;
+        let is_factor = || adapters.as_ref().is_some_and(|adapters| adapters.is_factor(name));
+        let preset = preset.as_ref().filter(|preset| preset.get(name).is_some() || !is_factor());
+        let preset = preset.map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
         drop(state);
         let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::cast(array, dtype))));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
@@ -237,10 +246,12 @@ impl Graph {
 
         let tensor = self.read_weight(id, name, role)?;
         let declared = Declared { names: names.to_vec(), id, role };
-        let state = &mut *self.state();
-        state.weight_numbers.insert(name.clone(), state.weights.len());
+        let mut state = self.state();
+        let number = state.weights.len();
+        state.weight_numbers.insert(name.clone(), number);
         state.weights.push(declared.clone());
-        Ok(self.resolve(declared, tensor))
+        drop(state);
+        self.adapt(self.resolve(declared, tensor))
     }
 
     #[track_caller]

@@ -1,13 +1,13 @@
 //! Records an imported model in a graph: its weights, and one op for its nodes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use polyreme_core::bail;
 use polyreme_core::ops::Squashing;
 use polyreme_formats::onnx::{Decision, Float, Imported, Port, Wanted};
 
 use super::{Onnx, inputs};
-use crate::graph::{Role, Weight};
+use crate::graph::{LinearLayer, Role, Weight};
 use crate::host::cpu;
 use crate::{Array, Batch, Graph, Loss, Model, Result, Tensor};
 
@@ -67,6 +67,23 @@ impl Onnx {
         Ok(self.record(first.graph(), recording, bind)?.output)
     }
 
+    /// `sources` has the position of each name's first use.
+    fn note_linear_layers(&self, graph: &Graph, sources: &HashMap<&str, usize>) {
+        let mut layers = self.trainable.linear_layers();
+        layers.retain(|layer| sources.contains_key(&*layer.float.names[0]));
+        layers.sort_by_key(|layer| sources[&*layer.float.names[0]]);
+        for layer in layers {
+            let shape = layer.float.stored.shape();
+            graph.note_linear(LinearLayer {
+                weight: layer.float.names[0].clone(),
+                module: layer.module,
+                inputs: shape[usize::from(!layer.inputs_first)],
+                outputs: shape[usize::from(layer.inputs_first)],
+                inputs_first: layer.inputs_first,
+            });
+        }
+    }
+
     /// `bind` gives a tensor for each input that the output needs.
     fn record(
         &self,
@@ -90,6 +107,7 @@ impl Onnx {
             .collect();
         // Gradients are ready in the reverse of this order, and buckets are filled in it.
         floats.sort_by_key(|float| sources[&*float.names[0]]);
+        self.note_linear_layers(graph, &sources);
         let declare = |float: &Float| {
             let stored = &float.stored;
             let role = match float.decision {

@@ -2,6 +2,7 @@
 
 mod decide;
 mod detach;
+mod linear;
 mod names;
 mod output;
 mod parameters;
