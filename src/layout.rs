@@ -12,6 +12,7 @@ use polyreme_devices::cuda::{self, Cuda, Gpu};
 use polyreme_distributed::{Arrangement, Balance, Job, Member, Preview, Sketch, Team};
 use polyreme_profiler::Unreadable;
 
+use crate::DataLoader;
 use crate::host::{cpu, skipped_passes};
 use crate::{Error, Executor, Result};
 
@@ -174,7 +175,7 @@ impl Layout {
 
     /// What each place would do in a step of a program. With too few places for one replica, it is for as many ranks as
     /// that takes.
-    pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, rows: usize) -> Result<Preview> {
+    pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, loader: &DataLoader) -> Result<Preview> {
         let stages = self.arrangement.stages.unwrap_or(1);
         let sketch = Sketch {
             gpus: self.places.0.iter().map(|place| !matches!(place, Place::Cpu(_))).collect(),
@@ -183,7 +184,8 @@ impl Layout {
             cpu: cpu()?,
             passes: self.passes()?,
         };
-        sketch.preview(program, rows)
+        let rows = loader.sizes()?[0];
+        sketch.preview(program, rows, &|shards| loader.data.largest_batch(rows, shards))
     }
 
     fn passes(&self) -> Result<Passes> {

@@ -57,18 +57,32 @@ pub struct PlacePreview {
 }
 
 impl Sketch<'_> {
-    /// For a program that reads batches of `rows`.
-    pub fn preview(&self, program: &Program, rows: usize) -> Result<Preview> {
+    /// For a program that reads batches of `rows`. Where those are packed, `packing` gives the sequences and their length
+    /// for a number of shards.
+    pub fn preview(
+        &self,
+        program: &Program,
+        rows: usize,
+        packing: &dyn Fn(usize) -> Option<[usize; 2]>,
+    ) -> Result<Preview> {
         let addresses = self.addresses();
         let mut preview = Preview::default();
         while preview.places.len() < addresses.len() {
             let seat = Seat::new(&addresses, preview.places.len(), self.arrangement)?;
             let replica = seat.replicas.own;
             let chain = seat.chain.places.clone();
-            let own_rows = seat.share(seat.shards()).rows(rows).len();
-            let inputs =
-                program.inputs().iter().map(|input| Type::new(input.ty.dtype, input.ty.shape.with(0, own_rows)));
-            let inputs = Vec::from_iter(inputs.map(Some));
+            let share = seat.share(seat.shards());
+            let own_rows = share.rows(rows).len();
+            let packed = packing(share.parts);
+            let sequences = packed.map_or(rows, |[sequences, _]| sequences);
+            let mut inputs = Vec::new();
+            for input in program.inputs() {
+                let mut shape = input.ty.shape.with(0, share.rows(sequences).len());
+                if let Some([_, length]) = packed {
+                    shape = shape.with(1, length);
+                }
+                inputs.push(Some(Type::new(input.ty.dtype, shape)));
+            }
             let mut compiler = Compiler::new(self.cpu.clone());
             compiler.passes = self.passes;
             if seat.shard_count() > 1 || seat.stage_count() > 1 {
@@ -79,7 +93,7 @@ impl Sketch<'_> {
                 program,
                 fetch,
                 inputs: &inputs,
-                rows: Some(rows),
+                rows: Some(sequences),
                 branches: &[],
             })?;
             for (stage, address) in chain.iter().map(|&place| &addresses[place]).enumerate() {

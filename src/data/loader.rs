@@ -8,7 +8,7 @@ use polyreme_profiler::Track;
 
 use super::epoch::Epoch;
 use super::process;
-use crate::{Batch, DType, Data, Graph, Places, Result, Scope, Tensor};
+use crate::{DType, Data, Graph, Places, Result, Scope, Tensor};
 
 /// The most workers, and the most batches that are read ahead.
 const MAX_AHEAD: usize = 4096;
@@ -194,7 +194,7 @@ impl DataLoader {
         let field = |(index, field): (usize, &crate::Field)| {
             let checksum =
                 data.checksum(index)?.map_or(String::new(), |checksum| format!(" with checksum {checksum:08x}"));
-            Ok((format!("data {:?}", field.name), format!("{}{checksum}", Batch::type_of(field))))
+            Ok((format!("data {:?}", field.name), format!("{}{checksum}", data.type_of(field))))
         };
         own.into_iter()
             .map(|(name, value)| Ok((name.to_owned(), value)))
@@ -208,6 +208,7 @@ impl DataLoader {
         self.batching
             .check(samples.unwrap_or(usize::MAX))
             .map_err(|error| error.context(format!("cannot use {}", self.data)))?;
+        ensure!(self.data.augment.is_empty() || !self.data.is_packed(), Setting, "rows of tokens cannot be augmented");
         ensure!(!self.data.fields().is_empty(), Data, "{} has no fields", self.data);
         Ok(samples.map(|samples| self.batching.batches(samples)))
     }
@@ -243,7 +244,12 @@ impl Graph {
         self.check_outside_rule("a loader")?;
         loader.data.pass_warnings(self);
         self.apply(&[], |b, _| {
-            loader.data.fields().iter().map(|field| b.read(&loader.name, &field.name, Batch::type_of(field))).collect()
+            loader
+                .data
+                .fields()
+                .iter()
+                .map(|field| b.read(&loader.name, &field.name, loader.data.type_of(field)))
+                .collect()
         })
     }
 }

@@ -9,6 +9,7 @@ mod identifiers;
 mod ignore;
 mod loader;
 mod open;
+pub(crate) mod packed;
 mod precision;
 mod process;
 mod registry;
@@ -21,20 +22,24 @@ use std::sync::Arc;
 pub use epoch::{Epoch, Loaded};
 pub use loader::{DataLoader, Workers};
 pub use open::DataOptions;
+use packed::Packed;
+use polyreme_core::ir::Type;
 use polyreme_core::reader::{Augment, Batching, Samples, Source};
 use polyreme_core::{bail, error, with_element};
+use polyreme_formats::language::Corpus;
 use polyreme_formats::table::{Legend, Table};
 use polyreme_formats::{Arrays, Unread};
 pub use registry::{Registry, Sources};
 pub(crate) use scale::Bytes;
 use trained::Trained;
 
-use crate::{Array, Dataset, Element, Field, Graph, Result};
+use crate::model::BATCH;
+use crate::{Array, Dataset, Dim, Element, Field, Graph, Result};
 
 /// A dataset, the name of its label, and perhaps a test set that came with it. Clones share the samples.
 #[derive(Clone)]
 pub struct Data {
-    samples: Samples,
+    samples: Content,
     /// Whether its samples lie in files or arrays, and so are cheap to read and the same each time.
     is_stored: bool,
     augment: Vec<Arc<Augment>>,
@@ -55,6 +60,13 @@ pub struct Data {
     warnings: Vec<Warning>,
 }
 
+#[derive(Clone)]
+enum Content {
+    /// Each sample is a row of a batch.
+    Rows(Samples),
+    Packed(Packed, Vec<Field>),
+}
+
 /// Something that the user should know of how the data has been read.
 #[derive(Clone)]
 struct Warning {
@@ -70,6 +82,21 @@ impl Data {
     }
 
     fn of(samples: Samples) -> Self {
+        Self::of_content(Content::Rows(samples))
+    }
+
+    pub(crate) fn of_corpus(mut corpus: Corpus, source: String) -> Self {
+        let warnings = std::mem::take(&mut corpus.warnings);
+        let packed = Packed { corpus: Arc::new(corpus), keeps_rows_apart: false };
+        let fields = packed.fields();
+        let mut data = Self { source, ..Self::of_content(Content::Packed(packed, fields)) };
+        for warning in warnings {
+            data.warn(warning);
+        }
+        data
+    }
+
+    fn of_content(samples: Content) -> Self {
         Self {
             samples,
             is_stored: false,
@@ -95,16 +122,55 @@ impl Data {
 
     /// The parts of each sample.
     pub fn fields(&self) -> &[Field] {
-        self.samples.fields()
+        match &self.samples {
+            Content::Rows(samples) => samples.fields(),
+            Content::Packed(_, fields) => fields,
+        }
     }
 
     /// The number of samples, unless they come from a generator.
     pub fn samples(&self) -> Option<usize> {
-        if let Samples::Indexed(dataset) = &self.samples { Some(dataset.len()) } else { None }
+        match &self.samples {
+            Content::Rows(_) => Some(self.dataset()?.len()),
+            Content::Packed(packed, _) => Some(packed.corpus.rows()),
+        }
+    }
+
+    fn dataset(&self) -> Option<&dyn Dataset> {
+        if let Content::Rows(Samples::Indexed(dataset)) = &self.samples { Some(&**dataset) } else { None }
+    }
+
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(self.samples, Content::Packed(..))
+    }
+
+    /// If it is packed, the sequences and their length in a batch of its longest rows.
+    pub(crate) fn largest_batch(&self, size: usize, shards: usize) -> Option<[usize; 2]> {
+        if let Content::Packed(packed, _) = &self.samples { Some(packed.largest_batch(size, shards)) } else { None }
+    }
+
+    /// For a model that draws random numbers.
+    pub(crate) fn keep_rows_apart(&mut self) {
+        if let Content::Packed(packed, _) = &mut self.samples {
+            packed.keeps_rows_apart = true;
+        }
+    }
+
+    /// That of a batch of one of its fields.
+    pub(crate) fn type_of(&self, field: &Field) -> Type {
+        let mut shape = vec![BATCH];
+        match self.samples {
+            Content::Rows(_) => shape.extend(field.shape.iter().map(|&size| Dim::Fixed(size))),
+            Content::Packed(..) => shape.push(Dim::Named(packed::LENGTH)),
+        }
+        Type::new(field.dtype, &shape[..])
     }
 
     fn source(&self, batching: Batching) -> Box<dyn Source> {
-        self.samples.source(batching, &self.augment)
+        match &self.samples {
+            Content::Rows(samples) => samples.source(batching, &self.augment),
+            Content::Packed(packed, _) => packed.source(batching),
+        }
     }
 
     /// The test set that came with it: an IDX folder's, or the digits that are held out.
@@ -175,9 +241,9 @@ impl Data {
 
     /// The samples, if they are stored, and evenly spaced ones among them that have about so many bytes of a field.
     fn spaced_rows(&self, field: &Field, bytes: usize) -> Option<(&dyn Dataset, Vec<usize>)> {
-        let (Samples::Indexed(dataset), true) = (&self.samples, self.is_stored) else { return None };
+        let dataset = self.dataset().filter(|_| self.is_stored)?;
         let step = (dataset.len() * row_bytes(field)).div_ceil(bytes).max(1);
-        Some((&**dataset, (0..dataset.len()).step_by(step).collect()))
+        Some((dataset, (0..dataset.len()).step_by(step).collect()))
     }
 
     /// Enough rows of a field of stored data to tell what its numbers are like.
@@ -192,6 +258,9 @@ impl Data {
 
     /// The CRC-32 of a field of stored data. Of more than 16 MiB, it takes evenly spaced rows of about that size.
     fn checksum(&self, index: usize) -> Result<Option<u32>> {
+        if let Content::Packed(packed, _) = &self.samples {
+            return Ok(Some(packed.corpus.checksum));
+        }
         let field = &self.fields()[index];
         let Some((dataset, rows)) = self.spaced_rows(field, 16 << 20) else { return Ok(None) };
         let mut crc = crc32fast::Hasher::new();
@@ -205,7 +274,8 @@ impl Data {
 
     /// Shows `check` each number of a field. Its error gets the place of that number. A generator's are not shown.
     pub(crate) fn scan(&self, index: usize, mut check: impl FnMut(f64) -> Result<()>) -> Result<()> {
-        let (Samples::Indexed(dataset), field) = (&self.samples, &self.fields()[index]) else { return Ok(()) };
+        let Some(dataset) = self.dataset() else { return Ok(()) };
+        let field = &self.fields()[index];
         let width = field.shape.iter().product::<usize>().max(1);
         let step = (1usize << 16).div_ceil(width);
         for first in (0..dataset.len()).step_by(step) {

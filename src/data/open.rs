@@ -74,6 +74,13 @@ impl DataOptions {
             },
         };
 
+        if file::extension(path) == "jsonl" {
+            data.warn(format!(
+                "{} is read as plain text, with its braces and keys; only a language model's folder takes it as rows",
+                path.display()
+            ));
+        }
+
         // An evaluation's file may well lack what the training file has too much.
         for glob in ignored.unused() {
             data.warn_in_training(format!(

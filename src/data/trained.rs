@@ -6,6 +6,7 @@ use polyreme_core::reader::Samples;
 use polyreme_formats::table::{Legend, Table, list_classes};
 use polyreme_formats::{Note, Scale};
 
+use super::Content;
 use crate::{DType, Data, Graph, Model, Result, Weights};
 
 /// What is known of the data that a model's weights come from.
@@ -77,7 +78,7 @@ impl Data {
     }
 
     fn with_table(self, table: Table, dtype: DType) -> Result<Self> {
-        let samples = Samples::Indexed(Arc::new(table.arrays_as(dtype)?));
+        let samples = Content::Rows(Samples::Indexed(Arc::new(table.arrays_as(dtype)?)));
         Ok(Self { samples, recipe: None, table: Some(table), ..self })
     }
 
