@@ -2,10 +2,9 @@
 
 use std::sync::OnceLock;
 
-use polyreme_core::ir::Type;
 use polyreme_core::{bail, ensure};
 
-use crate::{Data, DataLoader, Dim, Field, Graph, Loss, Onnx, Result, Tensor};
+use crate::{Data, DataLoader, Dim, Graph, LanguageModel, Loss, Onnx, Result, Tensor};
 
 /// The name of the axis that counts a batch's samples.
 pub(crate) const BATCH: Dim = Dim::Named(polyreme_core::compiler::BATCH);
@@ -20,6 +19,11 @@ pub trait Model {
     /// The imported model that this one is, or stands in for. Such a model is saved as its own file with the trained
     /// weights, and remembers the table that it was trained on.
     fn as_onnx(&self) -> Option<&Onnx> {
+        None
+    }
+
+    /// The language model that this one is, or stands in for. Such a model can be saved as a folder.
+    fn as_language_model(&self) -> Option<&LanguageModel> {
         None
     }
 }
@@ -70,11 +74,6 @@ impl<'a> Batch<'a> {
         })
     }
 
-    pub(crate) fn type_of(field: &Field) -> Type {
-        let shape: Vec<Dim> = [BATCH].into_iter().chain(field.shape.iter().map(|&size| size.into())).collect();
-        Type::new(field.dtype, &shape[..])
-    }
-
     /// The graph that is being recorded.
     pub fn graph(&self) -> &Graph {
         &self.graph
@@ -95,6 +94,27 @@ impl<'a> Batch<'a> {
         let field = self.input_field()?;
         self.data.check_input(&self.graph, field)?;
         Ok(self.tensors[field].clone())
+    }
+
+    /// The same, for a model that takes no other field.
+    pub(crate) fn only_input(&self) -> Result<Tensor> {
+        let x = self.input()?;
+        let data = self.data;
+        let field = &data.fields()[self.input_field()?];
+        ensure!(!field.shape.contains(&0), Data, "{:?} in {data} is {}, and holds no numbers", field.name, x.ty());
+
+        let label = &data.fields()[data.label()?];
+        let others = Vec::from_iter(data.fields().iter().filter(|&other| other != field && other != label));
+        if let (true, [first, ..]) = (self.graph().is_training(), &others[..]) {
+            self.graph().warn(format!(
+                "the model takes only {:?} of {data}, and not {:?}; if that is meant, pass --ignore {:?}{}",
+                field.name,
+                Vec::from_iter(others.iter().take(6).map(|other| &other.name)),
+                first.name,
+                if others.len() > 1 { " and so on" } else { "" }
+            ));
+        }
+        Ok(x)
     }
 
     pub(crate) fn input_field(&self) -> Result<usize> {

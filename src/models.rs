@@ -94,7 +94,7 @@ fn resnet(batch: &Batch) -> Result<Tensor> {
 
 fn gpt(batch: &Batch) -> Result<Tensor> {
     const WIDTH: usize = 128;
-    let (tokens, graph) = (input(batch)?, batch.graph());
+    let (tokens, graph) = (batch.only_input()?, batch.graph());
     let fits = tokens.rank() == 2 && !tokens.dtype().is_float();
     ensure!(
         fits,
@@ -121,29 +121,8 @@ fn gpt(batch: &Batch) -> Result<Tensor> {
 }
 
 fn numbers(batch: &Batch) -> Result<Tensor> {
-    let x = input(batch)?;
+    let x = batch.only_input()?;
     batch.convert(&batch.data.fields()[batch.input_field()?].name, &x, DType::F32, Bytes::Pixels)
-}
-
-/// The one input that each of these models has.
-fn input(batch: &Batch) -> Result<Tensor> {
-    let x = batch.input()?;
-    let data = batch.data;
-    let field = &data.fields()[batch.input_field()?];
-    ensure!(!field.shape.contains(&0), Data, "{:?} in {data} is {}, and holds no numbers", field.name, x.ty());
-
-    let label = &data.fields()[data.label()?];
-    let others = Vec::from_iter(data.fields().iter().filter(|&other| other != field && other != label));
-    if let (true, [first, ..]) = (batch.graph().is_training(), &others[..]) {
-        batch.graph().warn(format!(
-            "the model takes only {:?} of {data}, and not {:?}; if that is meant, pass --ignore {:?}{}",
-            field.name,
-            Vec::from_iter(others.iter().take(6).map(|other| &other.name)),
-            first.name,
-            if others.len() > 1 { " and so on" } else { "" }
-        ));
-    }
-    Ok(x)
 }
 
 /// The input as `[batch, channels, height, width]`.
