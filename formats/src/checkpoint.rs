@@ -36,6 +36,9 @@ pub struct Progress {
     pub epoch_ended: bool,
     /// The samples of the last step.
     pub samples: usize,
+    /// Their tokens, if they are rows of text.
+    #[serde(default)]
+    pub tokens: Option<usize>,
     /// Its loss.
     pub loss: f64,
     /// What that is a mean over.

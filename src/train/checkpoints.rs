@@ -1,6 +1,6 @@
 //! When checkpoints are written, which are kept, and how a run goes on from one. Only rank 0 touches the files.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use polyreme_core::ir::Type;
@@ -12,6 +12,7 @@ use polyreme_formats::{Note, Stored};
 
 use super::Event;
 use super::identity::comparable;
+use super::objective::Objective;
 use super::session::Session;
 use crate::optim::is_master;
 use crate::weights::check_finite;
@@ -33,6 +34,9 @@ pub struct Checkpoints {
     keep: usize,
     pub(super) resume: bool,
 }
+
+/// The types of those that a run needs of a checkpoint.
+type Variables<'a> = BTreeMap<&'a str, Type>;
 
 /// The checkpoint that a run goes on from.
 struct Found {
@@ -100,14 +104,17 @@ impl Checkpoints {
         job: &Job,
         own: &Header,
         scope: &mut Scope,
-        frozen: &HashSet<String>,
+        objective: &Objective,
         announce: &mut dyn FnMut(Event),
     ) -> Result<Option<Progress>> {
-        let found = if job.rank() == 0 { job.excused(|| self.find(own, scope, announce))? } else { None };
+        let unsaved = objective.unsaved();
+        let mut variables = scope.places[0].variables.types();
+        variables.retain(|name, _| !unsaved.contains(*name));
+        let found = if job.rank() == 0 { job.excused(|| self.find(own, &variables, announce))? } else { None };
         let progress = job.all_gather("the checkpoint's step", &found.as_ref().map(|found| found.progress))?[0];
         let Some(progress) = progress else { return Ok(None) };
 
-        let replaced = load(job, found.as_ref(), scope, frozen)?;
+        let replaced = load(job, found.as_ref(), scope, objective)?;
         if let Some(name) = job.all_gather("the frozen weights", &replaced)?.into_iter().flatten().next() {
             announce(Event::Warning(format!(
                 "the checkpoint has other values than the model for frozen weights, such as {name:?}; the run goes on \
@@ -122,7 +129,7 @@ impl Checkpoints {
     }
 
     /// The last checkpoint that is whole.
-    fn find(&self, own: &Header, scope: &Scope, announce: &mut dyn FnMut(Event)) -> Result<Option<Found>> {
+    fn find(&self, own: &Header, variables: &Variables, announce: &mut dyn FnMut(Event)) -> Result<Option<Found>> {
         let folder = &self.folder;
         let steps = checkpoint::steps(folder)?;
         ensure!(
@@ -143,7 +150,7 @@ impl Checkpoints {
                 read => read?,
             };
             let found = Found { progress: header.progress, tensors };
-            check_same_run(&path, &header.identity, &own.identity, &found, scope)?;
+            check_same_run(&path, &header.identity, &own.identity, &found, variables)?;
             for line in compare(&header.settings, &own.settings) {
                 announce(Event::Warning(line));
             }
@@ -165,7 +172,8 @@ impl Checkpoints {
     pub(super) fn write(&self, session: &Session, header: &Header, note: &Note) -> Result<PathBuf> {
         let job = session.executor.job();
         let path = checkpoint::path(&self.folder, header.progress.step);
-        let holdings = Holdings::new(job, &session.scope.places, |_| true)?;
+        let unsaved = session.objective.unsaved();
+        let holdings = Holdings::new(job, &session.scope.places, |name| !unsaved.contains(name))?;
         let mut tensors: Vec<(&str, &Type)> = holdings.types().collect();
         checkpoint::sort(&mut tensors);
 
@@ -205,11 +213,11 @@ fn compare(stored: &Facts, own: &Facts) -> Vec<String> {
     differences((stored, "in the checkpoint"), (&comparable(own, stored), "now"))
 }
 
-fn check_same_run(path: &Path, stored: &Facts, own: &Facts, found: &Found, scope: &Scope) -> Result<()> {
+fn check_same_run(path: &Path, stored: &Facts, own: &Facts, found: &Found, variables: &Variables) -> Result<()> {
     let mut lines = compare(stored, own);
     if lines.is_empty() {
-        for (name, ty) in scope.places[0].variables.types() {
-            if !can_give(find_tensor(&found.tensors, name), name, &ty) {
+        for (name, ty) in variables {
+            if !can_give(find_tensor(&found.tensors, name), name, ty) {
                 lines.push(format!("it has no variable {name:?} of {ty}"));
             }
         }
@@ -225,8 +233,10 @@ fn check_same_run(path: &Path, stored: &Facts, own: &Facts, found: &Found, scope
 }
 
 /// Gives all ranks the variables that rank 0 has found. The result is the name of a frozen weight that this has changed.
-fn load(job: &Job, found: Option<&Found>, scope: &mut Scope, frozen: &HashSet<String>) -> Result<Option<String>> {
-    let holdings = Holdings::new(job, &scope.places, |_| true)?;
+fn load(job: &Job, found: Option<&Found>, scope: &mut Scope, objective: &Objective) -> Result<Option<String>> {
+    let frozen = objective.frozen();
+    let unsaved = objective.unsaved();
+    let holdings = Holdings::new(job, &scope.places, |name| !unsaved.contains(name))?;
     let types: Vec<(String, Type)> = holdings.types().map(|(name, ty)| (name.to_owned(), ty.clone())).collect();
 
     let mut replaced = None;

@@ -16,7 +16,12 @@ pub(super) struct Criterion {
 }
 
 impl Criterion {
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, data: &Data) -> Result<()> {
+        ensure!(
+            !(self.shifts_labels && data.is_packed()),
+            Setting,
+            "the labels of {data} are the next tokens already; leave out --shift-labels"
+        );
         ensure!(
             self.loss == Loss::CrossEntropy || (self.class_axis.is_none() && !self.shifts_labels),
             Setting,
@@ -89,7 +94,7 @@ impl Criterion {
     /// `inputs` are the fields that the model reads.
     pub fn misplaced_labels(&self, loader: &DataLoader, inputs: &[usize]) -> Result<Option<String>> {
         let data = &loader.data;
-        if self.loss != Loss::CrossEntropy || data.samples().is_none() {
+        if self.loss != Loss::CrossEntropy || data.samples().is_none() || data.is_packed() {
             return Ok(None);
         }
         let labels = &data.fields()[data.label()?];

@@ -8,7 +8,7 @@ use super::objective::Objective;
 use super::{Evaluation, Event, divergence};
 use crate::graph::{Selection, Settings};
 
-use crate::{DataLoader, Executor, Layout, Loss, Model, Outcome, Program, Result, Scope, Weights};
+use crate::{DataLoader, Executor, Layout, Lora, Loss, Model, Outcome, Program, Result, Scope, Weights};
 
 const READER: &str = "evaluation reader";
 
@@ -18,6 +18,7 @@ pub struct Evaluator<'a> {
     model: Box<dyn Model + 'a>,
     loss: Criterion,
     weights: Option<Weights>,
+    lora: Option<Lora>,
     layout: Layout,
     observer: Box<dyn FnMut(&Event) + 'a>,
 }
@@ -29,6 +30,7 @@ impl<'a> Evaluator<'a> {
             model: Box::new(model),
             loss: Criterion::default(),
             weights: None,
+            lora: None,
             layout: Layout::new(),
             observer: Box::new(|_| {}),
         }
@@ -55,6 +57,11 @@ impl<'a> Evaluator<'a> {
         Self { weights: Some(weights), ..self }
     }
 
+    /// Sets the adapters.
+    pub fn lora(self, lora: Lora) -> Self {
+        Self { lora: Some(lora), ..self }
+    }
+
     /// Sets where it runs.
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
@@ -77,17 +84,16 @@ impl<'a> Evaluator<'a> {
 
     fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
         let data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
-        let selection = Selection::new(&["*".to_owned()], &[])?;
-        let settings = Settings { preset: self.weights, selection, ..Settings::default() };
-        let (mut executor, loader) = (Executor::unsettled(&self.layout)?, loader.in_order(data));
-        let (objective, job) = (
-            Objective::record(&*self.model, &self.loss, &loader, Settings { inference: true, ..settings })?,
-            executor.job(),
-        );
+        let loader = loader.in_order(data);
+        let mut executor = Executor::unsettled(&self.layout)?;
+        let job = executor.job();
+        let settings =
+            Settings { inference: true, preset: self.weights, selection: Selection::none(), ..Settings::default() };
+        let objective = Objective::record_with(self.lora.as_ref(), &*self.model, &self.loss, &loader, settings)?;
         let pass = Pass { program: objective.graph.finish()?, objective, loader };
         if job.ranks() > 1 {
             let weights = facts([
-                ("weights", identity::of_first_weights(&pass.objective, &pass.program)?),
+                ("weights", identity::of_weights(&pass.program, &pass.objective.names())?),
                 ("program", identity::of_program(&pass.program)),
             ]);
             let run = identity::of_run(&*self.model, &self.loss.loss, &pass.loader, &pass.objective)?;
@@ -117,7 +123,8 @@ impl Pass {
     /// One that runs on the weights of `trained`.
     pub fn new(model: &dyn Model, loss: &Criterion, loader: &DataLoader, trained: &Objective) -> Result<Self> {
         // The weights tell a model that sizes itself to the data to stay as it is.
-        let settings = Settings { inference: true, preset: Some(trained.blank_weights()?), ..Settings::default() };
+        let preset = Some(trained.blank_weights()?);
+        let settings = Settings { inference: true, preset, adapters: trained.adapters(), ..Settings::default() };
         let objective = Objective::record(model, loss, loader, settings)?;
         objective.graph.state().main.freeze_like(&trained.graph.state().main);
         objective.graph.forget_first_values();
@@ -162,6 +169,9 @@ impl Pass {
         }
         self.loader.reset(scope)?;
         ensure!(count > 0.0, Data, "the evaluation data has no label that counts");
-        Ok(Some(Evaluation { loss: loss / count, accuracy: terms.correct.as_ref().map(|_| correct / count), samples }))
+        let loss = loss / count;
+        let accuracy = terms.correct.as_ref().map(|_| correct / count);
+        let perplexity = self.objective.is_of_language.then(|| loss.exp());
+        Ok(Some(Evaluation { loss, accuracy, perplexity, samples }))
     }
 }

@@ -19,6 +19,8 @@ pub struct Step {
     pub ends_epoch: bool,
     /// The samples in its batch.
     pub samples: usize,
+    /// Their tokens, if they are the rows of a [language model's data](crate::LanguageModel::data).
+    pub tokens: Option<usize>,
     /// The loss before the update.
     pub loss: f64,
     /// What the loss is a mean over: the samples, or the labels that are not ignored.
@@ -38,6 +40,8 @@ pub struct Evaluation {
     pub loss: f64,
     /// The share of labels predicted right, for the two cross-entropies.
     pub accuracy: Option<f64>,
+    /// Of a language model, the exponential of the loss.
+    pub perplexity: Option<f64>,
     /// The number of samples.
     pub samples: usize,
 }
@@ -74,7 +78,7 @@ pub struct Report {
     pub last_step: Step,
     /// The evaluation after it, if there was data for one.
     pub evaluation: Option<Evaluation>,
-    /// The trained weights.
+    /// The trained weights. With adapters it has only those, unless they have been merged for saving.
     pub weights: Weights,
     /// The number of the signal that has stopped training early, on this rank or another.
     pub signal: Option<i32>,

@@ -2,6 +2,8 @@
 //!
 //! Checkpoints hold these names and values, so their wording is part of the format.
 
+use std::collections::{BTreeSet, HashSet};
+
 use polyreme_core::ir::{Block, Operation};
 use polyreme_formats::checkpoint::Facts;
 
@@ -81,14 +83,11 @@ pub(super) fn of_program(program: &Program) -> String {
     format!("{ops} ops with checksum {:08x}", crc.finalize())
 }
 
-/// The weights that a model has been given, by a file or in its code.
-pub(super) fn of_first_weights(objective: &Objective, program: &Program) -> Result<String> {
+/// The first values that some weights have been given, by a file or in the model's code.
+pub(super) fn of_weights(program: &Program, names: &HashSet<String>) -> Result<String> {
     let mut crc = crc32fast::Hasher::new();
-    objective
-        .graph
-        .declared()
-        .iter()
-        .filter_map(|weight| program.given.get(&weight.names[0]))
-        .try_for_each(|first| first.make().map(|array| crc.update(array.bytes())))?;
+    for first in BTreeSet::from_iter(names).into_iter().filter_map(|name| program.given.get(name)) {
+        crc.update(first.make()?.bytes());
+    }
     Ok(format!("checksum {:08x}", crc.finalize()))
 }

@@ -79,8 +79,13 @@ impl Metrics {
                 self.step = step;
                 json!({ "step": step, "epoch": epoch, "loss": loss, "elapsed": elapsed.as_micros() as f64 / 1e6 })
             }
-            Event::Evaluation(Evaluation { loss, accuracy, samples }) => {
-                json!({ "step": self.step, "eval_loss": loss, "eval_accuracy": accuracy, "eval_samples": samples })
+            Event::Evaluation(Evaluation { loss, accuracy, perplexity, samples }) => {
+                let mut record =
+                    json!({ "step": self.step, "eval_loss": loss, "eval_accuracy": accuracy, "eval_samples": samples });
+                if let Some(perplexity) = perplexity {
+                    record["eval_perplexity"] = perplexity.into();
+                }
+                record
             }
             _ => return Ok(()),
         };

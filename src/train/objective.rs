@@ -1,14 +1,19 @@
 //! A model and its loss, recorded on the batches of some data.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use polyreme_core::ops::{Squash, Squashing};
 
 use super::criterion::Criterion;
-use crate::graph::{Role, Settings, Weight};
+use crate::data::packed::{IS_TOKEN, POSITION};
+use crate::graph::{Role, Selection, Settings, Weight};
+use crate::lora::Adapters;
 use crate::loss::{Terms, classes_last, rows};
 use crate::summary::{Row, Summary};
-use crate::{Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Loss, Model, Result, Tensor, Weights};
+use crate::{
+    Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Lora, Loss, Model, Result, Tensor, Weights,
+};
 
 pub(super) struct Objective {
     pub graph: Graph,
@@ -16,12 +21,16 @@ pub(super) struct Objective {
     pub terms: Terms,
     /// The samples in the batch.
     pub samples: Tensor,
+    /// Their tokens, if they are packed.
+    pub tokens: Option<Tensor>,
+    /// Whether the loss is that of next tokens.
+    pub is_of_language: bool,
 }
 
 impl Objective {
     /// Also checks the labels.
     pub fn record(model: &dyn Model, criterion: &Criterion, loader: &DataLoader, settings: Settings) -> Result<Self> {
-        criterion.check()?;
+        criterion.check(&loader.data)?;
         let graph = Graph::with_settings(settings);
         let mut batch = Batch::new(graph.clone(), loader, &criterion.loss)?;
         batch.is_loss_chosen = criterion.is_chosen;
@@ -30,7 +39,7 @@ impl Objective {
         let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
 
         let section = graph.section("loss");
-        let samples = rows(&batch.tensors[0])?;
+        let (samples, tokens) = samples_and_tokens(&batch)?;
         let terms = match labels {
             Some(labels) => terms_of_labels(criterion, &batch, &output, labels)?,
             None => terms_of_own_loss(&batch, &output, &samples)?,
@@ -51,7 +60,39 @@ impl Objective {
             );
         }
         check_given(&graph);
-        Ok(Self { graph, output, terms, samples })
+        let is_of_language =
+            model.as_language_model().is_some() || (tokens.is_some() && criterion.loss == Loss::CrossEntropy);
+        Ok(Self { graph, output, terms, samples, tokens, is_of_language })
+    }
+
+    /// The same, with adapters. The model is first recorded without, to find its linear layers.
+    pub fn record_with(
+        lora: Option<&Lora>,
+        model: &dyn Model,
+        criterion: &Criterion,
+        loader: &DataLoader,
+        mut settings: Settings,
+    ) -> Result<Self> {
+        let Some(lora) = lora else { return Self::record(model, criterion, loader, settings) };
+        settings.selection = Selection::none();
+        let survey = Self::record(model, criterion, loader, settings.clone())?;
+        let adapters = lora.for_layers(&survey.graph, model.as_language_model())?;
+
+        let objective =
+            Self::record(model, criterion, loader, Settings { adapters: Some(adapters.clone()), ..settings })?;
+        if let Some(warning) = adapters.warning().filter(|_| objective.graph.is_training()) {
+            objective.graph.warn(warning);
+        }
+        Ok(objective)
+    }
+
+    pub fn adapters(&self) -> Option<Arc<Adapters>> {
+        self.graph.state().settings.adapters.clone()
+    }
+
+    /// The names of the weights that a checkpoint leaves out: beside adapters, the frozen ones.
+    pub fn unsaved(&self) -> HashSet<String> {
+        if self.adapters().is_some() { self.frozen() } else { HashSet::new() }
     }
 
     /// The names of the model's weights.
@@ -81,8 +122,7 @@ impl Objective {
             verdict: weight.role.name(),
             reason: String::new(),
         };
-        let inputs =
-            data.fields().iter().map(|field| (field.name.clone(), Batch::type_of(field).to_string())).collect();
+        let inputs = data.fields().iter().map(|field| (field.name.clone(), data.type_of(field).to_string())).collect();
         let (outputs, rows) = (vec![("output".to_owned(), output)], self.graph.declared().iter().map(row).collect());
         Summary { title: format!("the model, sized to {data}"), inputs, outputs, rows, ..Summary::default() }
     }
@@ -100,6 +140,15 @@ impl Objective {
         });
         state.warnings.iter().cloned().chain(local).chain(mixing).collect()
     }
+}
+
+fn samples_and_tokens(batch: &Batch) -> Result<(Tensor, Option<Tensor>)> {
+    if !batch.data.is_packed() {
+        return Ok((rows(&batch.tensors[0])?, None));
+    }
+    let is_token = batch.get(IS_TOKEN)?.cast(DType::I64)?;
+    let begins_row = (batch.get(POSITION)?.equal(0)?.cast(DType::I64)? * &is_token)?;
+    Ok((begins_row.sum_all()?, Some(is_token.sum_all()?)))
 }
 
 /// Warns of the given weights that the model has no use for.

@@ -15,7 +15,7 @@ use signal_hook::consts::SIGTERM;
 use super::evaluator::Pass;
 use super::identity::{self, facts};
 use super::metrics::Metrics;
-use super::save::save;
+use super::save::{self, save};
 use super::session::Session;
 use super::signals::Listener;
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
@@ -24,7 +24,7 @@ use crate::{Array, DataLoader, Result};
 pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
     let listener = trainer.listens().then(Listener::start).transpose()?;
     let loader = trainer.prepare(loader)?;
-    job.agree(&plan(&trainer))?;
+    job.agree(&plan(&trainer)?)?;
 
     let trace = trainer.trace.clone();
     let train = || Run::new(job, trainer, loader, length, listener.as_ref())?.train();
@@ -39,7 +39,7 @@ pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'s
 }
 
 /// What the ranks do together beside their steps.
-fn plan(trainer: &Trainer) -> Facts {
+fn plan(trainer: &Trainer) -> Result<Facts> {
     let checkpoints = trainer.checkpoints.as_ref();
     let every = checkpoints.and_then(|own| own.every);
     let plan = facts([
@@ -49,8 +49,9 @@ fn plan(trainer: &Trainer) -> Facts {
         ("early stopping", trainer.stop_when.is_some().to_string()),
         ("trace", trainer.trace.is_some().to_string()),
         ("stop on signals", trainer.listens().to_string()),
+        ("merging", save::merges(trainer)?.to_string()),
     ]);
-    [plan, identity::of_layout(&trainer.layout)].concat()
+    Ok([plan, identity::of_layout(&trainer.layout)].concat())
 }
 
 struct Run<'a, 'l> {
@@ -219,12 +220,12 @@ impl<'a, 'l> Run<'a, 'l> {
 
         let is_whole = self.standing().is_eq();
         let note = self.note();
-        let mut weights = self.session.into_weights()?;
+        let (mut weights, objective) = self.session.into_weights(save::merges(&self.trainer)?)?;
         weights.note = note;
         weights.check_finite()?;
 
-        if let Some(path) = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0 && is_whole) {
-            self.job.excused(|| save(&self.trainer, &self.loader, &weights, path, false))?;
+        if let Some(path) = self.trainer.saving.path.as_ref().filter(|_| self.job.rank() == 0 && is_whole) {
+            self.job.excused(|| save(&self.trainer, &self.loader, &objective, &weights, path))?;
         }
         Ok(Report { last_step: self.last_step, evaluation: self.evaluation, weights, signal: self.signal })
     }
@@ -266,7 +267,7 @@ fn standing(progress: &Progress, length: Length) -> Ordering {
 
 /// The step that a session has just taken.
 fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
-    let Progress { step, epoch, epoch_ended, samples, loss, counted, epoch_loss, .. } = session.progress;
+    let Progress { step, epoch, epoch_ended, samples, tokens, loss, counted, epoch_loss, .. } = session.progress;
     let ends_epoch = epoch_ended || standing(&session.progress, length).is_eq();
     let epoch_loss = epoch_loss.and_then(Mean::value);
     Step {
@@ -275,6 +276,7 @@ fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
         epoch,
         ends_epoch,
         samples,
+        tokens,
         loss,
         counted,
         epoch_loss,

@@ -53,10 +53,15 @@ impl Session {
         }
         let alarm = optimizer.minimize_guarded(&objective.terms.mean)?;
         let mut program = objective.graph.finish()?;
+        if let Some(adapters) = objective.adapters().filter(|_| !identity.is_empty()) {
+            let frozen = identity::of_weights(&program, &objective.frozen())?;
+            identity.extend([adapters.facts(), facts([("the frozen weights", frozen)])].concat());
+        }
         if job.ranks() > 1 {
+            let learning = &objective.names() - &objective.unsaved();
             let rest = [
                 ("length", format!("{length:?}")),
-                ("first weights", identity::of_first_weights(&objective, &program)?),
+                ("first weights", identity::of_weights(&program, &learning)?),
                 ("program", identity::of_program(&program)),
             ];
             job.agree(&[identity.clone(), settings.clone(), facts(rest)].concat())?;
@@ -90,14 +95,21 @@ impl Session {
         self.loader.start_at(&mut self.scope, self.progress.epoch - 1, self.progress.batches)
     }
 
-    /// The model's weights. All else is freed first, to make room for those of the other stages.
-    pub fn into_weights(self) -> Result<Weights> {
+    /// The model's weights, perhaps without those that a checkpoint leaves out. All else is freed first, to make room for
+    /// those of the other stages.
+    pub fn into_weights(self, with_unsaved: bool) -> Result<(Weights, Objective)> {
         let Self { executor, objective, mut scope, .. } = self;
-        let (job, names) = (executor.job(), objective.names());
+        let job = executor.job();
         drop(executor);
-        scope.places.iter_mut().for_each(|place| place.variables.retain(|name| names.contains(name)));
+
+        let names = if with_unsaved { objective.names() } else { &objective.names() - &objective.unsaved() };
+        for place in &mut scope.places {
+            place.variables.retain(|name| names.contains(name));
+        }
         let holdings = Holdings::new(job, &scope.places, |_| true)?;
-        holdings.types().map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect()
+        let weights =
+            holdings.types().map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect::<Result<_>>()?;
+        Ok((weights, objective))
     }
 
     pub fn step(&mut self) -> Result<()> {
@@ -113,14 +125,15 @@ impl Session {
             ErrorKind::Setting => error,
             _ => error.context(format!("step {step} failed")),
         };
-        let Objective { terms, samples, .. } = &self.objective;
-        let fetch = [&terms.mean, &self.alarm, samples, &terms.count];
+        let Objective { terms, samples, tokens, .. } = &self.objective;
+        let fetch = [&terms.mean, &self.alarm, samples, &terms.count, tokens.as_ref().unwrap_or(samples)];
         let outcome = self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).map_err(explain)?;
-        let Outcome::Fetched([loss, alarm, samples, count]) = outcome else {
+        let Outcome::Fetched([loss, alarm, samples, count, fetched_tokens]) = outcome else {
             bail!(Data, "the generator gives no batch in epoch {epoch}")
         };
         let loss = loss.item()?;
         let samples = samples.item()? as usize;
+        let tokens = tokens.is_some().then_some(fetched_tokens.item()? as usize);
         let counted = count.item()?;
         if !loss.is_finite() || alarm.item()?.is_nan() {
             let what =
@@ -136,7 +149,7 @@ impl Session {
         };
         let earlier = if batches == 1 { Some(Mean::default()) } else { self.progress.epoch_loss };
         let epoch_loss = earlier.map(|mean| mean.with(loss, counted));
-        self.progress = Progress { step, epoch, batches, epoch_ended, samples, loss, counted, epoch_loss };
+        self.progress = Progress { step, epoch, batches, epoch_ended, samples, tokens, loss, counted, epoch_loss };
         Ok(())
     }
 

@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use polyreme_core::ensure;
+
 use super::criterion::Criterion;
 use super::objective::Objective;
+use super::save::Saving;
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
 use crate::optim::Optimizer;
-use crate::{Data, DataLoader, Layout, Loss, Model, Result, StepPlan, Summary, Trace, Weights};
+use crate::{DType, Data, DataLoader, Layout, Lora, Loss, Model, Result, StepPlan, Summary, Trace, Weights};
 
 /// How long to train.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +38,8 @@ pub struct Trainer<'a> {
     only: Vec<String>,
     pub(super) eval_data: Option<Data>,
     pub(super) metrics: Option<PathBuf>,
-    pub(super) save: Option<PathBuf>,
+    pub(super) lora: Option<Lora>,
+    pub(super) saving: Saving,
     pub(super) trace: Option<Trace>,
     pub(super) checkpoints: Option<Checkpoints>,
     stop_on_signals: Option<bool>,
@@ -58,7 +62,8 @@ impl<'a> Trainer<'a> {
             only: Vec::new(),
             eval_data: None,
             metrics: None,
-            save: None,
+            lora: None,
+            saving: Saving::default(),
             trace: None,
             checkpoints: None,
             stop_on_signals: None,
@@ -111,6 +116,11 @@ impl<'a> Trainer<'a> {
         self
     }
 
+    /// Trains adapters alone. Checkpoints and the report then have only those, and not the model's own weights.
+    pub fn lora(self, lora: Lora) -> Self {
+        Self { lora: Some(lora), ..self }
+    }
+
     /// Evaluates on this data after each epoch and the last step. The default is the training data's test set.
     pub fn eval_data(self, data: Data) -> Self {
         Self { eval_data: Some(data), ..self }
@@ -121,9 +131,21 @@ impl<'a> Trainer<'a> {
         Self { metrics: Some(path.into()), ..self }
     }
 
-    /// Saves the trained weights as `.safetensors`, or the trained model, for inference, as `.onnx`.
+    /// Saves the trained weights as `.safetensors`, or the trained model, for inference, as `.onnx`. Both have any adapters
+    /// merged in. A path without an extension becomes a folder: the adapters for PEFT, or else a language model for
+    /// `transformers`.
     pub fn save(self, path: impl Into<PathBuf>) -> Self {
-        Self { save: Some(path.into()), ..self }
+        Self { saving: Saving { path: Some(path.into()), ..self.saving }, ..self }
+    }
+
+    /// Sets whether a language model's folder is saved with the adapters merged in, instead of the adapters alone.
+    pub fn merge(self, merges: bool) -> Self {
+        Self { saving: Saving { merges, ..self.saving }, ..self }
+    }
+
+    /// Sets the type in which such a folder has the weights that have changed: `f32`, the default, or `bf16`.
+    pub fn save_dtype(self, dtype: DType) -> Self {
+        Self { saving: Saving { dtype, ..self.saving }, ..self }
     }
 
     /// Writes a Chrome trace of the job, also if it fails. It takes a [`Trace`], or a path.
@@ -186,12 +208,19 @@ impl<'a> Trainer<'a> {
     pub(super) fn prepare(&self, loader: DataLoader) -> Result<DataLoader> {
         let mut loader = if loader.is_seeded { loader } else { loader.seed(self.seed) };
         loader.data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
-        Ok(loader)
+        Ok(self.unpack_for_dropout(loader))
+    }
+
+    fn unpack_for_dropout(&self, mut loader: DataLoader) -> DataLoader {
+        if self.model.as_language_model().is_some_and(|model| model.config().has_dropout()) {
+            loader.data.keep_rows_apart();
+        }
+        loader
     }
 
     /// Describes what [`Self::fit`] would train. An ONNX model describes itself, whatever the data.
     pub fn inspect(&self, loader: &DataLoader) -> Result<Summary> {
-        match self.model.as_onnx() {
+        match self.model.as_onnx().filter(|_| self.lora.is_none()) {
             Some(onnx) => onnx.summary(&Selection::new(&self.frozen, &self.only)?),
             None => Ok(self.record(loader)?.summary(&loader.data)),
         }
@@ -205,7 +234,7 @@ impl<'a> Trainer<'a> {
             self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?.value_in(&objective.graph)?;
         let loss = objective.terms.mean.value_in(&objective.graph)?;
         let program = objective.graph.finish()?.main.fetching(&[loss, alarm])?;
-        self.layout.preview(&program, loader.sizes()?[0]).map(StepPlan)
+        self.layout.preview(&program, &self.unpack_for_dropout(loader.clone())).map(StepPlan)
     }
 
     /// [`Self::plan`], as a table.
@@ -216,9 +245,14 @@ impl<'a> Trainer<'a> {
     /// The model and its loss, in training mode.
     pub(super) fn record(&self, loader: &DataLoader) -> Result<Objective> {
         let selection = Selection::new(&self.frozen, &self.only)?;
-        let settings =
-            Settings { inference: false, seed: self.seed, selection: selection.clone(), preset: self.weights.clone() };
-        let objective = Objective::record(&*self.model, &self.loss, loader, settings)?;
+        ensure!(
+            self.lora.is_none() || (self.frozen.is_empty() && self.only.is_empty()),
+            Setting,
+            "with adapters nothing else learns, so leave out --freeze and --train-only; --lora-targets chooses the layers"
+        );
+        let preset = self.weights.clone();
+        let settings = Settings { seed: self.seed, selection: selection.clone(), preset, ..Settings::default() };
+        let objective = Objective::record_with(self.lora.as_ref(), &*self.model, &self.loss, loader, settings)?;
         selection.check(&objective.graph.declared().iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
         Ok(objective)
     }

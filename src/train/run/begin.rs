@@ -8,7 +8,7 @@ use crate::Result;
 use crate::train::evaluator::Pass;
 use crate::train::identity::{self, facts};
 use crate::train::metrics::Metrics;
-use crate::train::save::{self, save};
+use crate::train::save;
 use crate::train::session::Session;
 
 impl Run<'_, '_> {
@@ -32,8 +32,8 @@ impl Run<'_, '_> {
     }
 
     fn rehearse_saving(&mut self) -> Result<()> {
-        let Some(path) = self.trainer.save.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
-        save(&self.trainer, &self.loader, &self.session.objective.blank_weights()?, path, true)?;
+        let Some(path) = self.trainer.saving.path.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
+        save::rehearse(&self.trainer, &self.loader, &self.session.objective, path)?;
         self.warn(save::warning(&self.trainer, path))
     }
 
@@ -66,8 +66,7 @@ impl Run<'_, '_> {
 
         let announce = &mut |event| (trainer.observer)(&event);
         self.lock = checkpoints.lock(job, announce)?;
-        let frozen = session.objective.frozen();
-        let Some(progress) = checkpoints.open(job, &header, &mut session.scope, &frozen, announce)? else {
+        let Some(progress) = checkpoints.open(job, &header, &mut session.scope, &session.objective, announce)? else {
             return Ok(());
         };
 
