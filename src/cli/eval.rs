@@ -11,7 +11,7 @@ use crate::progress::{Progress, describe};
 #[derive(Args)]
 #[command(after_help = "Example:\n  polyreme eval cnn --weights cnn.safetensors --data test.npz")]
 pub struct Eval {
-    /// An .onnx file, or mlp, cnn, resnet or gpt
+    /// An .onnx file, a language model's folder or its name in the Hugging Face cache, or mlp, cnn, resnet or gpt
     model: String,
     #[command(flatten)]
     data: DataFlags,
@@ -29,7 +29,8 @@ impl Eval {
         if self.model_flags.weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {
             progress.show(&Event::Warning("without --weights, a built-in model is untrained".to_owned()));
         }
+        let loader = self.data.loader(data.test().unwrap_or(&data).clone(), &model);
         let evaluator = self.model_flags.evaluator(model)?.layout(layout).on_event(|event| progress.show(event));
-        Ok(describe(&evaluator.run(self.data.loader(data.test().unwrap_or(&data).clone()))?))
+        Ok(describe(&evaluator.run(loader)?))
     }
 }

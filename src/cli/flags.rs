@@ -7,14 +7,16 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
-    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, Layout, Loss, Model, Onnx, Places, Precision,
-    Result, Tensor, Trainer, Weights,
+    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, LanguageModel, Layout, Lora, Loss, Model, Onnx,
+    Places, Precision, Result, Tensor, Trainer, Weights,
 };
 
 /// The model that the command line names.
+#[derive(Clone)]
 pub enum Chosen {
     BuiltIn(BuiltIn),
     Onnx(Onnx),
+    Language(LanguageModel),
 }
 
 impl Model for Chosen {
@@ -22,7 +24,12 @@ impl Model for Chosen {
         match self {
             Self::BuiltIn(model) => model.forward(batch),
             Self::Onnx(model) => model.forward(batch),
+            Self::Language(model) => model.forward(batch),
         }
+    }
+
+    fn as_language_model(&self) -> Option<&LanguageModel> {
+        if let Self::Language(model) = self { Some(model) } else { None }
     }
 
     fn as_onnx(&self) -> Option<&Onnx> {
@@ -49,7 +56,7 @@ pub fn check_apart((output, path): File, others: &[File]) -> Result<()> {
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataFlags {
-    /// A folder of IDX files, an .npz, .safetensors, .csv or .tsv file, or text [default: the embedded digits]
+    /// A folder of IDX files, an .npz, .safetensors, .csv or .tsv file, or text; for a language model, .jsonl or text [default: the embedded digits]
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
     /// The label's array or column
@@ -58,17 +65,18 @@ pub struct DataFlags {
     /// Leave out the columns or arrays that match; repeatable
     #[arg(long, value_name = "GLOB")]
     ignore: Vec<String>,
-    /// The bytes in each window of a text file [default: what the model takes, or else 64]
-    #[arg(long, value_name = "BYTES")]
+    /// The most tokens of a language model's row [default: its most, up to 2048], or else the bytes in each window of a
+    /// text file [default: what the model takes, or else 64]
+    #[arg(long, value_name = "N")]
     pub context: Option<usize>,
-    /// The samples in each batch
-    #[arg(long, value_name = "N", default_value_t = 64)]
-    batch_size: usize,
+    /// The samples in each batch [default: 64; for a language model, 8]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
 }
 
 impl DataFlags {
-    pub fn rows(&self) -> usize {
-        self.batch_size
+    pub fn rows(&self, model: &Chosen) -> usize {
+        self.batch_size.unwrap_or(if model.as_language_model().is_some() { 8 } else { 64 })
     }
 
     pub fn window(&self, model: &Chosen) -> usize {
@@ -76,16 +84,29 @@ impl DataFlags {
     }
 
     pub fn open(&self, path: &Path, model: &Chosen) -> Result<Data> {
+        if let Chosen::Language(model) = model
+            && !path
+                .extension()
+                .is_some_and(|own| own.eq_ignore_ascii_case("npz") || own.eq_ignore_ascii_case("safetensors"))
+        {
+            return model.data(path, self.context);
+        }
         let options = DataOptions::new().label(&self.label).context(self.window(model));
         self.ignore.iter().fold(options, DataOptions::ignore).open(path)
     }
 
     pub fn data(&self, model: &Chosen) -> Result<Data> {
-        self.data.as_deref().map_or_else(|| Ok(Data::digits()), |path| self.open(path, model))
+        match (&self.data, model) {
+            (Some(path), _) => self.open(path, model),
+            (None, Chosen::Language(_)) => {
+                Err(Error::new(ErrorKind::Setting, "a language model needs --data: a .jsonl file, or plain text"))
+            }
+            (None, _) => Ok(Data::digits()),
+        }
     }
 
-    pub fn loader(&self, data: Data) -> DataLoader {
-        DataLoader::new(data).batch_size(self.batch_size)
+    pub fn loader(&self, data: Data, model: &Chosen) -> DataLoader {
+        DataLoader::new(data).batch_size(self.rows(model))
     }
 }
 
@@ -105,6 +126,9 @@ pub struct ModelFlags {
     /// Weights to start from: a .safetensors file, or the .index.json or folder of several
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
+    /// An adapter's folder, as PEFT or --save writes it; in training, it alone learns
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
     /// The loss of the model's output [default: cross-entropy]
     #[arg(long, value_enum, ignore_case = true)]
     loss: Option<LossName>,
@@ -137,18 +161,42 @@ pub struct LearningFlags {
     /// Let only the weights that match learn; repeatable
     #[arg(long, value_name = "GLOB")]
     train_only: Vec<String>,
+    /// Train only new adapters of this rank, beside the linear layers
+    #[arg(long, value_name = "RANK", conflicts_with = "adapter")]
+    pub lora: Option<usize>,
+    /// What the adapters add is scaled by this over the rank [default: twice the rank]
+    #[arg(long, value_name = "A", requires = "lora")]
+    lora_alpha: Option<f64>,
+    /// The layers to adapt, such as q_proj or '*.mlp.*'; repeatable [default: all but the head]
+    #[arg(long, value_name = "GLOB", requires = "lora")]
+    lora_targets: Vec<String>,
 }
 
 impl LearningFlags {
-    pub fn apply<'a>(&self, trainer: Trainer<'a>) -> Trainer<'a> {
+    pub fn apply<'a>(&self, mut trainer: Trainer<'a>) -> Trainer<'a> {
+        if let Some(rank) = self.lora {
+            let mut lora = self.lora_targets.iter().fold(Lora::new(rank), Lora::targets);
+            if let Some(alpha) = self.lora_alpha {
+                lora = lora.alpha(alpha);
+            }
+            trainer = trainer.lora(lora);
+        }
         self.train_only.iter().fold(self.freeze.iter().fold(trainer, Trainer::freeze), Trainer::train_only)
     }
 }
 
+/// Whether a name is meant for a file, even if that is missing. The dot in "SmolLM2-1.7B" begins no extension.
+fn is_file(name: &str) -> bool {
+    let path = Path::new(name);
+    let extension = path.extension().and_then(|extension| extension.to_str());
+    let has_extension = extension.is_some_and(|extension| !extension.starts_with(|first: char| first.is_ascii_digit()));
+    !path.is_dir() && (path.exists() || has_extension)
+}
+
 impl ModelFlags {
-    /// A name with a dot or a folder in it is a file.
     pub fn model(&self, name: &str) -> Result<Chosen> {
-        if name.contains(['.', '/']) {
+        let built_in = name.parse();
+        if built_in.is_err() && is_file(name) {
             let mut model = self.untie.iter().try_fold(Onnx::load(name)?, |model, glob| model.untie(glob))?;
             if let Some(output) = &self.model_output {
                 model = model.output(output)?;
@@ -158,7 +206,14 @@ impl ModelFlags {
         if !self.tie.is_empty() || !self.untie.is_empty() || self.model_output.is_some() {
             return Err(Error::new(ErrorKind::Setting, "--tie, --untie and --model-output are for ONNX files"));
         }
-        name.parse().map(Chosen::BuiltIn)
+
+        let may_be_a_slip = !name.contains(['.', '/']) && !Path::new(name).exists();
+        match built_in {
+            Ok(model) => Ok(Chosen::BuiltIn(model)),
+            Err(unknown) => LanguageModel::load(name).map(Chosen::Language).map_err(|error| {
+                if may_be_a_slip { Error::new(ErrorKind::Setting, format!("{unknown}\n  {error}")) } else { error }
+            }),
+        }
     }
 
     pub fn loss(&self) -> Loss {
@@ -183,6 +238,9 @@ impl ModelFlags {
         if let Some(path) = &self.weights {
             trainer = trainer.weights(Weights::load(path)?);
         }
+        if let Some(folder) = &self.adapter {
+            trainer = trainer.lora(Lora::load(folder)?);
+        }
         Ok(trainer.shift_labels(self.shift_labels))
     }
 
@@ -193,6 +251,9 @@ impl ModelFlags {
         }
         if let Some(path) = &self.weights {
             evaluator = evaluator.weights(Weights::load(path)?);
+        }
+        if let Some(folder) = &self.adapter {
+            evaluator = evaluator.lora(Lora::load(folder)?);
         }
         Ok(evaluator)
     }

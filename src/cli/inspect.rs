@@ -11,7 +11,7 @@ use crate::flags::{Chosen, DataFlags, LayoutFlags, LearningFlags, ModelFlags};
 #[derive(Args)]
 #[command(after_help = "Example:\n  polyreme inspect model.onnx --freeze 'encoder.*'")]
 pub struct Inspect {
-    /// An .onnx file, or mlp, cnn, resnet or gpt
+    /// An .onnx file, a language model's folder or its name in the Hugging Face cache, or mlp, cnn, resnet or gpt
     model: String,
     /// Print each place's memory, launches and traffic as JSON
     #[arg(long)]
@@ -31,15 +31,15 @@ impl Inspect {
         let model = self.model_flags.model(&self.model)?;
         let is_sized = self.json || self.layout.is_given() || self.data.data.is_some() || self.data.context.is_some();
         let data = self.data(&model, is_sized);
-        let trainer = Trainer::new(model, Optimizer::adam(0.0)).layout(self.layout.layout()?.alone(true));
+        let trainer = Trainer::new(model.clone(), Optimizer::adam(0.0)).layout(self.layout.layout()?.alone(true));
         let trainer = self.model_flags.apply(self.learning.apply(trainer))?;
-        let plan = || trainer.plan(&self.data.loader(data.clone()?));
+        let plan = || trainer.plan(&self.data.loader(data.clone()?, &model));
         if self.json {
             return Ok(plan()?.to_json());
         }
         // An ONNX file describes itself, even if no step can be made of it.
         let described = if is_sized { data.clone()? } else { data.clone().unwrap_or_else(|_| Data::digits()) };
-        let summary = trainer.inspect(&self.data.loader(described))?;
+        let summary = trainer.inspect(&self.data.loader(described, &model))?;
         match plan() {
             Ok(plan) if is_sized => Ok(format!("{}\n\n{plan}", summary.with_large_ops(&plan))),
             Ok(plan) => Ok(summary.with_large_ops(&plan).to_string()),
@@ -53,7 +53,7 @@ impl Inspect {
 
     /// Which ops are recognised does not depend on the sizes, so those may be made up unless memory is asked for.
     fn data(&self, model: &Chosen, is_sized: bool) -> Result<Data> {
-        let rows = self.data.rows();
+        let rows = self.data.rows(model);
         let window = self.data.window(model);
         match model {
             _ if self.data.data.is_some() => self.data.data(model),
@@ -61,6 +61,7 @@ impl Inspect {
                 onnx.blank_data(rows, &self.model_flags.loss())
             }
             Chosen::Onnx(onnx) => onnx.blank_data_of_length(rows, window, &self.model_flags.loss()),
+            Chosen::Language(model) => model.blank_data(rows, self.data.context),
             // The digits are no tokens.
             Chosen::BuiltIn(BuiltIn::Gpt) => {
                 let blank = Array::zeros(DType::U8, &[rows, window])?;

@@ -2,6 +2,7 @@
 
 mod eval;
 mod flags;
+mod generate;
 mod inspect;
 mod progress;
 mod report;
@@ -24,12 +25,14 @@ use polyreme::{Error, ErrorKind, Job, Result};
     after_help = "Examples:
   polyreme train
   polyreme train model.onnx --data train.npz --epochs 3 --save trained.onnx --trace trace.json
+  polyreme train HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 8 --save adapter
   polyreme report trace.json
   polyreme train --help"
 )]
 enum Command {
     Train(Box<train::Train>),
     Eval(eval::Eval),
+    Generate(generate::Generate),
     Run(run::Run),
     Inspect(inspect::Inspect),
     Report(report::Report),
@@ -63,6 +66,7 @@ fn run(command: Command, start: Instant) -> Result<ExitCode> {
         Command::Verify(train) => in_job(Job::join(train.layout.timeout())?, |_| train.verify().map(Ending::Done)),
         Command::Eval(eval) => in_job(Job::join(eval.layout.timeout())?, |_| eval.run().map(Ending::Done)),
         Command::Doctor => in_job(Job::current()?, |job| job.doctor().map(Ending::Done)),
+        Command::Generate(generate) => without_job(|| generate.run()),
         Command::Run(run) => without_job(|| run.run()),
         Command::Report(report) => without_job(|| report.run()),
         Command::Inspect(inspect) => without_job(|| inspect.run()),
@@ -103,8 +107,11 @@ fn completions(shell: clap_complete::Shell) -> String {
 }
 
 fn print(text: &str) -> Result<()> {
-    writeln!(std::io::stdout(), "{text}")
-        .map_err(|cause| Error::new(ErrorKind::System, format!("cannot print the result: {cause}")))
+    writeln!(std::io::stdout(), "{text}").map_err(unprintable)
+}
+
+fn unprintable(cause: std::io::Error) -> Error {
+    Error::new(ErrorKind::System, format!("cannot print the result: {cause}"))
 }
 
 /// Shows the help, the version, or what is wrong with the command line.

@@ -12,9 +12,17 @@ pub fn say(line: Arguments) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
-pub fn describe(Evaluation { loss, accuracy, samples, .. }: &Evaluation) -> String {
+pub fn describe(Evaluation { loss, accuracy, perplexity, samples, .. }: &Evaluation) -> String {
+    let perplexity = perplexity.map_or(String::new(), |perplexity| format!(", perplexity {perplexity:.2}"));
     let accuracy = accuracy.map_or(String::new(), |accuracy| format!(", accuracy {:.2}%", 100.0 * accuracy));
-    format!("evaluation on {samples} samples: loss {loss:.4}{accuracy}")
+    format!("evaluation on {samples} samples: loss {loss:.4}{perplexity}{accuracy}")
+}
+
+/// With two digits at least, however slow it is.
+fn rate(count: usize, length: Duration) -> String {
+    let rate = count as f64 / length.as_secs_f64();
+    let decimals = (1.0 - rate.log10().floor()).clamp(0.0, 9.0) as usize;
+    format!("{rate:.decimals$}")
 }
 
 /// The steps since some earlier one.
@@ -23,13 +31,17 @@ struct Stretch {
     since: Option<Duration>,
     /// Those that were trained on after `since`.
     timed_samples: usize,
+    timed_tokens: usize,
     counted: f64,
     loss: f64,
 }
 
 impl Stretch {
     fn add(&mut self, step: &Step) -> Duration {
-        self.timed_samples += self.since.map_or(0, |_| step.samples);
+        if self.since.is_some() {
+            self.timed_samples += step.samples;
+            self.timed_tokens += step.tokens.unwrap_or(0);
+        }
         self.counted += step.counted;
         self.loss += step.loss * step.counted;
         step.elapsed - *self.since.get_or_insert(step.elapsed)
@@ -41,10 +53,12 @@ impl Stretch {
 
     /// Describes the stretch, and starts the next.
     fn take(&mut self, loss: Option<f64>, length: Duration) -> String {
-        let samples = std::mem::take(self).timed_samples;
+        let Self { timed_samples, timed_tokens, .. } = std::mem::take(self);
         let mut summary = loss.map_or("no mean loss".to_owned(), |loss| format!("loss {loss:.4}"));
-        if samples > 0 {
-            summary += &format!(", {:.0} samples/s", samples as f64 / length.as_secs_f64());
+        if timed_tokens > 0 {
+            summary += &format!(", {} tokens/s", rate(timed_tokens, length));
+        } else if timed_samples > 0 {
+            summary += &format!(", {} samples/s", rate(timed_samples, length));
         }
         summary
     }

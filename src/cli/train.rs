@@ -6,7 +6,7 @@ use std::time::Instant;
 use clap::{Args, ValueEnum};
 
 use polyreme::optim::{Optimizer, Schedule};
-use polyreme::{Checkpoints, DataLoader, Length, Result, Trace, Trainer, Workers};
+use polyreme::{Checkpoints, DType, DataLoader, Length, Model, Result, Trace, Trainer, Workers};
 
 use crate::Ending;
 use crate::flags::{DataFlags, LayoutFlags, LearningFlags, ModelFlags, check_apart};
@@ -23,11 +23,12 @@ const MOST_VERIFIED: u64 = 20;
   polyreme train
   polyreme train cnn --data fashion-mnist/ --epochs 2 --save cnn.safetensors
   polyreme train model.onnx --data train.npz --eval-data test.npz --save trained.onnx
+  polyreme train HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 8 --save adapter
   polyreme train gpt --data book.txt --batch-size 16 --steps 2000 --trace trace.json
   mpirun -np 4 polyreme train resnet --data train.npz --epochs 30 --checkpoint run --resume"
 )]
 pub struct Train {
-    /// An .onnx file, or mlp, cnn, resnet or gpt
+    /// An .onnx file, a language model's folder or its name in the Hugging Face cache, or mlp, cnn, resnet or gpt
     #[arg(default_value = "mlp")]
     model: String,
     #[command(flatten)]
@@ -85,9 +86,9 @@ struct Training {
     /// The update rule, as in PyTorch
     #[arg(long, value_enum, default_value = "adam", ignore_case = true)]
     optimizer: Rule,
-    /// The learning rate
-    #[arg(long, value_name = "RATE", default_value_t = 0.001)]
-    lr: f64,
+    /// The learning rate [default: 0.001; for a language model without adapters, 0.00002]
+    #[arg(long, value_name = "RATE")]
+    lr: Option<f64>,
     /// The momentum of sgd
     #[arg(long, default_value_t = 0.0)]
     momentum: f64,
@@ -108,9 +109,16 @@ struct Training {
 #[derive(Args)]
 #[command(next_help_heading = "Outputs")]
 struct Outputs {
-    /// The trained weights, as .safetensors, or the trained model, as .onnx
-    #[arg(long, value_name = "FILE")]
+    /// The trained weights, as .safetensors, or the trained model, as .onnx; a folder gets the adapter, or else the
+    /// language model
+    #[arg(long, value_name = "PATH")]
     save: Option<PathBuf>,
+    /// Save the language model with its adapter merged in, instead of the adapter
+    #[arg(long, requires = "save")]
+    merge: bool,
+    /// Of the weights that have changed, in a language model's folder
+    #[arg(long, value_parser = ["f32", "bf16"], default_value = "f32", ignore_case = true, requires = "save")]
+    save_dtype: String,
     /// A line of JSON for each step and evaluation
     #[arg(long, value_name = "FILE")]
     metrics: Option<PathBuf>,
@@ -143,11 +151,12 @@ fn window(text: &str) -> Result<(u64, u64), &'static str> {
 }
 
 impl Training {
-    fn optimizer(&self) -> Optimizer {
+    fn optimizer(&self, default_rate: f64) -> Optimizer {
+        let rate = self.lr.unwrap_or(default_rate);
         let optimizer = match self.optimizer {
-            Rule::Sgd => Optimizer::sgd(self.lr),
-            Rule::Adam => Optimizer::adam(self.lr),
-            Rule::Adamw => Optimizer::adamw(self.lr),
+            Rule::Sgd => Optimizer::sgd(rate),
+            Rule::Adam => Optimizer::adam(rate),
+            Rule::Adamw => Optimizer::adamw(rate),
         };
         let schedule = match self.schedule {
             ScheduleName::Constant => Schedule::Constant,
@@ -166,11 +175,15 @@ impl Train {
         let eval_data = self.eval_data.as_ref().map(|path| self.data.open(path, &model)).transpose()?;
         let loader = self
             .data
-            .loader(self.data.data(&model)?)
+            .loader(self.data.data(&model)?, &model)
             .shuffle(!self.no_shuffle)
             .drop_last(self.drop_last)
             .workers(Workers::Threads(self.workers));
-        let mut trainer = Trainer::new(model, self.training.optimizer()).layout(layout).seed(self.training.seed);
+        // The usual rate would undo what a language model has learnt.
+        let has_adapters = self.learning.lora.is_some() || self.model_flags.adapter.is_some();
+        let default_rate = if model.as_language_model().is_some() && !has_adapters { 2e-5 } else { 1e-3 };
+        let mut trainer =
+            Trainer::new(model, self.training.optimizer(default_rate)).layout(layout).seed(self.training.seed);
         trainer = self.model_flags.apply(trainer)?;
         trainer = eval_data.iter().map(|data| data.test().unwrap_or(data).clone()).fold(trainer, Trainer::eval_data);
         Ok((self.learning.apply(trainer), loader))
@@ -182,7 +195,10 @@ impl Train {
         let epochs = training.epochs.unwrap_or(if self.data.data.is_none() { 20 } else { 1 });
         let (mut trainer, loader) = self.trainer()?;
         trainer = trainer.clock(start).stop_on_signals(true).on_event(|event| progress.show(event));
-        trainer = outputs.save.iter().fold(trainer, Trainer::save);
+        trainer = outputs.save.iter().fold(trainer, Trainer::save).merge(outputs.merge);
+        if outputs.save_dtype.eq_ignore_ascii_case("bf16") {
+            trainer = trainer.save_dtype(DType::Bf16);
+        }
         trainer = outputs.metrics.iter().fold(trainer, Trainer::metrics);
         let ((first, last), limit) =
             (outputs.trace_steps.unwrap_or((1, u64::MAX)), outputs.trace_limit.saturating_mul(1_000_000));
