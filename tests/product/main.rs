@@ -1,10 +1,13 @@
 //! The library and the binary, as users call them.
 
+mod adapters;
 mod command;
 mod custom_ops;
 mod data_classes;
 mod data_numbers;
 mod divergence;
+mod language;
+mod language_files;
 mod large_ops;
 mod layers;
 mod mistakes;

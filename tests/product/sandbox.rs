@@ -51,6 +51,35 @@ impl Sandbox {
         sandbox
     }
 
+    /// A sandbox with the tiny language models, each with the tokenizer, and their adapters and rows.
+    pub fn with_language_models() -> Self {
+        let sandbox = Self::with_fixtures_in("language");
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/language");
+        for entry in fixtures.read_dir().unwrap().flatten().filter(|entry| entry.path().is_dir()) {
+            let name = entry.file_name().into_string().unwrap();
+            sandbox.copy_folder(&entry.path(), &name);
+            if entry.path().join("config.json").exists() {
+                sandbox.copy_folder(&fixtures.join("tokenizer"), &name);
+            }
+        }
+        sandbox
+    }
+
+    /// Copies the files of a folder into one of this name.
+    pub fn copy_folder(&self, source: &Path, name: &str) {
+        std::fs::create_dir_all(self.path(name)).unwrap();
+        for entry in source.read_dir().unwrap().flatten() {
+            std::fs::copy(entry.path(), self.path(name).join(entry.file_name())).unwrap();
+        }
+    }
+
+    /// Sets some entries of a file of JSON.
+    pub fn change_json(&self, name: &str, entries: Value) {
+        let mut object: Value = serde_json::from_slice(&self.read(name)).unwrap();
+        object.as_object_mut().unwrap().extend(entries.as_object().unwrap().clone());
+        self.write(name, object.to_string());
+    }
+
     /// An array of an `.npz` file.
     pub fn array(&self, file: &str, name: &str) -> Array {
         polyreme::npz::load(self.path(file)).unwrap().into_iter().find(|(own, _)| own == name).expect(name).1
