@@ -7,6 +7,7 @@ mod gpus;
 #[cfg(feature = "mpi")]
 mod jobs;
 mod kinds;
+mod language;
 mod launchers;
 mod memory;
 mod metrics;
