@@ -15,6 +15,12 @@ fn coarse(seed: u64, shape: [usize; 2]) -> Array {
     Array::new(&shape, &Vec::from_iter(numbers)).unwrap()
 }
 
+/// Numbers whose sums round, so that their order shows.
+fn fine(seed: u64, shape: [usize; 2]) -> Array {
+    let numbers = (0..(shape[0] * shape[1]) as u64).map(|at| Key::new(seed).uniform(at) - 0.5);
+    Array::new(&shape, &Vec::from_iter(numbers)).unwrap()
+}
+
 /// The product and its left operand's gradient, for each of the `weights` in turn.
 fn multiply(
     isa: Isa,
@@ -47,10 +53,12 @@ fn multiply(
 #[test]
 fn panels_give_the_same_bits_in_both_directions_and_follow_a_weight_that_is_set() -> Result<()> {
     for isa in Isa::available() {
-        for [rows, depth, columns] in [[1, 64, 64], [13, 5, 901], [30, 1301, 7], [130, 523, 275]] {
+        for [rows, depth, columns] in
+            [[1, 64, 64], [1, 2301, 203], [1, 300, 1250], [13, 5, 901], [30, 1301, 7], [130, 523, 275]]
+        {
             for transpose_right in [false, true] {
                 let op = MatMul { transpose_left: false, transpose_right };
-                let x = coarse(0, [rows, depth]);
+                let x = fine(0, [rows, depth]);
                 let weights =
                     [1, 2].map(|seed| coarse(seed, if transpose_right { [columns, depth] } else { [depth, columns] }));
                 let expected = multiply(isa, Engine::Sequential, StoredAs::Computed, op, &x, &weights)?;

@@ -3,6 +3,7 @@
 
 mod narrow;
 mod panels;
+mod row;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -11,6 +12,7 @@ pub(super) use panels::{Packed, Panels};
 use polyreme_core::ir::{Builder, Effect, Node, Operation, Program, StoredAs, Value, VariableId};
 use polyreme_core::ops::{Cast, Gather, MatMul};
 use polyreme_core::{DType, Result};
+pub(super) use row::Row;
 
 use super::matmul::Product;
 use super::{Isa, Offer, Request};

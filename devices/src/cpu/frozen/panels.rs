@@ -34,7 +34,7 @@ pub(in crate::cpu) struct Packed<T> {
 }
 
 impl Panels {
-    fn gemm(&self) -> Gemm<f32> {
+    pub(super) fn gemm(&self) -> Gemm<f32> {
         f32::gemm(self.isa)
     }
 
@@ -47,13 +47,13 @@ impl Panels {
     }
 
     /// The padded width of the panel that begins at a column.
-    fn width(&self, first: usize) -> usize {
+    pub(super) fn width(&self, first: usize) -> usize {
         let gemm = self.gemm();
         gemm.padded(gemm.panel().min(self.columns() - first))
     }
 
     /// Where some rows of that panel lie.
-    fn elements(&self, first: usize, rows: &Range<usize>) -> Range<usize> {
+    pub(super) fn elements(&self, first: usize, rows: &Range<usize>) -> Range<usize> {
         let start = first * self.depth();
         start + rows.start * self.width(first)..start + rows.end * self.width(first)
     }

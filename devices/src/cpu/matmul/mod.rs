@@ -10,7 +10,7 @@ use polyreme_core::device::Buffer;
 use polyreme_core::executor::Workers;
 use polyreme_core::ops::{MatMul, Transpose};
 
-use super::frozen::{Packed, Panels};
+use super::frozen::{Packed, Panels, Row};
 use super::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip, each_row};
 use super::isa::vectorized;
 use super::math::{from_bf16, to_bf16};
@@ -166,6 +166,20 @@ impl<T: Multiply> Multiplier<T> {
         let (result, below) = (target.as_ptr().wrapping_add(at(2, top, first)), self.stacks[2].strides[0]);
         let deepest = if gemm.pairs { 2 * DEPTH } else { DEPTH };
         let layer = depth.div_ceil(depth.div_ceil(deepest).max(1)).next_multiple_of(4).max(1);
+        let is_one_row = self.sizes[0] == 1 && self.stacks[0].strides[1] == 1;
+        if let Some(panels) = self.panels.filter(|panels| is_one_row && panels.has_row_kernel(self.transposes_right)) {
+            let bias = operands.bias.filter(|_| self.cuts[2] == 1);
+            let row = Row {
+                left: bytemuck::cast_slice(&operands.left[at(0, 0, front)..][..depth]),
+                front,
+                layer,
+                columns: first..first + columns,
+                bias: bias.map(|bias| bytemuck::cast_slice(&bias[first..][..columns])),
+                // SAFETY: it is this part's block of the result. Only products of `f32` have panels, and none of them adds.
+                result: unsafe { std::slice::from_raw_parts_mut(result.cast(), columns) },
+            };
+            return panels.multiply_row(bytemuck::cast_slice(operands.right), row);
+        }
         for done in (0..depth.max(1)).step_by(layer) {
             let len = layer.min(depth - done);
             let is_last = done + len == depth && self.cuts[2] == 1;
