@@ -33,6 +33,8 @@ pub(crate) struct Adapters {
     pub adapter: Adapter,
     /// By the name of the layer's weight.
     pub layers: BTreeMap<String, LinearLayer>,
+    /// Why they may not be meant for this model.
+    mismatch: Option<String>,
 }
 
 impl Lora {
@@ -80,13 +82,22 @@ impl Lora {
             None => self.targeted_layers(layers)?,
         };
 
+        let mismatch = language.and_then(|model| self.mismatch(model, chosen.first()?));
         let adapter = Adapter {
             inputs_first: language.is_some() && chosen.iter().any(|layer| layer.inputs_first),
             base: language.map(|model| model.name().to_owned()),
             ..self.adapter.clone()
         };
         let layers = chosen.into_iter().map(|layer| (layer.weight.clone(), layer)).collect();
-        Ok(Arc::new(Adapters { adapter, layers }))
+        Ok(Arc::new(Adapters { adapter, layers, mismatch }))
+    }
+
+    /// A base model and its instruction-tuned twin have the same shapes, so only their weights tell them apart.
+    fn mismatch(&self, model: &LanguageModel, layer: &LinearLayer) -> Option<String> {
+        let base = self.adapter.base.as_deref().filter(|&base| base != model.name())?;
+        model
+            .differs_from(base, &layer.weight)
+            .then(|| format!("the adapter was trained on {base}, which has other weights than {}", model.name()))
     }
 
     fn loaded_layers(&self, mut layers: Vec<LinearLayer>) -> Result<Vec<LinearLayer>> {
@@ -159,11 +170,12 @@ impl Adapters {
         vec![("LoRA scale".to_owned(), self.adapter.scale().to_string())]
     }
 
-    /// What it trains otherwise than PEFT would.
-    pub fn warning(&self) -> Option<String> {
+    /// What may not be as the user means it.
+    pub fn warnings(&self, is_training: bool) -> impl Iterator<Item = String> {
         let rate = self.adapter.dropout;
-        (rate > 0.0)
-            .then(|| format!("the adapter has a lora_dropout of {rate}, which is not implemented; it trains without"))
+        let dropout = (is_training && rate > 0.0)
+            .then(|| format!("the adapter has a lora_dropout of {rate}, which is not implemented; it trains without"));
+        self.mismatch.clone().into_iter().chain(dropout)
     }
 
     fn factors(layer: &LinearLayer, weights: &Weights) -> [Array; 2] {

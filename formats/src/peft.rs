@@ -91,6 +91,7 @@ impl Adapter {
             alpha: settings.need("lora_alpha")?,
             is_rank_stabilized: settings.get("use_rslora")?.unwrap_or(false),
             dropout: settings.get("lora_dropout")?.unwrap_or(0.0),
+            base: settings.get("base_model_name_or_path")?,
             // A regular expression says nothing here.
             targets: settings.get("target_modules").ok().flatten().filter(|_| is_for_all_layers).unwrap_or_default(),
             ..Self::default()

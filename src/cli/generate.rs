@@ -7,6 +7,7 @@ use clap::Args;
 use polyreme::{Generator, LanguageModel, Lora, Result};
 
 use crate::flags::LayoutFlags;
+use crate::progress::Progress;
 
 /// Has a language model go on from a prompt, and prints what it writes
 #[derive(Args)]
@@ -51,7 +52,8 @@ impl Generate {
             .max_tokens(self.max_tokens)
             .temperature(self.temperature.unwrap_or(if self.top_p.is_some() { 1.0 } else { 0.0 }))
             .top_p(self.top_p.unwrap_or(1.0))
-            .seed(self.seed);
+            .seed(self.seed)
+            .on_event(|event| Progress::default().show(event));
         if let Some(folder) = &self.adapter {
             generator = generator.lora(Lora::load(folder)?);
         }

@@ -8,7 +8,7 @@ use super::sampling::Sampling;
 use super::{LanguageModel, decoder};
 use crate::graph::{Selection, Settings};
 use crate::nn::Cache;
-use crate::{Array, DType, Executor, Graph, Layout, Lora, Program, Result, Scope, Tensor};
+use crate::{Array, DType, Event, Executor, Graph, Layout, Lora, Program, Result, Scope, Tensor};
 
 /// A long prompt is read in parts of so many tokens, which bounds its memory.
 const PROMPT_PART: usize = 512;
@@ -24,6 +24,7 @@ pub struct Generator {
     max_tokens: usize,
     sampling: Sampling,
     seed: u64,
+    observer: Box<dyn Fn(&Event)>,
 }
 
 /// The model, and the keys and values of the tokens that it has read.
@@ -40,7 +41,16 @@ impl Generator {
     /// One that takes the likeliest token each time, for at most 256 tokens.
     pub fn new(model: LanguageModel) -> Self {
         let sampling = Sampling { temperature: 0.0, top_p: 1.0 };
-        Self { model, lora: None, layout: Layout::new(), is_chat: false, max_tokens: 256, sampling, seed: 0 }
+        Self {
+            model,
+            lora: None,
+            layout: Layout::new(),
+            is_chat: false,
+            max_tokens: 256,
+            sampling,
+            seed: 0,
+            observer: Box::new(|_| {}),
+        }
     }
 
     /// Sets the adapter.
@@ -76,6 +86,11 @@ impl Generator {
     /// Sets the seed of the draws.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Calls `observer` with each warning.
+    pub fn on_event(self, observer: impl Fn(&Event) + 'static) -> Self {
+        Self { observer: Box::new(observer), ..self }
     }
 
     /// Gives what follows the prompt. `on_text` gets it piece by piece, as it is written, and its error stops that.
@@ -123,7 +138,11 @@ impl Generator {
         let mut settings = Settings { inference: true, selection: Selection::none(), ..Settings::default() };
         if let Some(lora) = &self.lora {
             let survey = self.record(settings.clone(), capacity)?;
-            settings.adapters = Some(lora.for_layers(survey.graph(), Some(&self.model))?);
+            let adapters = lora.for_layers(survey.graph(), Some(&self.model))?;
+            for warning in adapters.warnings(false) {
+                (self.observer)(&Event::Warning(warning));
+            }
+            settings.adapters = Some(adapters);
         }
         let logits = self.record(settings, capacity)?;
         let program = logits.graph().finish()?;

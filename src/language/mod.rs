@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use generator::Generator;
 use polyreme_core::{Error, ensure};
-use polyreme_formats::language::{self, Config, Corpus, Family, Folder, Tokenizer};
+use polyreme_formats::language::{self, Config, Corpus, Family, Folder, Found, Tokenizer};
 use polyreme_formats::{Stored, file};
 
 use crate::data::packed::POSITION;
@@ -36,7 +36,7 @@ const DEFAULT_CONTEXT: usize = 2048;
 /// ```
 #[derive(Clone)]
 pub struct LanguageModel {
-    /// What the user calls it.
+    /// Its path, or its whole name in the cache.
     name: String,
     folder: Arc<Folder>,
     tokenizer: Arc<OnceLock<Result<Tokenizer>>>,
@@ -46,9 +46,8 @@ impl LanguageModel {
     /// Opens a folder, or the model of a name such as `HuggingFaceTB/SmolLM2-135M` in Hugging Face's local cache. Its
     /// weights are mapped, and what becomes of the files afterwards does not reach them.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let name = folder.as_ref();
-        let folder = Folder::read(&language::find(name)?)?;
-        Ok(Self { name: name.display().to_string(), folder: Arc::new(folder), tokenizer: Arc::default() })
+        let Found { name, folder } = language::find(folder.as_ref())?;
+        Ok(Self { name, folder: Arc::new(Folder::read(&folder)?), tokenizer: Arc::default() })
     }
 
     /// Tokenizes a `.jsonl` file, which has a row on each line, or plain text, which is cut into rows. A row has at most
@@ -92,6 +91,15 @@ impl LanguageModel {
 
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether a model of this name is at hand, and has another value for a weight, by more than a narrower type's rounding.
+    pub(crate) fn differs_from(&self, other: &str, weight: &str) -> bool {
+        let numbers = |model: &Self| Some(model.folder.tensors.get(weight)?.to_array().ok()?.to_f64s());
+        let other = Self::load(other).ok().and_then(|other| numbers(&other));
+        let (Some(own), Some(other)) = (numbers(self), other) else { return false };
+        let is_close = |(own, other): (&f64, &f64)| (own - other).abs() <= own.abs() / 128.0 + 1e-6;
+        own.len() != other.len() || !own.iter().zip(&other).all(is_close)
     }
 
     /// The name of the layer that has a vector for each token.

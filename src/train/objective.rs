@@ -80,7 +80,7 @@ impl Objective {
 
         let objective =
             Self::record(model, criterion, loader, Settings { adapters: Some(adapters.clone()), ..settings })?;
-        if let Some(warning) = adapters.warning().filter(|_| objective.graph.is_training()) {
+        for warning in adapters.warnings(objective.graph.is_training()) {
             objective.graph.warn(warning);
         }
         Ok(objective)

@@ -66,6 +66,21 @@ fn a_published_name_is_found_in_the_cache() {
 }
 
 #[test]
+fn an_adapter_of_a_model_with_the_same_shapes_and_other_weights_is_warned_of() {
+    let sandbox = Sandbox::with_language_models();
+    let train = "train llama --data rows.jsonl --steps 1";
+    sandbox.run(&format!("{train} --lora 2 --save adapter"));
+    sandbox.run(&format!("{train} --lr 0.1 --save twin"));
+    sandbox.run(&format!("{train} --lr 0 --save rounded --save-dtype bf16"));
+
+    for command in ["generate {} --prompt a --max-tokens 1", "eval {} --data rows.jsonl"] {
+        let warnings = |model: &str| sandbox.warnings(&format!("{} --adapter adapter", command.replace("{}", model)));
+        assert_eq!(warnings("twin"), ["warning: the adapter was trained on llama, which has other weights than twin"]);
+        assert_eq!([warnings("./llama"), warnings("rounded")].concat(), [""; 0]);
+    }
+}
+
+#[test]
 fn faulty_rows_are_named_by_their_line() {
     let sandbox = Sandbox::with_language_models();
     let turn =

@@ -11,10 +11,19 @@ fn cache() -> PathBuf {
     variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub"))
 }
 
+/// Where a model is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Found {
+    /// What `transformers` would load it by.
+    pub name: String,
+    /// Its files.
+    pub folder: PathBuf,
+}
+
 /// The folder of this path, or else of the cached model of this name. The owner may be left out if it is the only one.
-pub fn find(name: &Path) -> Result<PathBuf> {
+pub fn find(name: &Path) -> Result<Found> {
     if name.is_dir() {
-        return Ok(name.to_owned());
+        return Ok(Found { name: name.display().to_string(), folder: name.to_owned() });
     }
     let name = name.to_string_lossy();
     let is_word = |part: &str| part.starts_with(char::is_alphanumeric);
@@ -29,14 +38,14 @@ pub fn find(name: &Path) -> Result<PathBuf> {
         let own = entry.file_name().to_string_lossy().strip_prefix("models--").unwrap_or_default().replace("--", "/");
         let is_named = own.eq_ignore_ascii_case(&name) || own.split('/').nth(1) == Some(&name);
         if let (true, Ok(commit)) = (is_named, std::fs::read_to_string(entry.path().join("refs/main"))) {
-            matching.push((own, entry.path().join("snapshots").join(commit.trim())));
+            matching.push(Found { name: own, folder: entry.path().join("snapshots").join(commit.trim()) });
         }
     }
     matching.sort();
 
     match &matching[..] {
-        [(_, folder)] => Ok(folder.clone()),
-        [(one, _), (other, _), ..] => bail!(Setting, "{name} could be {one} or {other}; give the whole name"),
+        [only] => Ok(only.clone()),
+        [one, other, ..] => bail!(Setting, "{name} could be {} or {}; give the whole name", one.name, other.name),
         [] => bail!(
             Data,
             "there is no folder {name}, and no such model in {}\n  to download a published model: hf download {}{name} \

@@ -11,5 +11,5 @@ mod tokenizer;
 pub use config::{Activation, Config, Family, Scaling};
 pub use corpus::{Corpus, Token};
 pub use folder::{Folder, HEAD};
-pub use hub::find;
+pub use hub::{Found, find};
 pub use tokenizer::Tokenizer;
