@@ -128,7 +128,9 @@ fn the_flags_are_those_that_were_released_and_each_is_completed() {
         format!("{command} {}", flags.join(" "))
     };
     insta::assert_snapshot!(
-        ["train", "eval", "generate", "run", "inspect", "report", "verify", "doctor", "completions"].map(flags).join("\n")
+        ["train", "eval", "generate", "run", "inspect", "report", "verify", "doctor", "completions"]
+            .map(flags)
+            .join("\n")
     );
 }
 

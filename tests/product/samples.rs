@@ -5,7 +5,7 @@ use polyreme::nn::Linear;
 use polyreme::{Data, DataLoader, Evaluator, Result, Tensor, Weights};
 use serde_json::Value;
 
-use crate::sandbox::{Sandbox, sample};
+use crate::sandbox::{Sandbox, assert_close, sample};
 
 #[test]
 fn weights_of_format_1_keep_their_values_columns_and_classes() -> Result<()> {
@@ -28,6 +28,22 @@ fn a_model_of_format_1_keeps_its_columns_and_classes() -> Result<()> {
     let evaluator = Evaluator::new(polyreme::Onnx::load(sample("model-1.onnx"))?);
     assert_eq!(evaluator.run(DataLoader::new(Data::open(sandbox.path("data.csv"))?))?.accuracy, Some(1.0));
     Ok(())
+}
+
+#[test]
+fn an_adapter_and_its_checkpoint_of_format_1_go_on() {
+    let sandbox = Sandbox::with_language_models();
+    let line = "train llama --data rows.jsonl --batch-size 2 --lora 1 --lora-targets v_proj --lr 0.05";
+    let whole = sandbox.losses(&format!("{line} --steps 4"));
+
+    std::fs::create_dir(sandbox.path("run")).unwrap();
+    std::fs::copy(sample("checkpoint-1-lora.safetensors"), sandbox.path("run/step-2.safetensors")).unwrap();
+    std::fs::remove_file(sandbox.path("metrics.jsonl")).unwrap();
+    assert_close(&sandbox.losses(&format!("{line} --steps 4 --checkpoint run --resume")), &whole[2..], 1e-5);
+
+    sandbox.copy_folder(&sample("adapter"), "adapter");
+    let trained = sandbox.run(&format!("{line} --steps 2 --eval-data rows.jsonl"));
+    assert!(trained.ends_with(&sandbox.run("eval llama --adapter adapter --data rows.jsonl --batch-size 2")));
 }
 
 #[test]
