@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::norm::check_features;
+use super::sharding::{broadcasting, einsum, trailing};
 use super::{
-    Backward, BatchExtent, Binary, Combine, Concat, Extent, Gradients, Identity, MeanOfShards, Op, Reduction, Split,
-    Unary, expect, operands,
+    Backward, BatchExtent, Binary, Combine, Concat, Extent, Gradients, Identity, Index, MeanOfShards, Op, Reduction,
+    Split, Unary, expect, operands,
 };
 use crate::ir::{Builder, Size, Type, Value};
 use crate::{DType, Result};
@@ -74,6 +75,11 @@ impl Op for Moments {
         Ok(vec![check_features(operands::<1>(inputs)?[0], &[])?; 2])
     }
 
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        Some(einsum(inputs, &[trailing(rank, rank)], &[vec![rank - 1], vec![rank - 1]], &Vec::from_iter(0..rank - 1)))
+    }
+
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         4 * inputs[0].elements() as u64
     }
@@ -113,6 +119,10 @@ impl Op for Standardize {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         check_lines::<5>(inputs, 1).map(|_| vec![inputs[0].clone()])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &Vec::from_iter(0..inputs[0].rank() - 1)))
     }
 
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Backward, Gradients, Op, Window, expect, operands, operands_and_option, same_float, with_resolved};
+use super::sharding::{einsum, trailing};
+use super::{
+    Along, Backward, Gradients, Index, OnBand, Op, Sharding, Window, expect, operands, operands_and_option, same_float,
+    with_resolved,
+};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{Result, ensure};
 
@@ -48,6 +52,38 @@ impl Op for Conv {
         );
         bias.map_or(Ok(()), |bias| expect("the bias", bias, &Type::fixed(dtype, &[outputs])))?;
         Ok(vec![Type::new(dtype, shape)])
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        let [channels, features] = [rank - 1, rank];
+        let image = trailing(rank, rank);
+        let result = [&image[..channels], &[features]].concat();
+        let mut mixed = Vec::from_iter(1..channels);
+        if self.groups > 1 {
+            mixed.extend([channels, features]);
+        } else if inputs.len() > 2 {
+            // Each term of the sum would have the bias.
+            mixed.push(channels);
+        }
+        let mut indices = einsum(inputs, &[image, vec![features, channels], vec![features]], &[result], &mixed);
+
+        if self.groups > 1 {
+            let mut alongs = vec![Some(Along::axis(0)); inputs.len()];
+            alongs[0] = Some(Along::axis(channels));
+            let result = Sharding::Split(Along::axis(channels));
+            indices.push(Index { size: self.groups.into(), inputs: alongs, outputs: vec![result], needs_band: false });
+        }
+        Some(indices)
+    }
+
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        if self.groups == 1 {
+            return Ok(None);
+        }
+        let channels = b.shape(at.inputs[0])[b.rank(at.inputs[0]) - 1].size();
+        let groups = channels / b.shape(at.inputs[1])[1].size();
+        b.apply_all(Self { groups, ..self.clone() }, at.inputs).map(Some)
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

@@ -2,7 +2,8 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::{Backward, Gradients, Op, operands, same_dtype, same_float};
+use super::sharding::broadcasting;
+use super::{Backward, Gradients, Index, Op, operands, same_dtype, same_float};
 use crate::ir::{Builder, Shape, Type, Value};
 use crate::{DType, Result, bail, ensure};
 
@@ -124,6 +125,10 @@ impl Op for Unary {
         Ok(vec![x.clone()])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let (x, y, g) = (at.inputs[0], at.outputs[0], at.gradient()?);
         let slope = match self {
@@ -180,6 +185,10 @@ impl Op for Binary {
         let allowed = dtype != DType::Bool || matches!(self, Self::Max | Self::Min);
         ensure!(allowed, Invalid, "it needs numbers, not bool; cast the inputs");
         broadcast(dtype, inputs)
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -249,6 +258,10 @@ impl Op for Compare {
         same_dtype(&operands::<2>(inputs)?)?;
         broadcast(DType::Bool, inputs)
     }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
+    }
 }
 
 /// The second input where the first is true, and else the third.
@@ -264,6 +277,10 @@ impl Op for Select {
         let [condition, on_true, on_false] = operands(inputs)?;
         ensure!(condition.dtype == DType::Bool, Invalid, "the condition must be bool, not {}", condition.dtype);
         broadcast(same_dtype(&[on_true, on_false])?, inputs)
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -292,6 +309,10 @@ impl Op for Cast {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         broadcast(self.to, &operands::<1>(inputs)?)
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

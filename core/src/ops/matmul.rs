@@ -1,6 +1,7 @@
 //! Matrix products.
 
-use super::{Backward, Gradients, Op, expect, operands_and_option, same_float};
+use super::sharding::{einsum, trailing};
+use super::{Backward, Gradients, Index, Op, expect, operands_and_option, same_float};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{Result, ensure};
 
@@ -41,6 +42,23 @@ impl Op for MatMul {
         bias.map_or(Ok(()), |bias| expect("the bias", bias, &Type::new(dtype, &[columns][..])))?;
         let batch = Shape::broadcast(left_batch, right_batch)?;
         Ok(vec![Type::new(dtype, batch.iter().copied().chain([rows, columns]).collect::<Shape>())])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let stack = outputs[0].rank() - 2;
+        let [rows, columns, inner] = [stack, stack + 1, stack + 2];
+        let labels = |ty: &Type, mut matrix: [usize; 2], is_transposed: bool| {
+            if is_transposed {
+                matrix.reverse();
+            }
+            [trailing(ty.rank() - 2, stack), matrix.to_vec()].concat()
+        };
+        let left = labels(inputs[0], [rows, inner], self.transpose_left);
+        let right = labels(inputs[1], [inner, columns], self.transpose_right);
+        let result = labels(outputs[0], [rows, columns], false);
+        // Each term of the sum would have the bias.
+        let mixed = Vec::from_iter(inputs.get(2).map(|_| inner));
+        Some(einsum(inputs, &[left, right, vec![columns]], &[result], &mixed))
     }
 
     /// A stack of matrices times one matrix is one tall product, whose weight gradient needs no sum over the stack.

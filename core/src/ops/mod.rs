@@ -1,4 +1,4 @@
-//! The ops, a file for each family. An op's shape rule, gradient, cost and aliasing stand together.
+//! The ops, a file for each family. An op's shape rule, axis rule, gradient, cost and aliasing stand together.
 //!
 //! To add one: implement [`Op`] here, give each device a kernel, and add a row to the table in `devices/tests`.
 
@@ -18,7 +18,9 @@ mod pool;
 mod random;
 mod reduce;
 mod replicas;
+mod reshard;
 mod rotary;
+mod sharding;
 mod shards;
 mod slice;
 mod softmax;
@@ -47,7 +49,9 @@ pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
 pub use random::{Distribution, Dropout, Random, Rows};
 pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction, SizeOf};
 pub use replicas::{Across, Pattern, Replica};
+pub use reshard::Reshard;
 pub use rotary::Rotary;
+pub use sharding::{Along, Band, Index, OnBand, Sharding};
 pub use shards::{BatchExtent, Combine, Join, MeanOfShards, Spread};
 pub use slice::{Concat, Slice, Split, Unslice};
 pub use softmax::{CrossEntropy, CrossEntropyGrad, IGNORED_LABEL, Softmax};
@@ -112,10 +116,20 @@ pub trait Op: Any + Debug + Send + Sync {
         false
     }
 
-    /// The axis of its first input, which has `rank` axes, along which it moves or mixes elements. If that is the
-    /// batch, the op cannot run shard by shard.
-    fn along(&self, _rank: usize) -> Option<usize> {
+    /// Its axis rule: the indices along which places can share it out. An op without one is computed whole, and only
+    /// its shape rule shows what it does with the batch.
+    fn indices(&self, _inputs: &[&Type], _outputs: &[&Type]) -> Option<Vec<Index>> {
         None
+    }
+
+    /// Computes a place's band of one of those, unless the op does that as it is.
+    fn on_band(&self, _b: &mut Builder, _at: &OnBand) -> Result<Option<Vec<Value>>> {
+        Ok(None)
+    }
+
+    /// Whether it is a collective that makes a whole weight of each input, which is a slice of that.
+    fn gathers_weights(&self) -> bool {
+        false
     }
 
     /// Its settings, as printed programs show them.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Backward, Gradients, Op, operands, with_resolved};
+use super::sharding::{broadcasting, einsum, trailing};
+use super::{Along, Backward, Gradients, Index, OnBand, Op, Sharding, operands, with_resolved};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, ensure};
 
@@ -20,6 +21,10 @@ impl Op for Identity {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![operands::<1>(inputs)?[0].clone()])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, _: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -46,6 +51,15 @@ pub struct Reshape {
 fn factor(shape: &[Dim]) -> (usize, Vec<Dim>) {
     let product = shape.iter().filter_map(|dim| dim.fixed()).fold(1, usize::saturating_mul);
     (product, shape.iter().copied().filter(|dim| dim.fixed().is_none()).collect())
+}
+
+/// Where the elements of a shape fall into `runs`, and the fixed size that is left of that axis in each.
+fn locate(shape: &[Dim], runs: Dim) -> Option<(Along, usize)> {
+    (0..shape.len()).find_map(|axis| {
+        let outer = runs.over(Dim::product(&shape[..axis]))?;
+        let left = shape[axis].over(outer)?.fixed().filter(|&left| left > 1)?;
+        Some((Along { axis, outer }, left))
+    })
 }
 
 impl Reshape {
@@ -89,6 +103,31 @@ impl Op for Reshape {
             _ => {}
         }
         Ok(vec![Type::new(x.dtype, shape)])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let shapes = [&inputs[0].shape, &outputs[0].shape];
+        let dims = || shapes.iter().flat_map(|shape| shape.iter());
+        if dims().any(|dim| matches!(dim, Dim::Named(_) | Dim::Unknown | Dim::Fixed(0))) {
+            return None;
+        }
+
+        // An index begins wherever an axis of either shape does, if that is within an axis of the other.
+        let starts = shapes.iter().flat_map(|shape| (0..shape.len()).map(|axis| Dim::product(&shape[..axis])));
+        let mut indices = Vec::<Index>::new();
+        for start in starts {
+            let [Some((from, before)), Some((to, after))] = shapes.map(|shape| locate(shape, start)) else { continue };
+            if indices.iter().all(|index| index.inputs[0] != Some(from)) {
+                let size = num_integer::gcd(before, after).into();
+                let outputs = vec![Sharding::Split(to)];
+                indices.push(Index { size, inputs: vec![Some(from)], outputs, needs_band: false });
+            }
+        }
+        Some(indices)
+    }
+
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        Ok(Some(vec![b.reshape(at.inputs[0], &at.outputs[0].shape)?]))
     }
 
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
@@ -148,6 +187,11 @@ impl Op for Transpose {
         Ok(vec![Type::new(x.dtype, self.axes.iter().map(|&axis| x.shape[axis]).collect::<Shape>())])
     }
 
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = self.axes.len();
+        Some(einsum(inputs, &[trailing(rank, rank)], std::slice::from_ref(&self.axes), &[]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         Ok(vec![Some(b.apply(self.inverse(), &[at.gradient()?])?)])
     }
@@ -175,6 +219,14 @@ impl Op for Broadcast {
         let fits = Shape::broadcast(&x.shape, &self.shape)?.unify(&self.shape).is_some();
         ensure!(fits, Invalid, "it does not broadcast to {:?}", self.shape);
         Ok(vec![Type::new(x.dtype, self.shape.clone())])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
+    }
+
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        Ok(Some(vec![b.broadcast(at.inputs[0], &at.outputs[0].shape)?]))
     }
 
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {

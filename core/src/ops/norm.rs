@@ -1,6 +1,7 @@
 //! Layer norm and RMS norm. Each sees its input as rows, with the features on the last axis.
 
-use super::{Backward, Gradients, Op, expect, operands, same_float};
+use super::sharding::{broadcasting, einsum, trailing};
+use super::{Backward, Gradients, Index, Op, expect, operands, same_float};
 use crate::ir::{Builder, Type};
 use crate::{Result, ensure};
 
@@ -33,6 +34,14 @@ impl Op for LayerNorm {
         Ok(vec![x.clone(), moments.clone(), moments])
     }
 
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        let all = trailing(rank, rank);
+        let rows = all[..rank - 1].to_vec();
+        let features = vec![rank - 1];
+        Some(einsum(inputs, &[all.clone(), features.clone(), features], &[all, rows.clone(), rows], &[rank - 1]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let inputs = [at.gradient()?, at.inputs[0], at.inputs[1], at.outputs[1], at.outputs[2]];
         Ok(b.apply_all(LayerNormGrad(*self), &inputs)?.into_iter().map(Some).collect())
@@ -40,10 +49,6 @@ impl Op for LayerNorm {
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         7 * inputs[0].elements() as u64
-    }
-
-    fn along(&self, rank: usize) -> Option<usize> {
-        Some(rank - 1)
     }
 }
 
@@ -87,6 +92,10 @@ impl Op for RmsNorm {
         Ok(vec![x.clone()])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[inputs[0].rank() - 1]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let inputs = [at.gradient()?, at.inputs[0], at.inputs[1]];
         Ok(b.apply_all(RmsNormGrad(*self), &inputs)?.into_iter().map(Some).collect())
@@ -94,10 +103,6 @@ impl Op for RmsNorm {
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         4 * inputs[0].elements() as u64
-    }
-
-    fn along(&self, rank: usize) -> Option<usize> {
-        Some(rank - 1)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Backward, Gradients, Op, Window, expect, operands, same_float, with_resolved};
+use super::sharding::broadcasting;
+use super::{Backward, Gradients, Index, Op, Window, expect, operands, same_float, with_resolved};
 use crate::ir::{Builder, Shape, Type, Value};
 use crate::{DType, Result};
 
@@ -22,6 +23,10 @@ impl Op for MaxPool {
         let [image] = operands(inputs)?;
         let shape = self.window.output(image, None)?;
         Ok(vec![Type::new(same_float(inputs)?, shape.clone()), Type::new(DType::I32, shape)])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &Vec::from_iter(1..inputs[0].rank() - 1)))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -75,6 +80,10 @@ impl Op for AvgPool {
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let [image] = operands(inputs)?;
         Ok(vec![Type::new(same_float(inputs)?, self.window.output(image, None)?)])
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &Vec::from_iter(1..inputs[0].rank() - 1)))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

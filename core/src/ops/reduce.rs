@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Backward, Binary, Compare, Gradients, Op, Select, check_axis, operands};
+use super::sharding::{Labels, broadcasting, einsum, trailing};
+use super::{Backward, Binary, Compare, Gradients, Index, Op, Select, Sharding, check_axis, operands};
 use crate::ir::{Builder, Dim, Shape, Size, Type, Value};
 use crate::{DType, Result, ensure};
 
@@ -45,6 +46,11 @@ fn reduced(x: &Type, axes: &Range<usize>, keep: bool) -> Shape {
     (0..x.rank()).filter_map(dim).collect()
 }
 
+fn reduced_labels(x: &Type, axes: &Range<usize>, keep: bool) -> Labels {
+    let label = |axis| if axes.contains(&axis) { keep.then_some(x.rank()) } else { Some(axis) };
+    (0..x.rank()).filter_map(label).collect()
+}
+
 impl Op for Reduce {
     fn name(&self) -> &str {
         match self.reduction {
@@ -63,6 +69,18 @@ impl Op for Reduce {
         let allowed = x.dtype != DType::Bool || matches!(self.reduction, Reduction::Max | Reduction::Min);
         ensure!(allowed, Invalid, "it needs numbers, not bool; cast the input");
         Ok(vec![Type::new(x.dtype, reduced(x, &self.axes, self.keep))])
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        let result = reduced_labels(inputs[0], &self.axes, self.keep);
+        let mut indices = einsum(inputs, &[trailing(rank, rank)], &[result], &[]);
+        for index in &mut indices {
+            if let Sharding::Partial(reduction) = &mut index.outputs[0] {
+                *reduction = self.reduction.of_parts();
+            }
+        }
+        Some(indices)
     }
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
@@ -136,8 +154,10 @@ impl Op for ArgExtreme {
         Ok(vec![Type::new(DType::I64, reduced(x, &(self.axis..self.axis + 1), self.keep))])
     }
 
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(self.axis)
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        let result = reduced_labels(inputs[0], &(self.axis..self.axis + 1), self.keep);
+        Some(einsum(inputs, &[trailing(rank, rank)], &[result], &[self.axis]))
     }
 }
 
@@ -164,12 +184,12 @@ impl Op for CumSum {
         Ok(vec![x.clone()])
     }
 
-    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        Ok(vec![Some(b.apply(Self { reverse: !self.reverse, ..*self }, &[at.gradient()?])?)])
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[self.axis]))
     }
 
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(self.axis)
+    fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
+        Ok(vec![Some(b.apply(Self { reverse: !self.reverse, ..*self }, &[at.gradient()?])?)])
     }
 }
 

@@ -1,6 +1,7 @@
 //! Rotary position embedding.
 
-use super::{Backward, Binary, Concat, Gradients, Op, Split, Unary, operands, same_float};
+use super::sharding::broadcasting;
+use super::{Backward, Binary, Concat, Gradients, Index, Op, Split, Unary, operands, same_float};
 use crate::ir::{Builder, Shape, Type, Value};
 use crate::{Result, ensure};
 
@@ -40,6 +41,10 @@ impl Op for Rotary {
         Ok(vec![x.clone()])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[inputs[0].rank() - 1]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let [x, cos, sin] = [0, 1, 2].map(|index| at.inputs[index]);
         let g = at.gradient()?;
@@ -70,9 +75,5 @@ impl Op for Rotary {
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
         3 * inputs[0].elements() as u64
-    }
-
-    fn along(&self, rank: usize) -> Option<usize> {
-        Some(rank - 1)
     }
 }

@@ -3,7 +3,8 @@
 //! None has a kernel: distribution replaces them by sums and collectives. A value without a batch axis is the same in
 //! all shards. Its gradient is too, unless it has been through [`Spread`]; then each shard has a part of that gradient.
 
-use super::{Backward, Binary, Compare, Extent, Gradients, Op, Reduction, operands};
+use super::sharding::broadcasting;
+use super::{Backward, Binary, Compare, Extent, Gradients, Index, Op, Reduction, operands};
 use crate::Result;
 use crate::ir::{Builder, Size, Type, Value};
 
@@ -22,6 +23,10 @@ impl Op for Combine {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         same(inputs)
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
@@ -68,6 +73,10 @@ impl Op for Spread {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         same(inputs)
+    }
+
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Backward, Gradients, Op, check_axis, operands, same_dtype, with_resolved};
+use super::sharding::broadcasting;
+use super::{Along, Backward, Gradients, Index, OnBand, Op, Sharding, check_axis, operands, same_dtype, with_resolved};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{Result, ensure, error};
 
@@ -49,6 +50,10 @@ impl Op for Slice {
         Ok(vec![Type::new(x.dtype, x.shape.with(self.axis, self.len))])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[self.axis]))
+    }
+
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
         with_resolved(b, &[self.start, self.len], |sizes| Self { start: sizes[0], len: sizes[1], ..*self })
     }
@@ -65,10 +70,6 @@ impl Op for Slice {
 
     fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
         0
-    }
-
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(self.axis)
     }
 }
 
@@ -110,6 +111,13 @@ impl Op for Unslice {
     }
 }
 
+/// If all parts have one fixed size along an axis: that size, and where their positions lie once they are joined.
+fn equal_parts(parts: &[&Type], axis: usize) -> Option<(Dim, Along)> {
+    let size = parts[0].shape[axis];
+    let are_equal = size.fixed().is_some() && parts.iter().all(|part| part.shape[axis] == size);
+    are_equal.then_some((size, Along { axis, outer: parts.len().into() }))
+}
+
 /// Joins its inputs along an axis.
 #[derive(Clone, Copy, Debug)]
 pub struct Concat {
@@ -132,6 +140,17 @@ impl Op for Concat {
         Ok(vec![Type::new(dtype, others.with(axis, total))])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let mut indices = broadcasting(inputs, outputs, &[self.axis]);
+        indices.extend(equal_parts(inputs, self.axis).map(|(size, joined)| Index {
+            size,
+            inputs: vec![Some(Along::axis(self.axis)); inputs.len()],
+            outputs: vec![Sharding::Split(joined)],
+            needs_band: false,
+        }));
+        Some(indices)
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let sizes = at.inputs.iter().map(|&input| b.shape(input)[self.axis]).collect();
         Ok(b.apply_all(Split { axis: self.axis, sizes }, &[at.gradient()?])?.into_iter().map(Some).collect())
@@ -139,10 +158,6 @@ impl Op for Concat {
 
     fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
         0
-    }
-
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(self.axis)
     }
 }
 
@@ -169,6 +184,22 @@ impl Op for Split {
         Ok(sizes.iter().map(|&size| Type::new(x.dtype, x.shape.with(*axis, size))).collect())
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let mut indices = broadcasting(inputs, outputs, &[self.axis]);
+        indices.extend(equal_parts(outputs, self.axis).map(|(size, joined)| Index {
+            size,
+            inputs: vec![Some(joined)],
+            outputs: vec![Sharding::Split(Along::axis(self.axis)); outputs.len()],
+            needs_band: false,
+        }));
+        Some(indices)
+    }
+
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        let sizes = at.outputs.iter().map(|part| part.shape[self.axis]).collect();
+        b.apply_all(Self { sizes, axis: self.axis }, at.inputs).map(Some)
+    }
+
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
         with_resolved(b, &self.sizes, |sizes| Self { sizes, axis: self.axis })
     }
@@ -184,9 +215,5 @@ impl Op for Split {
 
     fn flops(&self, _: &[&Type], _: &[&Type]) -> u64 {
         0
-    }
-
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(self.axis)
     }
 }

@@ -1,6 +1,7 @@
 //! Softmax and cross-entropy, over the last axis.
 
-use super::{Backward, Binary, Gradients, Op, Reduction, Unary, expect, operands, same_float};
+use super::sharding::{broadcasting, einsum, trailing};
+use super::{Backward, Binary, Gradients, Index, Op, Reduction, Unary, expect, operands, same_float};
 use crate::ir::{Builder, Type};
 use crate::{DType, Result, ensure};
 
@@ -30,6 +31,10 @@ impl Op for Softmax {
         Ok(vec![x.clone()])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        Some(broadcasting(inputs, outputs, &[inputs[0].rank() - 1]))
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         let (y, g) = (at.outputs[0], at.gradient()?);
         let (probabilities, to_log) = if self.log { (b.apply(Unary::Exp, &[y])?, g) } else { (y, b.mul(g, y)?) };
@@ -44,10 +49,6 @@ impl Op for Softmax {
 
     fn attributes(&self) -> Option<String> {
         None
-    }
-
-    fn along(&self, rank: usize) -> Option<usize> {
-        Some(rank - 1)
     }
 }
 
@@ -67,6 +68,12 @@ impl Op for CrossEntropy {
         let rows = &logits.shape[..logits.rank() - 1];
         expect("with classes on the last axis of the logits, the labels", labels, &Type::new(DType::I64, rows))?;
         Ok(vec![Type::new(logits.dtype, rows)])
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        let rows = Vec::from_iter(0..rank - 1);
+        Some(einsum(inputs, &[trailing(rank, rank), rows.clone()], &[rows], &[rank - 1]))
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

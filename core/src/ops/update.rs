@@ -6,8 +6,9 @@
 
 use std::sync::Arc;
 
-use super::{Op, expect, operands, same_float};
-use crate::ir::Type;
+use super::sharding::{einsum, trailing};
+use super::{Index, OnBand, Op, Reduction, Sharding, Slice, Unslice, expect, operands, same_float};
+use crate::ir::{Builder, Type, Value};
 use crate::{DType, Result, ensure};
 
 fn infer_update(inputs: &[&Type], updated: usize) -> Result<Vec<Type>> {
@@ -16,6 +17,13 @@ fn infer_update(inputs: &[&Type], updated: usize) -> Result<Vec<Type>> {
     inputs[..=updated].iter().try_for_each(|input| expect("the state and the gradient", input, inputs[0]))?;
     expect("the settings of the step", inputs[updated + 1], &Type::fixed(DType::F64, &[3]))?;
     Ok(vec![inputs[0].clone(); updated])
+}
+
+fn update_indices(inputs: &[&Type], updated: usize) -> Vec<Index> {
+    let all = trailing(inputs[0].rank(), inputs[0].rank());
+    let mut labels = vec![all.clone(); updated + 1];
+    labels.push(Vec::new());
+    einsum(inputs, &labels, &vec![all; updated], &[])
 }
 
 /// Gradient descent. With momentum, its state is one velocity; without, it has none.
@@ -41,6 +49,10 @@ impl Op for Sgd {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         infer_update(inputs, self.updated())
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        Some(update_indices(inputs, self.updated()))
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
@@ -72,6 +84,10 @@ impl Op for Adam {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         infer_update(inputs, 3)
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        Some(update_indices(inputs, 3))
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
@@ -106,6 +122,14 @@ impl Op for Guarded {
         Ok(outputs)
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let mut indices = self.0.indices(inputs, outputs)?;
+        for index in &mut indices {
+            index.outputs.push(Sharding::Partial(Reduction::Sum));
+        }
+        Some(indices)
+    }
+
     fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
         self.0.flops(inputs, outputs)
     }
@@ -136,6 +160,18 @@ impl Op for BlockSquares {
         let [x] = operands(inputs)?;
         ensure!(x.shape.is_fixed(), Invalid, "each axis needs a fixed size");
         Ok(vec![Type::fixed(same_float(inputs)?, &[x.elements().div_ceil(BLOCK)])])
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let rank = inputs[0].rank();
+        Some(einsum(inputs, &[trailing(rank, rank)], &[Vec::new()], &[]))
+    }
+
+    /// A band has other blocks than the whole, and fewer. Only their total is the same.
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        let own = b.apply(Self, at.inputs)?;
+        let slice = Slice::run(0, 0, b.shape(own)[0]);
+        b.apply_all(Unslice { slice, size: at.outputs[0].shape[0] }, &[own]).map(Some)
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {

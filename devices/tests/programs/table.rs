@@ -372,7 +372,7 @@ fn a_product_with_its_cross_entropy() {
                 for &factor in &x[1..] {
                     inputs.push(b.cast(factor, wide)?);
                 }
-                let op = LinearCrossEntropy { transposed, has_bias, rounds: false, gradients: None };
+                let op = LinearCrossEntropy { transposed, has_bias, rounds: false, gradients: None, band: None };
                 Ok(b.apply_all(op, &inputs)?[output])
             }
         };

@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use polyreme_core::ir::{Block, Builder, Dim, Node, Operation, Program, Rewriter, Value, describe};
 use polyreme_core::ops::{
-    Across, BatchExtent, BatchNorm, Binary, Combine, Compare, Concat, Dropout, Extent, Join, MatMul, MeanOfShards, Op,
-    Reduce, Reduction, Reshape, Spread,
+    Across, Along, BatchExtent, BatchNorm, Combine, Dropout, Extent, Index, Join, MeanOfShards, Op, Reduction, Reshape,
+    Sharding, Spread,
 };
 use polyreme_core::{Error, Result, ensure, error};
 
@@ -91,25 +91,25 @@ impl Spreader<'_> {
         )
     }
 
-    fn mixes(&self, b: &Builder, node: &Node, op: &dyn Op, inputs: &[Value]) -> bool {
-        let along = |&input: &Value| self.rows(input).is_some_and(|axis| op.along(b.rank(input)) == Some(axis));
-        let from_end: Vec<Option<usize>> =
-            inputs.iter().map(|&input| self.rows(input).map(|axis| b.rank(input) - axis)).collect();
-        let pairs_all = match op.downcast::<MatMul>() {
-            Some(op) => {
-                from_end[..2] == [Some(2 - usize::from(op.transpose_left)), Some(1 + usize::from(op.transpose_right))]
-            }
-            None => {
-                (node.op::<Binary>().is_some() || node.op::<Compare>().is_some())
-                    && from_end[0].zip(from_end[1]).is_some_and(|(a, b)| a != b)
-            }
+    /// How the shards' results of a node are combined, if it reduces the batch.
+    fn reduction(&self, b: &Builder, node: &Node, op: &dyn Op, inputs: &[Value]) -> Result<Option<Reduction>> {
+        let rows = Vec::from_iter(inputs.iter().map(|&input| self.rows(input).map(Along::axis)));
+        let types = Vec::from_iter(inputs.iter().map(|&input| b.ty(input)));
+        let has_rows = rows.iter().any(Option::is_some);
+        let rule = has_rows.then(|| op.indices(&types, &self.program.types_of(&node.outputs)));
+        let Some(indices) = rule.flatten() else { return Ok(None) };
+
+        let is_batch = |index: &&Index| {
+            !index.needs_band && rows.iter().zip(&index.inputs).all(|(rows, along)| rows.is_none() || rows == along)
         };
-        pairs_all
-            || if op.downcast::<Concat>().is_some() {
-                inputs.iter().any(along)
-            } else {
-                inputs.first().is_some_and(along)
+        match indices.iter().find(is_batch).map(|index| index.outputs[0]) {
+            None => Err(self.refusal(node, "it mixes the rows of a batch, and a shard has only its own")),
+            Some(Sharding::Partial(Reduction::Product)) => {
+                Err(self.refusal(node, "a product over the batch is not supported, but a sum of logarithms is"))
             }
+            Some(Sharding::Partial(reduction)) => Ok(Some(reduction)),
+            Some(Sharding::Split(_) | Sharding::Whole) => Ok(None),
+        }
     }
 
     /// Follows a batch axis that a reshape has joined with the axes before it.
@@ -139,6 +139,7 @@ impl Spreader<'_> {
             inputs.first().and_then(|&first| self.rows(first)),
             inputs.iter().any(|&input| self.rows(input).is_some()),
         );
+        let mut combined = None;
         match &node.operation {
             _ if shared => return self.copy(rewriter, node, inputs, false),
             Operation::Gradients => return self.gradients(rewriter.b, node, inputs),
@@ -147,26 +148,12 @@ impl Spreader<'_> {
             }
             Operation::Store(_) => return self.copy(rewriter, node, inputs, false),
             Operation::Compute(op) => {
-                if self.mixes(rewriter.b, node, &**op, inputs) {
-                    return Err(self.refusal(node, "it mixes the rows of a batch, and a shard has only its own"));
-                }
+                combined = self.reduction(rewriter.b, node, &**op, inputs)?;
                 if from_rows && op.downcast::<Across>().is_some() {
                     return Err(self.refusal(node, "the replicas have different numbers of rows"));
                 }
             }
             _ => {}
-        }
-        let combined = match (node.op::<Reduce>(), node.op::<MatMul>(), rows) {
-            (Some(Reduce { reduction, axes, .. }), _, Some(axis)) if axes.contains(&axis) => Some(reduction.of_parts()),
-            (_, Some(product), Some(axis))
-                if axis + 1 + usize::from(product.transpose_left) == rewriter.b.rank(inputs[0]) =>
-            {
-                Some(Reduction::Sum)
-            }
-            _ => None,
-        };
-        if combined == Some(Reduction::Product) {
-            return Err(self.refusal(node, "a product over the batch is not supported, but a sum of logarithms is"));
         }
         if let Some(extent) = node.op::<Extent>().filter(|extent| rows.is_some_and(|axis| extent.axes.contains(&axis)))
         {

@@ -50,9 +50,12 @@ fn mixes_rows(program: &Program, node: &Node) -> bool {
         let made = &program.ty(node.outputs[0]).shape;
         return has_batch(inner) || made.iter().filter(|&&dim| has_batch(dim)).count() > 1;
     }
-    let Some(axis) = op.along(sizes.len()) else { return false };
+    let inputs = program.types_of(&node.inputs);
+    let outputs = program.types_of(&node.outputs);
+    let is_mixed = |axis: &usize| has_batch(sizes[*axis]) && op.mixes(*axis, &inputs, &outputs);
+    let Some(axis) = (0..sizes.len()).find(is_mixed) else { return false };
     if node.op::<Softmax>().is_some() || node.op::<CumSum>().is_some() {
-        return has_batch(sizes[axis]);
+        return true;
     }
     let keeps_all = node.op::<Concat>().is_some()
         || node.op::<Slice>().is_some_and(|slice| slice.step == 1 && slice.len == batch());

@@ -2,6 +2,8 @@
 
 use super::{Attention, Hiding, ONE, swap_positions_and_heads};
 use crate::ir::{Builder, Dim, Shape, Type, Value};
+use crate::ops::Index;
+use crate::ops::sharding::broadcasting;
 use crate::ops::{Concat, MatMul, Op, operands};
 use crate::{DType, Result, ensure};
 
@@ -171,6 +173,11 @@ impl Op for PlainAttention {
         MatMul::default().infer(&[&scores[0], value])
     }
 
+    fn indices(&self, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Index>> {
+        let rank = outputs[0].rank();
+        Some(broadcasting(inputs, outputs, &[rank - 2, rank - 1]))
+    }
+
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         let result = self.infer(&Vec::from_iter(inputs.iter().map(|&input| b.ty(input))))?.remove(0);
         let mut given = AttentionInputs::new([inputs[0], inputs[1], inputs[2]]);
@@ -180,9 +187,5 @@ impl Op for PlainAttention {
         }
         let op = Attention { hiding: Some(Hiding::FULLY), is_causal: self.causal, ..Attention::new(self.scale) };
         Ok(Some(vec![b.attention(op, &result.shape[..result.rank() - 2], &given)?]))
-    }
-
-    fn along(&self, rank: usize) -> Option<usize> {
-        Some(rank - 2)
     }
 }

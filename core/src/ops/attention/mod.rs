@@ -11,8 +11,10 @@ mod spans;
 pub use front::{AttentionInputs, Condition, PlainAttention};
 pub use spans::SpanAttention;
 
+use super::sharding::einsum;
 use super::{
-    Backward, Binary, Compare, Gradients, MatMul, Op, Reduction, Select, Slice, Softmax, Transpose, expect, same_float,
+    Backward, Binary, Compare, Gradients, Index, MatMul, Op, Reduction, Select, Slice, Softmax, Transpose, expect,
+    same_float,
 };
 use crate::ir::{Builder, Dim, Shape, Type, Value};
 use crate::{DType, Result, bail, ensure};
@@ -144,6 +146,23 @@ impl Op for Attention {
             Type::new(dtype, &[batch, queries, heads, value_width][..]),
             Type::new(wide, &[batch, heads, queries, 2.into()][..]),
         ])
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let [batch, heads, other] = [0, 1, 2];
+        let operand = vec![batch, other, heads];
+        let mut labels = vec![vec![batch, heads]; inputs.len()];
+        labels[..3].fill(operand.clone());
+        let mut indices = einsum(inputs, &labels, &[operand, vec![batch, heads]], &[other]);
+
+        // Heads of queries stay with the keys that they share.
+        let key_heads = inputs[1].shape[2];
+        for index in &mut indices {
+            if key_heads != ONE && index.inputs[0].is_some_and(|along| along.axis == 2) {
+                index.size = key_heads;
+            }
+        }
+        Some(indices)
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {

@@ -2,6 +2,8 @@
 
 use super::{Attention, AttentionInputs, Condition, Hiding, ONE, swap_positions_and_heads};
 use crate::ir::{Builder, Shape, Type, Value};
+use crate::ops::Index;
+use crate::ops::sharding::einsum;
 use crate::ops::{Distribution, Op, Random, Rows, Unary, expect};
 use crate::{DType, Result, ensure};
 
@@ -34,6 +36,12 @@ impl Op for SpanAttention {
         expect("the positions", inputs[4], &of_queries)?;
         outputs.truncate(1);
         Ok(outputs)
+    }
+
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let mut labels = vec![vec![0]; 5];
+        labels.push(Vec::new());
+        Some(einsum(inputs, &labels, &[vec![0]], &[]))
     }
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
@@ -69,9 +77,5 @@ impl Op for SpanAttention {
         };
         let attended = b.attention(op, &leading, &given)?;
         b.apply_all(swap_positions_and_heads(), &[attended]).map(Some)
-    }
-
-    fn along(&self, _: usize) -> Option<usize> {
-        Some(1)
     }
 }

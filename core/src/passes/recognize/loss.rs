@@ -70,7 +70,7 @@ impl Losses {
         for factor in [b.reshape(rows, &[count, width])?, weights].into_iter().chain(bias) {
             operands.push(b.cast(factor, b.dtype(logits))?);
         }
-        let op = LinearCrossEntropy { transposed, has_bias: bias.is_some(), rounds, gradients: None };
+        let op = LinearCrossEntropy { transposed, has_bias: bias.is_some(), rounds, gradients: None, band: None };
         let outputs = b.apply_all(op, &operands)?;
         let right = b.reshape(outputs[1], &shape)?;
         self.found.extend(hits.iter().map(|&old| (old, right)));

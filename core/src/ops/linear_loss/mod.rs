@@ -1,9 +1,11 @@
 //! A classifier's last product together with its cross-entropy. It goes through the rows in chunks, so the logits of
 //! all rows never exist at once.
 
+mod banded;
+
 use super::{
-    ArgExtreme, Backward, Binary, Compare, Concat, CrossEntropy, CrossEntropyGrad, Gradients, MatMul, Op, Reduction,
-    Slice, expect,
+    Along, ArgExtreme, Backward, Band, Binary, Compare, Concat, CrossEntropy, CrossEntropyGrad, Gradients, Index,
+    MatMul, OnBand, Op, Reduction, Sharding, Slice, expect,
 };
 use crate::ir::{Builder, Type, Value};
 use crate::{DType, Result, bail, ensure};
@@ -23,6 +25,8 @@ pub struct LinearCrossEntropy {
     pub rounds: bool,
     /// The gradients that it gives too.
     pub gradients: Option<LinearGradients>,
+    /// The classes that this place has the weights of, unless it has all. The gradient of the matrix is then its term.
+    pub band: Option<Band>,
 }
 
 /// Which gradients are given, in this order.
@@ -42,6 +46,23 @@ impl LinearGradients {
         let mut next = 2..;
         [self.rows, self.weights, self.bias].map(|is_given| if is_given { next.next() } else { None })
     }
+}
+
+/// What follows from some rows of logits and their labels.
+struct Judged {
+    losses: Value,
+    hits: Value,
+    /// If the gradient of the losses is given.
+    to_logits: Option<Value>,
+}
+
+fn judge(b: &mut Builder, logits: Value, labels: Value, to_losses: Option<Value>) -> Result<Judged> {
+    let predicted = b.apply(ArgExtreme { axis: 1, largest: true, last: false, keep: false }, &[logits])?;
+    Ok(Judged {
+        losses: b.apply(CrossEntropy, &[logits, labels])?,
+        hits: b.apply(Compare::Equal, &[predicted, labels])?,
+        to_logits: to_losses.map(|given| b.apply(CrossEntropyGrad, &[logits, labels, given])).transpose()?,
+    })
 }
 
 impl LinearCrossEntropy {
@@ -73,12 +94,14 @@ impl LinearCrossEntropy {
         if self.has_bias {
             logits = b.apply(Binary::Add, &[logits, inputs[3]])?;
         }
-        let predicted = b.apply(ArgExtreme { axis: 1, largest: true, last: false, keep: false }, &[logits])?;
-        let mut outputs =
-            vec![b.apply(CrossEntropy, &[logits, labels])?, b.apply(Compare::Equal, &[predicted, labels])?];
-        let Some(gradients) = self.gradients else { return Ok(outputs) };
-        let to_losses = b.apply(chunk, &[inputs[self.operands()]])?;
-        let to_logits = b.apply(CrossEntropyGrad, &[logits, labels, to_losses])?;
+        let to_losses = self.gradients.map(|_| b.apply(chunk, &[inputs[self.operands()]])).transpose()?;
+        let Judged { losses, hits, to_logits } = match self.band {
+            Some(band) => banded::judge(b, logits, labels, to_losses, band)?,
+            None => judge(b, logits, labels, to_losses)?,
+        };
+
+        let mut outputs = vec![losses, hits];
+        let Some((gradients, to_logits)) = self.gradients.zip(to_logits) else { return Ok(outputs) };
         if gradients.rows {
             let op = MatMul { transpose_left: false, transpose_right: !self.transposed };
             outputs.push(self.multiply(b, op, [to_logits, weights])?);
@@ -117,6 +140,19 @@ impl Op for LinearCrossEntropy {
         Ok(outputs)
     }
 
+    fn indices(&self, inputs: &[&Type], _: &[&Type]) -> Option<Vec<Index>> {
+        let axis = usize::from(!self.transposed);
+        let mut alongs = vec![None, None, Some(Along::axis(axis)), Some(Along::axis(0))];
+        alongs.truncate(self.operands());
+        let outputs = vec![Sharding::Whole; 2];
+        let classes = Index { size: inputs[2].shape[axis], inputs: alongs, outputs, needs_band: true };
+        self.gradients.is_none().then(|| vec![classes])
+    }
+
+    fn on_band(&self, b: &mut Builder, at: &OnBand) -> Result<Option<Vec<Value>>> {
+        b.apply_all(Self { band: Some(at.band), ..*self }, at.inputs).map(Some)
+    }
+
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
         ensure!(self.gradients.is_none(), Invalid, "it has no gradient");
         let gradients =
@@ -135,13 +171,14 @@ impl Op for LinearCrossEntropy {
     fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         /// Each chunk adds to the whole gradient of the weights, so it should have far more logits than those.
         const CHUNK_ROWS: usize = 2048;
+        let chunk_rows = if self.band.is_some() { CHUNK_ROWS / 2 } else { CHUNK_ROWS };
         let rows = b.sizes(inputs[0])[0];
         let weights = if self.rounds { b.cast(inputs[2], DType::Bf16)? } else { inputs[2] };
         let by_row = 2 + usize::from(self.gradients.is_some_and(|gradients| gradients.rows));
         let mut parts = vec![Vec::new(); by_row];
         let mut sums = Vec::new();
-        for start in (0..rows.max(1)).step_by(CHUNK_ROWS) {
-            let mut outputs = self.of_chunk(b, inputs, weights, Slice::run(0, start, CHUNK_ROWS.min(rows - start)))?;
+        for start in (0..rows.max(1)).step_by(chunk_rows) {
+            let mut outputs = self.of_chunk(b, inputs, weights, Slice::run(0, start, chunk_rows.min(rows - start)))?;
             let mut terms = outputs.split_off(by_row);
             for (term, &sum) in terms.iter_mut().zip(&sums) {
                 *term = b.apply(Binary::Add, &[sum, *term])?;
