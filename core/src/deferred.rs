@@ -1,11 +1,11 @@
-//! First values that are made only where and when they are needed, so that a stage never holds another's weights.
+//! First values that are made only where and when they are needed, so that a place never holds another's weights.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::device::Device;
 use crate::evaluate;
-use crate::ir::{Node, Operation, Program, StoredAs, Type, Value};
+use crate::ir::{Node, Operation, Part, Program, StoredAs, Type, Value};
 use crate::{Array, DType, Result};
 
 /// An array that is the same each time it is made.
@@ -14,27 +14,45 @@ pub struct Deferred {
     pub(crate) ty: Type,
     /// How its source has the elements. `None` if it is the array itself that is kept.
     pub stored_as: Option<StoredAs>,
-    make: Arc<dyn Fn() -> Result<Array> + Send + Sync>,
+    make: Arc<Make>,
 }
+
+type Make = dyn Fn(&Part) -> Result<Array> + Send + Sync;
 
 impl Deferred {
     /// What `make` gives, which is of this type.
     pub fn new(ty: Type, make: impl Fn() -> Result<Array> + Send + Sync + 'static) -> Self {
+        Self::in_parts(ty, move |part| part.cut(&make()?))
+    }
+
+    /// The same, where a part can be made without the rest.
+    pub fn in_parts(ty: Type, make: impl Fn(&Part) -> Result<Array> + Send + Sync + 'static) -> Self {
         Self { ty, stored_as: Some(StoredAs::Computed), make: Arc::new(make) }
     }
 
-    /// An array in another element type.
-    pub fn cast(array: Array, dtype: DType) -> Self {
-        if array.dtype() == dtype {
-            return array.into();
+    /// The same in another element type. A frozen weight may then still be kept in the 16 bits of its source.
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.ty.dtype == dtype {
+            return self;
         }
-        let stored_as = if array.dtype() == DType::Bf16 { StoredAs::Bf16 } else { StoredAs::Computed };
-        Self { stored_as: Some(stored_as), ..Self::new(Type::fixed(dtype, array.shape()), move || array.cast(dtype)) }
+        let stored_as = if self.ty.dtype == DType::Bf16 { StoredAs::Bf16 } else { StoredAs::Computed };
+        let ty = Type::new(dtype, self.ty.shape.clone());
+        let make = move |part: &Part| {
+            let in_source = |ty: &Type| Type::new(self.ty.dtype, ty.shape.clone());
+            let part = Part { whole: in_source(&part.whole), ty: in_source(&part.ty), ..part.clone() };
+            self.make_part(&part)?.cast(dtype)
+        };
+        Self { stored_as: Some(stored_as), ..Self::in_parts(ty, make) }
+    }
+
+    /// Only a part of it.
+    pub fn part(self, part: Part) -> Self {
+        Self { stored_as: self.stored_as, ..Self::new(part.ty.clone(), move || self.make_part(&part)) }
     }
 
     /// Zeros.
     pub fn zeros(ty: Type) -> Self {
-        Self::new(ty.clone(), move || Array::zeros(ty.dtype, &ty.shape.sizes()))
+        Self::in_parts(ty, Part::zeros)
     }
 
     /// What a start-up program stores in each variable. It has only constants, ops with a kernel, and stores.
@@ -56,7 +74,12 @@ impl Deferred {
 
     /// Makes it.
     pub fn make(&self) -> Result<Array> {
-        (self.make)()
+        self.make_part(&Part::all(&self.ty))
+    }
+
+    /// Makes a part of it.
+    pub fn make_part(&self, part: &Part) -> Result<Array> {
+        (self.make)(part)
     }
 }
 

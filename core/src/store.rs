@@ -95,20 +95,15 @@ impl Held {
 
     /// Keeps only a part of what is the whole so far.
     fn cut(&mut self, name: &str, part: &Part) -> Result<()> {
-        let Part { whole, elements } = part;
-        let array = self.on_host()?;
-        ensure!(
-            array.is_of(whole),
-            Invalid,
-            "the variable {name:?} must be {whole}, but the scope holds {}",
-            array.ty()
-        );
-        let size = whole.dtype.size();
-        *array = Array::from_bytes(
-            whole.dtype,
-            &[elements.len()],
-            &array.bytes()[elements.start * size..elements.end * size],
-        )?;
+        let ty = self.ty();
+        ensure!(ty == part.whole, Invalid, "the variable {name:?} must be {}, but the scope holds {ty}", part.whole);
+        if let Content::Deferred(deferred) = &mut self.content {
+            *deferred = deferred.clone().part(part.clone());
+        } else {
+            let array = self.on_host()?;
+            *array = part.cut(array)?;
+        }
+        self.forms.clear();
         self.part = Some(part.clone());
         Ok(())
     }
@@ -200,24 +195,24 @@ impl Store {
         let Variable { name, ty, part, form, .. } = need.variable;
         let blank = || Array::zeros(ty.dtype, &ty.shape.sizes());
         if !need.needs_value && self.0.get(name).is_none_or(|held| held.part.is_some() && part.is_none()) {
-            self.set(name, blank()?);
+            self.defer(name, Deferred::zeros(part.as_ref().map_or(ty, |part| &part.whole).clone()));
         }
         let missing =
             || error!(Invalid, "the variable {name:?} has no value; run the start-up program first, or feed it");
         let held = self.0.get_mut(name).ok_or_else(missing)?;
-        if let Some(form) = form {
-            return held.provide_form(name, form, host);
-        }
-        if need.is_written {
-            held.forms.clear();
-        }
         match (&held.part, part) {
             (own, wanted) if own == wanted => {}
             (None, Some(part)) => held.cut(name, part)?,
             _ => bail!(
                 Invalid,
-                "another program has shared the variable {name:?} out among the replicas; get it from the scope and set it again"
+                "another program has shared the variable {name:?} out otherwise; get it from the scope and set it again"
             ),
+        }
+        if let Some(form) = form {
+            return held.provide_form(name, form, host);
+        }
+        if need.is_written {
+            held.forms.clear();
         }
         if let (Content::Resident(resident), Some(device)) = (&held.content, streamed_on)
             && resident.suits(ty, device)

@@ -15,7 +15,7 @@ mod transport;
 mod tree;
 
 pub use balance::Balance;
-pub use job::{Cores, Holdings, Job, LAUNCHER_VARIABLES, Rescue, differences};
+pub use job::{Cores, Holdings, Job, LAUNCHER_VARIABLES, Piece, Rescue, differences};
 pub use mesh::Arrangement;
 pub use preview::{PlacePreview, Preview, Sketch};
 pub use team::{Member, Team};

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, pod_read_unaligned};
 use bytes::Bytes;
-use polyreme_core::ir::{StoredAs, Type};
+use polyreme_core::ir::{Overlap, Part, StoredAs, Type};
 use polyreme_core::{Array, DType, Deferred, Result, ensure};
 
 use crate::file;
@@ -127,49 +127,65 @@ impl Stored {
 
     /// All of it.
     pub fn to_array(&self) -> Result<Array> {
-        let mut array = Array::zeros(self.dtype(), &self.shape)?;
-        self.gather(0..self.shape.first().map_or(1, |&rows| rows), &mut array)?;
-        file::give_back(&self.bytes);
-        Ok(array)
+        self.deferred().make()
     }
 
-    /// All of it, once that is needed.
+    /// All of it or a part, once that is needed.
     pub fn deferred(&self) -> Deferred {
         let stored = self.clone();
-        let mut deferred = Deferred::new(Type::fixed(self.dtype(), &self.shape), move || stored.to_array());
+        let read = move |part: &Part| {
+            let mut array = part.zeros()?;
+            stored.fill(&Part::all(&part.whole), part, &mut array)?;
+            Ok(array)
+        };
+        let mut deferred = Deferred::in_parts(Type::fixed(self.dtype(), &self.shape), read);
         if self.encoding == Encoding::F16 {
             deferred.stored_as = Some(StoredAs::F16);
         }
         deferred
     }
 
-    /// The same, in `f32`. A frozen weight may then still be kept in the 16 bits of its file.
-    pub fn deferred_in_f32(&self) -> Deferred {
-        if self.dtype() == DType::F32 {
-            return self.deferred();
+    /// Being the `own` part of a variable, it decodes what a `wanted` one has of that into `array`, and reads nothing else.
+    pub(crate) fn fill(&self, own: &Part, wanted: &Part, array: &mut Array) -> Result<()> {
+        /// After so many elements, the file's pages are given back.
+        const STRETCH: usize = 1 << 20;
+        let size = self.dtype().size();
+        let mut unreturned = 0;
+        array.write_bytes(|bytes| {
+            for Overlap { first, second, len } in wanted.overlaps(own) {
+                for (number, to) in bytes[first * size..][..len * size].chunks_mut(STRETCH * size).enumerate() {
+                    self.decode(second + number * STRETCH, to);
+                    unreturned += to.len() / size;
+                    if unreturned >= STRETCH {
+                        file::give_back(&self.bytes);
+                        unreturned = 0;
+                    }
+                }
+            }
+        })?;
+        file::give_back(&self.bytes);
+        file::check_unchanged(&self.bytes)
+    }
+
+    /// Decodes elements from the `first` on.
+    fn decode(&self, first: usize, to: &mut [u8]) {
+        let size = self.encoding.size();
+        let wide = self.dtype().size();
+        if !self.fortran && !self.big_endian {
+            return self.encoding.decode(&self.bytes[first * size..][..to.len() / wide * size], to);
         }
-        let stored = self.clone();
-        let mut deferred =
-            Deferred::new(Type::fixed(DType::F32, &self.shape), move || stored.to_array()?.cast(DType::F32));
-        if self.dtype() == DType::Bf16 {
-            deferred.stored_as = Some(StoredAs::Bf16);
+        for (index, to) in to.chunks_exact_mut(wide).enumerate() {
+            self.element(first + index, to);
         }
-        deferred
     }
 
     /// Decodes `rows` of the first axis into `batch`.
     pub(crate) fn gather(&self, rows: impl Iterator<Item = usize>, batch: &mut Array) -> Result<()> {
-        let (size, wide, elements) =
-            (self.encoding.size(), self.dtype().size(), self.shape.iter().skip(1).product::<usize>());
+        let elements: usize = self.shape.iter().skip(1).product();
+        let row_bytes = elements * self.dtype().size();
         let written = batch.write_bytes(|batch| {
-            for (to, row) in batch.chunks_exact_mut((elements * wide).max(1)).zip(rows) {
-                if !self.fortran && !self.big_endian {
-                    self.encoding.decode(&self.bytes[row * elements * size..][..elements * size], to);
-                    continue;
-                }
-                for (index, to) in to.chunks_exact_mut(wide).enumerate() {
-                    self.element(row * elements + index, to);
-                }
+            for (to, row) in batch.chunks_exact_mut(row_bytes.max(1)).zip(rows) {
+                self.decode(row * elements, to);
             }
         });
         file::check_unchanged(&self.bytes)?;

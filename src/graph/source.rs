@@ -6,7 +6,7 @@ use polyreme_core::{Deferred, bail, ensure};
 use polyreme_formats::Stored;
 
 use super::Graph;
-use crate::Result;
+use crate::{DType, Result};
 
 pub(crate) struct Source {
     pub tensors: BTreeMap<String, Stored>,
@@ -32,7 +32,7 @@ impl Source {
             "its weight {name:?} is {}; quantized models are not implemented",
             stored.dtype()
         );
-        Ok(stored.deferred_in_f32())
+        Ok(stored.deferred().cast(DType::F32))
     }
 }
 

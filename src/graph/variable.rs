@@ -230,7 +230,7 @@ impl Graph {
         let preset = preset.as_ref().filter(|preset| preset.get(name).is_some() || !is_factor());
         let preset = preset.map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
         drop(state);
-        let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::cast(array, dtype))));
+        let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::from(array).cast(dtype))));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
         let mut state = self.state();
         // Of an array that is kept anyway, a packed form would be a second copy.

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::undecided::Undecided;
 use super::verify::{describe, infer};
 use super::{
-    Axes, Block, Dim, Direction, Form, Input, Node, Operation, Origin, Part, Position, Program, Shape, Size, StoredAs,
-    Type, Value, Variable, VariableId,
+    Axes, Block, Dim, Direction, Form, Input, Node, Operation, Origin, Part, Position, Program, Purpose, Shape, Size,
+    StoredAs, Type, Value, Variable, VariableId,
 };
 use crate::ops::Op;
 use crate::{Array, DType, Result, ensure, error};
@@ -217,6 +217,8 @@ impl Builder {
         self.variables.push(Variable {
             name: name.to_owned(),
             ty,
+            purpose: Purpose::Other,
+            split: None,
             part: None,
             elsewhere: false,
             frozen: None,
@@ -226,11 +228,28 @@ impl Builder {
         Ok(id)
     }
 
-    /// Makes a variable, before its first use, a vector of only these of its elements.
-    pub fn keep_part(&mut self, variable: VariableId, elements: std::ops::Range<usize>) {
-        let Variable { ty, part, .. } = &mut self.variables[variable.0];
-        let whole = std::mem::replace(ty, Type::fixed(ty.dtype, &[elements.len()]));
-        *part = Some(Part { whole, elements });
+    /// Says what a variable is for.
+    pub fn set_purpose(&mut self, variable: VariableId, purpose: Purpose) {
+        self.variables[variable.0].purpose = purpose;
+    }
+
+    /// Says along which axis the places of a product are to split a variable.
+    pub fn set_split(&mut self, variable: VariableId, axis: usize) {
+        self.variables[variable.0].split = Some(axis);
+    }
+
+    /// Makes a variable, before its first use, only a part of itself.
+    pub fn keep_part(&mut self, variable: VariableId, part: Part) {
+        let variable = &mut self.variables[variable.0];
+        variable.ty = part.ty.clone();
+        variable.part = Some(part);
+    }
+
+    /// Makes it a vector of only these of the elements that it has so far.
+    pub fn keep_slice(&mut self, variable: VariableId, elements: std::ops::Range<usize>) {
+        let Variable { ty, part, .. } = &self.variables[variable.0];
+        let part = part.clone().unwrap_or_else(|| Part::all(ty));
+        self.keep_part(variable, part.slice(elements));
     }
 
     /// Promises that no program writes a variable, and says how its file has it.

@@ -7,6 +7,7 @@ mod axes;
 mod builder;
 mod channel;
 mod control;
+mod part;
 mod position;
 mod print;
 mod program;
@@ -19,9 +20,10 @@ mod verify;
 pub use axes::{Axes, AxisSizes};
 pub use builder::Builder;
 pub use channel::{Case, Communication};
+pub use part::{Overlap, Part};
 pub use position::{Position, Shard};
 pub use program::{
-    Block, Direction, Effect, Form, Input, Node, Operation, Origin, Part, Program, StoredAs, Value, Variable,
+    Block, Direction, Effect, Form, Input, Node, Operation, Origin, Program, Purpose, StoredAs, Value, Variable,
     VariableId,
 };
 pub use rewriter::{Images, Rewriter, Rule};

@@ -2,14 +2,13 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::{Axes, Communication, Dim, Position, Type};
+use super::{Axes, Communication, Dim, Part, Position, Type};
 use crate::Array;
 use crate::ops::Op;
 
@@ -35,7 +34,11 @@ pub struct Variable {
     pub name: String,
     /// Its type.
     pub ty: Type,
-    /// What it is a part of, if replicas share it out.
+    /// What it is for.
+    pub purpose: Purpose,
+    /// The axis along which the places of a product are to split it, if the user has said so.
+    pub split: Option<usize>,
+    /// What it is a part of, if places share it out.
     pub part: Option<Part>,
     /// Whether another place holds it, so that this one must not keep a copy.
     pub elsewhere: bool,
@@ -43,6 +46,17 @@ pub struct Variable {
     pub frozen: Option<StoredAs>,
     /// What a device makes of it once, and reads in its stead. The type is then that of the form.
     pub form: Option<Form>,
+}
+
+/// What a variable is for. Weights and state are the same on all replicas, which may therefore share them out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A model's weight, frozen or not.
+    Weight,
+    /// What an optimizer keeps for one.
+    State,
+    /// Anything else.
+    Other,
 }
 
 /// The element type of a frozen weight in its file.
@@ -63,15 +77,6 @@ pub struct Form {
     pub name: String,
     /// What makes it.
     pub op: Arc<dyn Op>,
-}
-
-/// One replica's part of a variable.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
-    /// The type of the whole.
-    pub whole: Type,
-    /// The elements, counted as they lie in memory.
-    pub elements: Range<usize>,
 }
 
 /// A tensor that comes from outside on each run.
@@ -313,6 +318,11 @@ impl Program {
     /// One of its variables.
     pub fn variable(&self, id: VariableId) -> &Variable {
         &self.variables[id.0]
+    }
+
+    /// All of them.
+    pub fn variables(&self) -> impl Iterator<Item = (VariableId, &Variable)> {
+        self.variables.iter().enumerate().map(|(index, variable)| (VariableId(index), variable))
     }
 
     /// Sets the place of each node of the outermost block.

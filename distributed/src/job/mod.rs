@@ -17,7 +17,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use cores::Cores;
-pub use holdings::Holdings;
+pub use holdings::{Holdings, Piece};
 pub use launcher::LAUNCHER_VARIABLES;
 use polyreme_core::ir::Type;
 use polyreme_core::ops::Reduction;

@@ -292,7 +292,7 @@ impl<'a> Step<'a, '_> {
                 b.apply(Slice::run(0, elements.start, elements.len()), &[flat])?
             }];
             for &id in &update.state {
-                b.keep_part(id, elements.clone());
+                b.keep_slice(id, elements.clone());
                 inputs.push(b.load(id)?);
             }
             let outputs = b.add(node.operation.clone(), &[inputs, vec![gradient, settings]].concat(), Vec::new())?;
