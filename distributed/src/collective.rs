@@ -4,13 +4,15 @@
 //! backward pass has written them, and never copied into a buffer first.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use polyreme_core::Result;
-use polyreme_core::ir::Type;
+use polyreme_core::ir::{Builder, Operation, Type, Value};
 use polyreme_core::ops::{Op, Reduction};
 use polyreme_profiler::{Category, Label};
 
+use crate::transport::Circle;
 use crate::tree::Tree;
 
 /// The places that take part.
@@ -22,10 +24,32 @@ pub(crate) struct Group {
     pub own: usize,
     /// With a part for each member.
     pub tree: Arc<Tree>,
+    /// What MPI knows it as, if MPI's own collectives are to do the work.
+    pub circle: Option<Circle>,
 }
 
-/// For each tensor, where each member's elements begin, and then where the last one's end.
-pub(crate) type Cuts = Vec<Vec<usize>>;
+/// For each tensor, the elements of each member. Together they are all of its elements.
+pub(crate) type Cuts = Vec<Vec<Range<usize>>>;
+
+/// The elements of each member, if those lie in the members' order, between these bounds.
+pub(crate) fn between(bounds: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    Vec::from_iter(bounds).windows(2).map(|pair| pair[0]..pair[1]).collect()
+}
+
+impl Group {
+    /// The elements of each member, if those lie between these bounds in the order that takes the fewest messages.
+    pub fn deal(&self, bounds: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+        let slices = between(bounds);
+        if self.circle.is_some() {
+            return slices;
+        }
+        let mut dealt = slices.clone();
+        for (&part, slice) in self.tree.root.order.iter().zip(slices) {
+            dealt[self.tree.holders[part]] = slice;
+        }
+        dealt
+    }
+}
 
 /// A reduction. Its inputs are all tensors of this member's first part, then those of its second, and so on.
 #[derive(Clone, Debug)]
@@ -54,9 +78,20 @@ pub(crate) struct Collective {
     pub subject: String,
     pub group: Arc<Group>,
     pub outputs: Vec<Type>,
+    /// Whether it makes whole weights of their slices.
+    pub gathers_weights: bool,
 }
 
 impl Collective {
+    pub fn new(kind: Kind, subject: impl Into<String>, group: &Arc<Group>, outputs: Vec<Type>) -> Self {
+        Self { kind, subject: subject.into(), group: group.clone(), outputs, gathers_weights: false }
+    }
+
+    /// Adds it to a program.
+    pub fn add(self, b: &mut Builder, inputs: &[Value]) -> Result<Vec<Value>> {
+        Ok(b.add(Operation::Collective(Arc::new(self)), inputs, Vec::new())?.into_vec())
+    }
+
     /// What a trace says of it, when this place sends so many bytes.
     pub fn label(&self, sent: usize) -> Label {
         let Group { places, own, .. } = &*self.group;
@@ -83,6 +118,10 @@ impl Op for Collective {
 
     fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {
         Ok(self.outputs.clone())
+    }
+
+    fn gathers_weights(&self) -> bool {
+        self.gathers_weights
     }
 
     fn attributes(&self) -> Option<String> {

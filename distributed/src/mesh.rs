@@ -123,7 +123,7 @@ impl Seat {
         let group = |members: Vec<usize>, own: usize| {
             let homes: Vec<[usize; 2]> =
                 members.iter().map(|&place| [places[place].host, places[place].rank]).collect();
-            Arc::new(Group { places: members, own, tree: Arc::new(Tree::local_first(&homes)) })
+            Arc::new(Group { places: members, own, tree: Arc::new(Tree::local_first(&homes)), circle: None })
         };
         Ok(Self {
             replicas: group((own % stages..count).step_by(stages).collect(), own / stages),

@@ -18,22 +18,44 @@ pub(crate) struct Branch {
     pub parts: Range<usize>,
     pub height: usize,
     pub halves: Option<Box<[Branch; 2]>>,
+    /// Its parts, with those of its halves dealt between one another. If their slices of a tensor lie in this order,
+    /// those that one part acts for are neighbours at every height, and travel as one message.
+    pub order: Vec<usize>,
+    /// For each of its parts, the one in the other half that acts for it.
+    deputies: Vec<usize>,
 }
 
 impl Branch {
     /// Grows a branch over `range`. `middle` says where a range is cut, unless it is one part.
     fn grow(range: Range<usize>, leaves: &mut Vec<usize>, middle: &impl Fn(&Range<usize>) -> Option<usize>) -> Self {
         let first = leaves.len();
-        let halves = middle(&range)
-            .map(|at| Box::new([range.start..at, at..range.end].map(|half| Self::grow(half, leaves, middle))));
-        leaves.extend(halves.is_none().then_some(range.start));
-        let height = halves.as_ref().map_or(0, |halves| 1 + halves[0].height.max(halves[1].height));
-        Self { parts: first..leaves.len(), height, halves }
+        let Some(at) = middle(&range) else {
+            leaves.push(range.start);
+            return Self { parts: first..first + 1, height: 0, halves: None, order: vec![first], deputies: Vec::new() };
+        };
+        let halves = [range.start..at, at..range.end].map(|half| Self::grow(half, leaves, middle));
+
+        let mut deputies = vec![0; leaves.len() - first];
+        let mut ranked = Vec::new();
+        for (own, other) in [(&halves[0].order, &halves[1].order), (&halves[1].order, &halves[0].order)] {
+            for (position, &part) in own.iter().enumerate() {
+                deputies[part - first] = other[position * other.len() / own.len()];
+                ranked.push((position * other.len(), part));
+            }
+        }
+        ranked.sort_unstable();
+        Self {
+            parts: first..leaves.len(),
+            height: 1 + halves[0].height.max(halves[1].height),
+            halves: Some(Box::new(halves)),
+            order: ranked.into_iter().map(|(_, part)| part).collect(),
+            deputies,
+        }
     }
 
-    /// The one of its parts that acts for `part`. Neighbouring parts get different ones, which spreads the traffic.
+    /// The part of the other half that acts for one of its own.
     pub fn deputy(&self, part: usize) -> usize {
-        if self.parts.contains(&part) { part } else { self.parts.start + part % self.parts.len() }
+        self.deputies[part - self.parts.start]
     }
 }
 

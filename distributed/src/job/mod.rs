@@ -11,6 +11,7 @@ mod watch;
 mod watchdog;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::thread::JoinHandle;
@@ -27,9 +28,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use watch::{Activity, Watch};
 
-use crate::collective::{Collective, Group, Kind, Sum};
+use crate::collective::{Collective, Group, Kind, Sum, between};
 use crate::mesh::Address;
-use crate::transport::{Endpoint, Network, Wire};
+use crate::transport::{Circle, Endpoint, Network, Wire};
 use crate::tree::Tree;
 use watchdog::Watchdog;
 
@@ -92,7 +93,7 @@ impl Job {
             wire,
             processes: vec![(host_name(), Cores::find(by_open_mpi)); ranks],
             endpoint: Endpoint::new(&Network::new(places, wire, &WATCH), rank, WATCH.activity(), None),
-            group: Arc::new(Group { places: (0..ranks).collect(), own: rank, tree }),
+            group: Arc::new(Group { places: (0..ranks).collect(), own: rank, tree, circle: None }),
         }
     }
 
@@ -174,6 +175,18 @@ impl Job {
         firsts.into_iter().find_map(|(host, rank)| Cores::idle(&self.neighbours(rank), host))
     }
 
+    /// MPI's name for the ranks that have the same colour as this one. All ranks must call it together.
+    pub(crate) fn circle(&self, colours: Vec<usize>) -> Result<Option<Circle>> {
+        // A library has only so many, and freeing one would be a collective too.
+        static MADE: Mutex<BTreeMap<Vec<usize>, Circle>> = Mutex::new(BTreeMap::new());
+        let Some(wire) = self.wire else { return Ok(None) };
+        let colour = colours[self.rank];
+        Ok(Some(match MADE.lock().expect("nothing panics under it").entry(colours) {
+            Entry::Occupied(made) => *made.get(),
+            Entry::Vacant(missing) => *missing.insert(wire.circle(colour)?),
+        }))
+    }
+
     pub(crate) fn network(&self, places: Vec<Address>) -> Arc<Network> {
         Network::new(places, self.wire, &WATCH)
     }
@@ -251,8 +264,7 @@ impl Job {
     }
 
     fn exchange(&self, kind: Kind, subject: &str, inputs: &[Array], outputs: Vec<Type>) -> Result<Vec<Array>> {
-        self.endpoint
-            .exchange(&Collective { kind, subject: subject.to_owned(), group: self.group.clone(), outputs }, inputs)
+        self.endpoint.exchange(&Collective::new(kind, subject, &self.group, outputs), inputs)
     }
 
     /// The sum, or the largest or smallest, of an array that each rank has.
@@ -302,7 +314,7 @@ impl Job {
         let bytes = serde_json::to_vec(own).expect("only strings and numbers");
         let gather = |own: Array, cuts: Vec<usize>| {
             let all = Type::fixed(own.dtype(), &cuts[self.ranks()..]);
-            self.exchange(Kind::AllGather(vec![cuts]), subject, &[own], vec![all]).map(|mut all| all.remove(0))
+            self.exchange(Kind::AllGather(vec![between(cuts)]), subject, &[own], vec![all]).map(|mut all| all.remove(0))
         };
         let lengths = gather(Array::new(&[1], &[bytes.len() as i64])?, (0..=self.ranks()).collect())?;
         let ends = lengths

@@ -62,7 +62,8 @@ pub(super) fn buckets(program: &Program, survey: &Survey, meetings: &[usize], sl
 }
 
 /// Cuts tensors of these lengths, laid end to end, into equal slices. A tensor is cut only between blocks.
-pub(super) fn cuts(lengths: &[usize], replicas: usize) -> Cuts {
+pub(super) fn cuts(lengths: &[usize], group: &crate::collective::Group) -> Cuts {
+    let replicas = group.places.len();
     let (total, mut before) = (lengths.iter().sum::<usize>(), 0);
     let of_tensor = |&length: &usize| {
         let start = std::mem::replace(&mut before, 0);
@@ -71,7 +72,7 @@ pub(super) fn cuts(lengths: &[usize], replicas: usize) -> Cuts {
             at if at >= length => length,
             at => ((at + BLOCK / 2) / BLOCK * BLOCK).min(length),
         };
-        (0..=replicas).map(cut).collect()
+        group.deal((0..=replicas).map(cut))
     };
     lengths.iter().map(of_tensor).collect()
 }

@@ -13,7 +13,7 @@ use polyreme_core::{DType, Result, ensure};
 
 use super::batch_axis;
 use super::survey::meets;
-use crate::collective::{Collective, Kind, Sum};
+use crate::collective::{Collective, Kind, Sum, between};
 use crate::mesh::Seat;
 use crate::tree::Terms;
 
@@ -276,7 +276,7 @@ impl<'a> Merger<'a> {
             return Ok(own);
         }
         let starts = (0..seat.replica_count()).map(|replica| seat.share(seat.shards_of(replica)).rows(self.rows).start);
-        let cuts = starts.chain([self.rows]).map(|row| row * (ty.elements() / rows)).collect();
+        let cuts = between(starts.chain([self.rows]).map(|row| row * (ty.elements() / rows)));
         let whole = Type::new(ty.dtype, ty.shape.with(0, ty.shape.sizes()[0] / rows * self.rows));
         Ok(collective(
             &mut self.b,
@@ -298,14 +298,13 @@ pub(super) fn collective(
     inputs: &[Value],
     outputs: Vec<Type>,
 ) -> Result<Vec<Value>> {
-    let op = Collective { kind, subject, group: seat.replicas.clone(), outputs };
-    Ok(b.add(Operation::Collective(Arc::new(op)), inputs, Vec::new())?.into_vec())
+    Collective::new(kind, subject, &seat.replicas, outputs).add(b, inputs)
 }
 
 /// This replica's part in one of the user's own collectives.
 fn across(b: &mut Builder, seat: &Seat, node: &Node, x: Value, result: &Type) -> Result<Value> {
     let (own, elements) = (seat.replicas.own, b.ty(x).elements());
-    let cuts = |each: usize| vec![(0..=seat.replica_count()).map(|replica| replica * each).collect()];
+    let cuts = |each: usize| vec![between((0..=seat.replica_count()).map(|replica| replica * each))];
     let (kind, gives, gets) = match node.op::<Across>().expect("the only other meeting").pattern {
         Pattern::AllReduce(reduction) => (Kind::AllReduce(Sum { reduction, tree: None }), true, true),
         Pattern::ReduceScatter => {

@@ -132,7 +132,8 @@ impl Partitioner for Seat {
     }
 
     fn cut(&self, program: &Program, stage: usize) -> Result<Program> {
-        let chain = Group { places: self.chain.places.clone(), own: stage, tree: self.chain.tree.clone() };
+        let chain =
+            Group { places: self.chain.places.clone(), own: stage, tree: self.chain.tree.clone(), circle: None };
         pieces::piece(program, &Arc::new(chain), &self.homes)
     }
 

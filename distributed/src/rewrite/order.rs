@@ -219,9 +219,8 @@ impl<'a> Step<'a, '_> {
             return Ok(());
         }
         let (cuts, own) =
-            (cuts(&types.iter().map(|ty| ty.elements()).collect::<Vec<_>>(), seat.replica_count()), seat.replicas.own);
-        let slices =
-            types.iter().zip(&cuts).map(|(ty, cuts)| Type::fixed(ty.dtype, &[cuts[own + 1] - cuts[own]])).collect();
+            (cuts(&types.iter().map(|ty| ty.elements()).collect::<Vec<_>>(), &seat.replicas), seat.replicas.own);
+        let slices = types.iter().zip(&cuts).map(|(ty, cuts)| Type::fixed(ty.dtype, &[cuts[own].len()])).collect();
         let (sum, inputs) = merger.parts(&terms, *reduction)?;
         let gradients = collective(
             &mut merger.b,
@@ -253,7 +252,7 @@ impl<'a> Step<'a, '_> {
                     merger.b.place = place;
                     old.push(node.outputs[0]);
                     own.push(merger.b.apply(BlockSquares, &[gradient])?);
-                    cuts.push(elements.iter().map(|cut| cut.div_ceil(BLOCK)).collect());
+                    cuts.push(elements.iter().map(|cut| cut.start.div_ceil(BLOCK)..cut.end.div_ceil(BLOCK)).collect());
                 }
             }
         }
@@ -284,7 +283,7 @@ impl<'a> Step<'a, '_> {
             b.inherit(node);
             b.place = place;
             let [weight, settings] = [0, node.inputs.len() - 1].map(|index| copies[0].images.one(node.inputs[index]));
-            let (elements, all) = (cuts[own]..cuts[own + 1], b.ty(weight).elements());
+            let (elements, all) = (cuts[own].clone(), b.ty(weight).elements());
             let flat = b.reshape(weight, &[all])?;
             let mut inputs = vec![if elements.len() == all {
                 flat
@@ -307,7 +306,7 @@ impl<'a> Step<'a, '_> {
         // Each replica has seen only its slices of the gradients, so its alarm travels with its slices of the weights.
         if let Some((&first, others)) = alarms.split_first() {
             slices.push(others.iter().try_fold(first, |sum, &alarm| b.apply(Binary::Add, &[sum, alarm]))?);
-            cuts.push((0..=seat.replica_count()).collect());
+            cuts.push(crate::collective::between(0..=seat.replica_count()));
             wanted.push(Type::fixed(b.dtype(first), &[seat.replica_count()]));
         }
         let gathered =

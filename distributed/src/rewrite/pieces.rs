@@ -106,6 +106,7 @@ impl Cutter<'_> {
         let transfer = Collective {
             kind: if sends { Kind::Send(route.place) } else { Kind::Receive(from) },
             subject: format!("{ty}{}", node.origin),
+            gathers_weights: false,
             group: self.chain.clone(),
             outputs: vec![if sends { Type::fixed(DType::U8, &[0]) } else { ty.clone() }],
         };

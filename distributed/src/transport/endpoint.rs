@@ -15,7 +15,7 @@ use polyreme_profiler::{LabelId, Lanes, Recorder};
 
 use super::local::{Mailbox, Name};
 use super::schedule::{Move, Schedule, Span};
-use super::{Request, Wire};
+use super::{Call, Circle, Request, TESTED_AT_ONCE, Wire};
 use crate::collective::{Collective, Kind};
 use crate::job::{Activity, Watch};
 use crate::mesh::Address;
@@ -79,6 +79,7 @@ pub(super) struct Flight {
     schedule: Schedule,
     /// The place of each member.
     places: Vec<usize>,
+    circle: Option<Circle>,
     combine: fn(&[u8], &mut [u8]),
     label: Option<LabelId>,
     state: Mutex<State>,
@@ -91,7 +92,11 @@ struct State {
     peers: BTreeMap<usize, (u32, [usize; 2])>,
     /// The rounds that have begun.
     rounds: usize,
-    pending: Vec<Pending>,
+    /// The messages under way within this process.
+    local: Vec<Pending>,
+    /// Those on the wire, and the request of each.
+    remote: Vec<Pending>,
+    requests: Vec<Request>,
     started: Instant,
 }
 
@@ -100,7 +105,6 @@ struct Pending {
     name: Name,
     /// Where it goes, if it is received.
     into: Option<Span>,
-    request: Option<Request>,
 }
 
 impl Endpoint {
@@ -148,20 +152,25 @@ impl Endpoint {
     }
 
     pub(super) fn flight(&self, collective: &Collective, inputs: &[&Type], outputs: &[&Type]) -> Arc<Flight> {
-        let schedule = Schedule::new(collective, inputs, outputs, true);
+        let own = Schedule::new(collective, inputs, outputs, true);
+        let label = self.recorder.as_ref().map(|recorder| recorder.label(collective.label(own.sent())));
+        let schedule = Schedule::native(collective, inputs, outputs).unwrap_or(own);
         let messages = || schedule.rounds.iter().flat_map(|round| round.sends.iter().chain(&round.receives));
-        let label = self.recorder.as_ref().map(|recorder| recorder.label(collective.label(schedule.sent())));
+        let most = messages().count() + inputs.len();
         let state = State {
             addresses: Vec::with_capacity(inputs.len() + outputs.len() + 1),
             peers: messages().map(|&(member, _)| (member, (0, [0; 2]))).collect(),
             rounds: 0,
-            pending: Vec::with_capacity(messages().count()),
+            local: Vec::with_capacity(most),
+            remote: Vec::with_capacity(most),
+            requests: Vec::with_capacity(most),
             started: Instant::now(),
         };
         Arc::new(Flight {
             endpoint: self.own.upgrade().expect("it is borrowed"),
             description: format!("{collective:?}").into(),
             places: collective.group.places.clone(),
+            circle: collective.group.circle,
             combine: match &collective.kind {
                 Kind::AllReduce(sum) | Kind::ReduceScatter(sum, _) => combiner(outputs[0].dtype, sum.reduction),
                 _ => |_, _| unreachable!("only reductions add"),
@@ -245,6 +254,10 @@ impl Communicator for Endpoint {
 }
 
 impl State {
+    fn awaited(&self) -> Option<usize> {
+        Some(self.remote.first().or(self.local.first())?.place)
+    }
+
     fn bytes(&self, span: Span) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(
             std::ptr::with_exposed_provenance_mut(self.addresses[span.buffer] + span.offset),
@@ -264,7 +277,9 @@ impl Flight {
         );
         state.addresses.clear();
         state.addresses.extend(addresses.map(<*mut u8>::expose_provenance));
-        state.pending.clear();
+        state.local.clear();
+        state.remote.clear();
+        state.requests.clear();
         (state.rounds, state.started) = (0, Instant::now());
         for (&member, peer) in &mut state.peers {
             let count = &mut traffic.counts[self.places[member]];
@@ -282,29 +297,33 @@ impl Flight {
     /// Goes as far as it can without waiting, and says whether that is the end.
     fn advance(&self, state: &mut State) -> Result<bool> {
         loop {
-            let mut index = 0;
-            while index < state.pending.len() {
-                if !self.test(state, index)? {
-                    index += 1;
-                    continue;
-                }
-                state.pending.swap_remove(index);
-                self.endpoint.network.watch.note_progress();
-            }
-            if !state.pending.is_empty() {
+            self.test_local(state)?;
+            self.test_remote(state)?;
+            if !state.local.is_empty() || !state.remote.is_empty() {
                 return Ok(false);
             }
-            state
-                .rounds
-                .checked_sub(1)
-                .into_iter()
-                .for_each(|last| self.make(state, &self.schedule.rounds[last].after));
+            if let Some(last) = state.rounds.checked_sub(1) {
+                self.make(state, &self.schedule.rounds[last].after);
+            }
+
             let Some(round) = self.schedule.rounds.get(state.rounds) else { return Ok(true) };
             state.rounds += 1;
             self.make(state, &round.before);
             round.receives.iter().try_for_each(|&(member, span)| self.post(state, member, span, true))?;
             round.sends.iter().try_for_each(|&(member, span)| self.post(state, member, span, false))?;
+            round.calls.iter().try_for_each(|(call, spans)| self.call(state, call, *spans))?;
         }
+    }
+
+    fn call(&self, state: &mut State, call: &Call, [from, to]: [Span; 2]) -> Result<()> {
+        let (wire, circle) = self.endpoint.network.wire.zip(self.circle).expect("only a circle has calls");
+        // SAFETY: the flight has this memory and the call, and no move touches either until the round is done.
+        let request = unsafe { wire.call(circle, call, state.bytes(from), state.bytes(to)) }?;
+        state.requests.push(request);
+        // It waits for all, and the watchdog finds the silent one among them.
+        let place = *self.places.iter().find(|&&place| place != self.endpoint.place).expect("a group has two places");
+        state.remote.push(Pending { place, name: Name::default(), into: None });
+        Ok(())
     }
 
     fn make(&self, state: &State, moves: &[Move]) {
@@ -337,31 +356,68 @@ impl Flight {
                 }
             }
         };
-        state.pending.push(Pending { place, name, into: receives.then_some(span), request });
+        let pending = Pending { place, name, into: receives.then_some(span) };
+        if let Some(request) = request {
+            state.requests.push(request);
+            state.remote.push(pending);
+        } else {
+            state.local.push(pending);
+        }
         Ok(())
     }
 
-    fn test(&self, state: &mut State, index: usize) -> Result<bool> {
-        let (network, own) = (&self.endpoint.network, self.endpoint.place);
-        let into = state.pending[index].into.map(|span| state.bytes(span));
-        let Pending { place, name, request, .. } = &mut state.pending[index];
-        let failed = || format!("{} failed with {}", self.description, network.places[*place].name);
-        let received = match (request.as_mut().zip(network.wire), into) {
-            (Some((request, wire)), _) => wire.test(request).map_err(|error| error.context(failed()))?,
-            // SAFETY: as in `post`.
-            (None, Some(into)) => unsafe { network.mailboxes[network.lane(*place, own)].take(*name, into) },
-            (None, None) => network.mailboxes[network.lane(own, *place)].is_taken(*name).then_some(0),
-        };
-        if let Some((received, into)) = received.zip(into) {
-            ensure!(
-                received == into.len(),
-                Peer,
-                "{}\n  it has sent {received} bytes where {} were due; all must run the same program",
-                failed(),
-                into.len()
-            );
+    fn test_local(&self, state: &mut State) -> Result<()> {
+        let network = &self.endpoint.network;
+        let own = self.endpoint.place;
+        for index in (0..state.local.len()).rev() {
+            let Pending { place, name, into } = state.local[index];
+            let received = match into {
+                // SAFETY: as in `post`.
+                Some(into) => unsafe { network.mailboxes[network.lane(place, own)].take(name, state.bytes(into)) },
+                None => network.mailboxes[network.lane(own, place)].is_taken(name).then_some(0),
+            };
+            if let Some(received) = received {
+                self.end(&state.local.swap_remove(index), received)?;
+            }
         }
-        Ok(received.is_some())
+        Ok(())
+    }
+
+    /// MPI moves all requests whenever it is asked for some, so the oldest will do.
+    fn test_remote(&self, state: &mut State) -> Result<()> {
+        let Some(wire) = self.endpoint.network.wire else { return Ok(()) };
+        while let Some(first) = state.remote.first() {
+            let tested = &state.requests[..state.requests.len().min(TESTED_AT_ONCE)];
+            let mut received = [None; TESTED_AT_ONCE];
+            wire.test_some(tested, &mut |index, bytes| received[index] = Some(bytes))
+                .map_err(|error| error.context(self.failure(first)))?;
+            if received.iter().all(Option::is_none) {
+                break;
+            }
+            for (index, received) in received.into_iter().enumerate().rev() {
+                if let Some(received) = received {
+                    state.requests.remove(index);
+                    self.end(&state.remote.remove(index), received)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn end(&self, message: &Pending, received: usize) -> Result<()> {
+        self.endpoint.network.watch.note_progress();
+        let due = message.into.map_or(received, |span| span.bytes);
+        ensure!(
+            received == due,
+            Peer,
+            "{}\n  it has sent {received} bytes where {due} were due; all must run the same program",
+            self.failure(message)
+        );
+        Ok(())
+    }
+
+    fn failure(&self, message: &Pending) -> String {
+        format!("{} failed with {}", self.description, self.endpoint.network.places[message.place].name)
     }
 }
 
@@ -391,8 +447,8 @@ impl Transfer for Flight {
             return Ok(());
         }
         watch.check()?;
-        if let Some(peer) =
-            self.state.lock().expect("nothing panics under it").pending.first().map(|pending| &places[pending.place])
+        let awaited = self.state.lock().expect("nothing panics under it").awaited();
+        if let Some(peer) = awaited.map(|place| &places[place])
             && self.endpoint.activity.wait(&self.description, Some(peer.rank)) > watch.timeout()
             && wire.is_none()
         {

@@ -6,9 +6,9 @@ use std::mem::{MaybeUninit, forget};
 use mpi::Threading;
 use mpi::ffi::{self, MPI_Comm, MPI_Request, MPI_Status};
 use mpi::traits::{AsRaw, Communicator};
-use polyreme_core::{Result, ensure, error};
+use polyreme_core::{DType, Result, ensure, error};
 
-use super::{Request, Wire};
+use super::{Call, Circle, Request, TESTED_AT_ONCE, Wire};
 
 pub(crate) struct Mpi {
     world: MPI_Comm,
@@ -23,6 +23,7 @@ unsafe impl Send for Mpi {}
 unsafe impl Sync for Mpi {}
 
 const _: () = assert!(size_of::<MPI_Request>() <= size_of::<usize>(), "a handle is a pointer or an int");
+const _: () = assert!(size_of::<MPI_Comm>() <= size_of::<usize>(), "a handle is a pointer or an int");
 
 /// The name and version of the library.
 pub(crate) fn version() -> String {
@@ -127,6 +128,84 @@ impl Wire for Mpi {
         // SAFETY: the handle is one that MPI has given.
         check(unsafe { ffi::MPI_Test(request.handle(), &mut done, status.as_mut_ptr()) })?;
         (done != 0).then(|| bytes_in(&status)).transpose()
+    }
+
+    fn test_some(&self, requests: &[Request], done: &mut dyn FnMut(usize, usize)) -> Result<()> {
+        let mut handles = [MaybeUninit::<MPI_Request>::uninit(); TESTED_AT_ONCE];
+        for (handle, mut request) in handles.iter_mut().zip(requests.iter().copied()) {
+            // SAFETY: MPI has written the handle there.
+            handle.write(unsafe { request.handle().read() });
+        }
+        let mut statuses = [MaybeUninit::<MPI_Status>::zeroed(); TESTED_AT_ONCE];
+        let mut positions = [0; TESTED_AT_ONCE];
+        let mut finished = 0;
+        // SAFETY: the first handles are written, and each list has room for as many.
+        check(unsafe {
+            ffi::MPI_Testsome(
+                requests.len().min(TESTED_AT_ONCE) as c_int,
+                handles.as_mut_ptr().cast(),
+                &mut finished,
+                positions.as_mut_ptr(),
+                statuses.as_mut_ptr().cast(),
+            )
+        })?;
+        for (&position, status) in positions.iter().zip(&statuses).take(finished.max(0) as usize) {
+            done(position as usize, bytes_in(status)?);
+        }
+        Ok(())
+    }
+
+    fn circle(&self, colour: usize) -> Result<Circle> {
+        let mut handle = 0usize;
+        // SAFETY: the world is valid, and the new handle has room.
+        check(unsafe {
+            ffi::MPI_Comm_split(self.world, colour as c_int, self.rank as c_int, (&raw mut handle).cast())
+        })?;
+        Ok(Circle(handle))
+    }
+
+    unsafe fn call(&self, circle: Circle, call: &Call, from: *const [u8], to: *mut [u8]) -> Result<Request> {
+        let mut request = Request(0);
+        let handle = request.handle();
+        // SAFETY: the caller keeps the bytes and the counts, and the circle is one that MPI has given.
+        check(unsafe {
+            let circle = (&raw const circle.0).cast::<MPI_Comm>().read();
+            let float = |dtype| if dtype == DType::F64 { ffi::RSMPI_DOUBLE } else { ffi::RSMPI_FLOAT };
+            match call {
+                &Call::AllReduce(dtype) => {
+                    let len = count(from.len() / dtype.size());
+                    ffi::MPI_Iallreduce(from.cast(), to.cast(), len, float(dtype), ffi::RSMPI_SUM, circle, handle)
+                }
+                Call::ReduceScatter(dtype, counts) => {
+                    let lengths = counts.lengths.as_ptr();
+                    ffi::MPI_Ireduce_scatter(
+                        from.cast(),
+                        to.cast(),
+                        lengths,
+                        float(*dtype),
+                        ffi::RSMPI_SUM,
+                        circle,
+                        handle,
+                    )
+                }
+                Call::AllGather(counts) => {
+                    let [lengths, starts] = [counts.lengths.as_ptr(), counts.starts.as_ptr()];
+                    let byte = ffi::RSMPI_UINT8_T;
+                    ffi::MPI_Iallgatherv(
+                        from.cast(),
+                        count(from.len()),
+                        byte,
+                        to.cast(),
+                        lengths,
+                        starts,
+                        byte,
+                        circle,
+                        handle,
+                    )
+                }
+            }
+        })?;
+        Ok(request)
     }
 
     fn probe(&self, tag: u32) -> Result<Option<(usize, usize)>> {

@@ -26,7 +26,7 @@ use polyreme_profiler::{LabelId, Recorder};
 
 use super::Network;
 use super::schedule::{Move, Schedule, Span};
-use crate::collective::{Collective, Kind, Sum};
+use crate::collective::{Collective, Cuts, Kind, Sum};
 use crate::job::Activity;
 
 pub(crate) struct Nccl {
@@ -102,11 +102,10 @@ fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs
         offset: 0,
         bytes: inputs.iter().chain(outputs).nth(buffer).map_or(0, |ty| ty.bytes()),
     };
-    let slices = |cuts: &[Vec<usize>]| -> Vec<(usize, usize, std::ops::Range<usize>)> {
+    let slices = |cuts: &Cuts| -> Vec<(usize, usize, std::ops::Range<usize>)> {
         let of_tensor = |tensor: usize| {
-            cuts[tensor].windows(2).enumerate().map(move |(owner, cut)| {
-                (tensor, owner, cut[0] * outputs[tensor].dtype.size()..cut[1] * outputs[tensor].dtype.size())
-            })
+            let size = outputs[tensor].dtype.size();
+            cuts[tensor].iter().enumerate().map(move |(owner, cut)| (tensor, owner, cut.start * size..cut.end * size))
         };
         (0..cuts.len()).flat_map(of_tensor).filter(|slice| !slice.2.is_empty()).collect()
     };
