@@ -180,6 +180,8 @@ impl Layout {
         let sketch = Sketch {
             gpus: self.places.0.iter().map(|place| !matches!(place, Place::Cpu(_))).collect(),
             places: (self.places.len() * self.job()?.ranks()).max(stages.min(4096)),
+            budget: None,
+            is_rough: false,
             arrangement: &self.arrangement,
             cpu: cpu()?,
             passes: self.passes()?,
@@ -292,7 +294,7 @@ impl Layout {
                 shards.div_ceil(replicas)
             )
         });
-        let stages = executor.team.stages();
+        let stages = self.arrangement.stages.unwrap_or(1);
         let unfilled = (self.pieces(executor) < stages * replicas && stages > 1).then(|| {
             format!(
                 "a pipeline of {stages} stages mostly waits with so few micro-batches; pass --micro-batches {}",

@@ -1,6 +1,7 @@
 //! Runs one program, written for one device, on many places and ranks.
 //!
-//! `rewrite` makes each place's program, in which collectives are ops. `transport` moves their bytes. A [`Team`]
+//! `partition` shares its values out over the `mesh`, and `schedule` orders each place's work, in which collectives are
+//! ops. `transport` moves their bytes. A [`Team`]
 //! runs the places of one process, and the [`Job`] watches over the processes.
 
 mod balance;
@@ -8,8 +9,9 @@ mod collective;
 mod job;
 mod memory;
 mod mesh;
+mod partition;
 mod preview;
-mod rewrite;
+mod schedule;
 mod team;
 mod transport;
 mod tree;

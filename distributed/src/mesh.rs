@@ -1,4 +1,7 @@
 //! Which place of a job does what.
+//!
+//! The places form a mesh of three axes. From the slowest to the fastest: *replicas* share out the batch and perhaps the
+//! weights, *stages* the layers, and *members* each large product.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +12,8 @@ use polyreme_core::{Result, ensure};
 
 use crate::balance::{Balance, apportion};
 use crate::collective::Group;
-use crate::rewrite::Homes;
+use crate::partition::Placement;
+use crate::transport::Circle;
 use crate::tree::Tree;
 
 /// The most shards, or micro-batches, of one replica. Each is a copy of the model's ops in its program.
@@ -24,14 +28,52 @@ pub struct Arrangement {
     pub micro_batches: Option<usize>,
     /// Whether batch norm sees only one shard.
     pub local_norm: bool,
-    /// Among so many places each replica's program is cut up.
+    /// Into so many stages each replica's program is cut.
     pub stages: Option<usize>,
+    /// So many places share each large product.
+    pub members: Option<usize>,
+    /// Whether each replica keeps only a slice of the weights.
+    pub shard_weights: bool,
+    /// Whether MPI's own collectives do the work that they can.
+    pub mpi_collectives: bool,
     /// Whether a place keeps few activations, and computes the rest again.
     pub recompute: bool,
     /// The most bytes for one place, if the user has said so.
     pub memory: Option<usize>,
     /// The costs by which stages and shares are balanced.
     pub balance: Arc<Balance>,
+}
+
+impl Arrangement {
+    /// The places of one replica.
+    pub fn width(&self) -> usize {
+        self.stages.unwrap_or(1).saturating_mul(self.members.unwrap_or(1))
+    }
+
+    /// The replicas that so many places make.
+    pub(crate) fn replicas(&self, places: usize) -> Result<usize> {
+        let stages = self.stages.unwrap_or(1);
+        let members = self.members.unwrap_or(1);
+        let divisors = |count: usize| {
+            let all = (1..=count).filter(|&divisor| count.is_multiple_of(divisor));
+            Vec::from_iter(all.map(|divisor| divisor.to_string())).join(" or ")
+        };
+        ensure!(
+            places.checked_rem(members) == Some(0),
+            Setting,
+            "{places} places cannot share products {members} at a time; use --tensor-parallel {}, or as many places and ranks as a multiple of it",
+            divisors(places)
+        );
+        let groups = places / members;
+        let who = if members > 1 { format!("{groups} groups of {members} places") } else { format!("{places} places") };
+        ensure!(
+            groups.checked_rem(stages) == Some(0),
+            Setting,
+            "{who} cannot run pipelines of {stages} stages; use {} stages, or as many places and ranks as a multiple of the stages",
+            divisors(groups)
+        );
+        Ok(groups / stages)
+    }
 }
 
 /// Where a place is.
@@ -48,19 +90,37 @@ pub(crate) struct Address {
     pub budget: Budget,
 }
 
-/// One place's part.
+/// What MPI knows a place's groups as, if its own collectives are to do the work.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Circles {
+    pub replicas: Option<Circle>,
+    pub members: Option<Circle>,
+}
+
+/// What a stage can do, on the place where that is least.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub speed: f64,
+    pub memory: usize,
+}
+
+/// One place's position in the mesh, and its part of the work.
 pub(crate) struct Seat {
-    /// The places of its stage, one for each replica.
+    /// The places that differ from it only in their replica.
     pub replicas: Arc<Group>,
-    /// The places of its replica, one for each stage.
+    /// Those that differ only in their stage.
     pub chain: Arc<Group>,
-    pub homes: Homes,
+    /// Those that share its products.
+    pub members: Arc<Group>,
+    pub placement: Placement,
     pub balance: Arc<Balance>,
-    /// The speed and the memory of each stage, on the replica where they are least.
-    pub capacities: Vec<(f64, usize)>,
+    pub capacities: Vec<Capacity>,
     /// The first part of a batch that each shard has, and then the number of parts.
     bounds: Vec<usize>,
     pub recompute: bool,
+    pub shard_weights: bool,
+    /// Whether the user has asked for a replica's shards to run one after another.
+    pub accumulates: bool,
     /// The first shard of each replica, and then the number of shards.
     first: Vec<usize>,
     /// The order of their sums, if it is fixed.
@@ -69,23 +129,13 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    pub fn new(places: &[Address], own: usize, arrangement: &Arrangement) -> Result<Self> {
-        let (&Arrangement { shards, micro_batches, local_norm, stages, recompute, ref balance, .. }, count) =
-            (arrangement, places.len());
-        let (stages, fitting) = (stages.unwrap_or(1), || {
-            (1..=count)
-                .filter(|&stages| count % stages == 0)
-                .map(|stages| stages.to_string())
-                .collect::<Vec<_>>()
-                .join(" or ")
-        });
-        ensure!(
-            count.checked_rem(stages) == Some(0),
-            Setting,
-            "{count} places cannot run pipelines of {stages} stages; use {} stages, or as many places and ranks as a multiple of the stages",
-            fitting()
-        );
-        let replicas = count / stages;
+    pub fn new(places: &[Address], own: usize, arrangement: &Arrangement, circles: Circles) -> Result<Self> {
+        let &Arrangement { shards, micro_batches, local_norm, recompute, ref balance, .. } = arrangement;
+        let replicas = arrangement.replicas(places.len())?;
+        let stages = arrangement.stages.unwrap_or(1);
+        let members = arrangement.members.unwrap_or(1);
+        let width = arrangement.width();
+
         ensure!(micro_batches != Some(0) && shards != Some(0), Setting, "use at least one shard and one micro-batch");
         let all = shards.unwrap_or(replicas.saturating_mul(micro_batches.unwrap_or(1)));
         ensure!(
@@ -98,44 +148,44 @@ impl Seat {
             Setting,
             "a replica takes at most {MAX_PIECES} shards or micro-batches; use fewer"
         );
+
         // A faster replica gets more shards if those are fixed, and else larger ones.
-        let (speeds, even) =
-            (balance.replica_speeds(count, stages), (0..=replicas).map(|replica| (replica * all).div_ceil(replicas)));
-        let first: Vec<usize> = speeds
-            .as_ref()
-            .filter(|_| shards.is_some())
-            .map_or_else(|| even.collect(), |speeds| apportion(all, speeds));
-        let bounds = match speeds
-            .filter(|_| shards.is_none())
-            .map(|speeds| (apportion(64 * replicas, &speeds), all / replicas))
-        {
-            Some((parts, each)) => (0..=all)
-                .map(|shard| parts[shard / each] * (each - shard % each) + parts[shard.div_ceil(each)] * (shard % each))
-                .collect(),
-            None => (0..=all).collect(),
+        let mut first = Vec::from_iter((0..=replicas).map(|replica| (replica * all).div_ceil(replicas)));
+        let mut bounds = Vec::from_iter(0..=all);
+        match balance.replica_speeds(places.len(), width) {
+            Some(speeds) if shards.is_some() => first = apportion(all, &speeds),
+            Some(speeds) => bounds = weighted_bounds(&speeds, all / replicas),
+            None => {}
+        }
+
+        let mut capacities = vec![Capacity { speed: f64::INFINITY, memory: usize::MAX }; stages];
+        for (number, place) in places.iter().enumerate() {
+            let least = &mut capacities[number % width / members];
+            least.speed = least.speed.min(balance.speed_of_kind(place.gpu.is_some()));
+            least.memory = least.memory.min(place.budget.bytes);
+        }
+
+        let along = |stride: usize, count: usize, circle: Option<Circle>| {
+            let position = own / stride % count;
+            let group = Vec::from_iter((0..count).map(|number| own - position * stride + number * stride));
+            let homes = Vec::from_iter(group.iter().map(|&place| [places[place].host, places[place].rank]));
+            Arc::new(Group { places: group, own: position, tree: Arc::new(Tree::local_first(&homes)), circle })
         };
-        let least = |(speed, memory): (f64, usize), place: &Address| {
-            (speed.min(balance.speed_of_kind(place.gpu.is_some())), memory.min(place.budget.bytes))
-        };
-        let capacities = (0..stages)
-            .map(|stage| places[stage..].iter().step_by(stages).fold((f64::INFINITY, usize::MAX), least))
-            .collect();
-        let group = |members: Vec<usize>, own: usize| {
-            let homes: Vec<[usize; 2]> =
-                members.iter().map(|&place| [places[place].host, places[place].rank]).collect();
-            Arc::new(Group { places: members, own, tree: Arc::new(Tree::local_first(&homes)), circle: None })
-        };
+        let accumulates = micro_batches > Some(1) || stages > 1;
         Ok(Self {
-            replicas: group((own % stages..count).step_by(stages).collect(), own / stages),
-            chain: group((own / stages * stages..).take(stages).collect(), own % stages),
-            homes: Homes::new(),
+            replicas: along(width, replicas, circles.replicas),
+            chain: along(members, stages, None),
+            members: along(1, members, circles.members),
+            placement: Placement::default(),
             balance: balance.clone(),
             capacities,
             bounds,
             recompute,
+            shard_weights: arrangement.shard_weights && replicas > 1,
+            accumulates,
             tree: shards.map(|_| Arc::new(Tree::of_shards(&first))),
             first,
-            local_norm: local_norm || micro_batches > Some(1) || stages > 1,
+            local_norm: local_norm || accumulates,
         })
     }
 
@@ -147,8 +197,17 @@ impl Seat {
         self.chain.places.len()
     }
 
+    pub fn member_count(&self) -> usize {
+        self.members.places.len()
+    }
+
     pub fn shard_count(&self) -> usize {
         self.first[self.replica_count()]
+    }
+
+    /// Whether its programs are anything but those of a single device.
+    pub fn partitions(&self) -> bool {
+        self.shard_count() > 1 || self.stage_count() > 1 || self.member_count() > 1
     }
 
     pub fn shards_of(&self, replica: usize) -> Range<usize> {
@@ -163,4 +222,14 @@ impl Seat {
     pub fn share(&self, shards: Range<usize>) -> Share {
         Share { start: self.bounds[shards.start], end: self.bounds[shards.end], parts: self.bounds[self.shard_count()] }
     }
+}
+
+/// The bounds of the shards, if each replica has so many, and those are the larger the faster it is.
+fn weighted_bounds(speeds: &[f64], each: usize) -> Vec<usize> {
+    let parts = apportion(64 * speeds.len(), speeds);
+    let bound = |shard: usize| {
+        let within = shard % each;
+        parts[shard / each] * (each - within) + parts[shard.div_ceil(each)] * within
+    };
+    (0..=speeds.len() * each).map(bound).collect()
 }

@@ -1,8 +1,9 @@
 //! What each place of a layout would hold, launch and send, found without starting any.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use polyreme_core::compiler::{Compiler, Fitted, Footprint, LargeOps, Request};
+use polyreme_core::compiler::{Budget, Compiler, Fitted, Footprint, LargeOps, Request};
 use polyreme_core::device::Device;
 use polyreme_core::ir::{Node, Operation, Program, Type};
 use polyreme_core::passes::Passes;
@@ -10,7 +11,7 @@ use polyreme_core::{Error, Result};
 use polyreme_devices::cuda::AnyGpu;
 
 use crate::memory::{self, Pool};
-use crate::mesh::{Address, Arrangement, Seat};
+use crate::mesh::{Address, Arrangement, Circles, Seat};
 use crate::transport::sent_bytes;
 
 /// A job that is not started. Each rank is taken to have a host like this one to itself.
@@ -25,6 +26,10 @@ pub struct Sketch<'a> {
     pub cpu: Arc<dyn Device>,
     /// The optional passes.
     pub passes: Passes,
+    /// The memory of each place, if that is known.
+    pub budget: Option<Budget>,
+    /// Whether the first member of the first replica with as many rows may stand for the others. Their slices differ a little.
+    pub is_rough: bool,
 }
 
 /// A step on all places.
@@ -37,11 +42,14 @@ pub struct Preview {
 }
 
 /// One place's part of a step.
+#[derive(Clone)]
 pub struct PlacePreview {
     /// Its replica.
     pub replica: usize,
     /// Its stage in that.
     pub stage: usize,
+    /// Its number among the places that share that stage's products.
+    pub member: usize,
     /// Its rows of the batch.
     pub rows: usize,
     /// The first and the last layer of its forward pass.
@@ -50,6 +58,10 @@ pub struct PlacePreview {
     pub cost: f64,
     /// Its memory, launches and traffic.
     pub footprint: Footprint,
+    /// Its arithmetic, with what it computes again.
+    pub flops: u64,
+    /// The collectives that it takes part in.
+    pub collectives: usize,
     /// The bytes that it sends.
     pub sent: usize,
     /// Why it would be refused.
@@ -66,63 +78,94 @@ impl Sketch<'_> {
         packing: &dyn Fn(usize) -> Option<[usize; 2]>,
     ) -> Result<Preview> {
         let addresses = self.addresses();
+        let replicas = self.arrangement.replicas(self.places)?;
+        let width = self.arrangement.width();
+        let members = self.arrangement.members.unwrap_or(1);
+        let first = Seat::new(&addresses, 0, self.arrangement, Circles::default())?;
+
         let mut preview = Preview::default();
-        while preview.places.len() < addresses.len() {
-            let seat = Seat::new(&addresses, preview.places.len(), self.arrangement)?;
-            let replica = seat.replicas.own;
-            let chain = seat.chain.places.clone();
-            let share = seat.share(seat.shards());
-            let own_rows = share.rows(rows).len();
-            let packed = packing(share.parts);
-            let sequences = packed.map_or(rows, |[sequences, _]| sequences);
-            let mut inputs = Vec::new();
-            for input in program.inputs() {
-                let mut shape = input.ty.shape.with(0, share.rows(sequences).len());
-                if let Some([_, length]) = packed {
-                    shape = shape.with(1, length);
-                }
-                inputs.push(Some(Type::new(input.ty.dtype, shape)));
+        let mut known = HashMap::<_, Vec<PlacePreview>>::new();
+        for (replica, member) in (0..replicas).flat_map(|replica| (0..members).map(move |member| (replica, member))) {
+            let own = replica * width + member;
+            let shards = first.shards_of(replica);
+            let share = first.share(shards.clone());
+            let kinds =
+                Vec::from_iter(addresses[own..][..width - member].iter().step_by(members).map(|own| own.gpu.is_some()));
+            let key = (share.rows(rows).len(), shards.len(), kinds, (!self.is_rough).then_some(own));
+            if !known.contains_key(&key) {
+                let seat = Seat::new(&addresses, own, self.arrangement, Circles::default())?;
+                let (stages, large_ops) = self.chain(seat, &addresses, program, rows, packing(share.parts))?;
+                preview.large_ops = large_ops;
+                known.insert(key.clone(), stages);
             }
-            let mut compiler = Compiler::new(self.cpu.clone());
-            compiler.passes = self.passes;
-            if seat.shard_count() > 1 || seat.stage_count() > 1 {
-                compiler.partitioner = Some(Box::new(seat));
-            }
-            let fetch = &program.main().results;
-            let whole = compiler.compile_replica(Request {
-                program,
-                fetch,
-                inputs: &inputs,
-                rows: Some(sequences),
-                branches: &[],
-            })?;
-            for (stage, address) in chain.iter().map(|&place| &addresses[place]).enumerate() {
-                let is_gpu = address.gpu.is_some();
-                compiler.device = if is_gpu { Arc::new(AnyGpu) } else { self.cpu.clone() };
-                compiler.budget = address.budget.clone();
-                let piece = match &compiler.partitioner {
-                    Some(partitioner) if chain.len() > 1 => partitioner.cut(&whole.program, stage)?,
-                    _ => whole.program.clone(),
-                };
-                let layers = layers(&piece);
-                let cost = self.cost(&piece, is_gpu);
-                let Fitted { program: piece, refusal } = compiler.finish(piece)?;
-                let footprint = compiler.footprint(&piece)?;
-                let sent = sent(&piece);
-                preview.places.push(PlacePreview {
-                    replica,
-                    stage,
-                    rows: own_rows,
-                    layers,
-                    cost,
-                    footprint,
-                    sent,
-                    refusal,
-                });
-            }
-            preview.large_ops = whole.large_ops;
+            preview.places.extend(known[&key].iter().map(|stage| PlacePreview { replica, member, ..stage.clone() }));
         }
+        preview.places.sort_by_key(|place| (place.replica, place.stage, place.member));
         Ok(preview)
+    }
+
+    /// The stages of a seat's chain. The batch has `rows`, or is `packed` into so many sequences of such a length.
+    fn chain(
+        &self,
+        seat: Seat,
+        addresses: &[Address],
+        program: &Program,
+        rows: usize,
+        packed: Option<[usize; 2]>,
+    ) -> Result<(Vec<PlacePreview>, LargeOps)> {
+        let chain = seat.chain.places.clone();
+        let share = seat.share(seat.shards());
+        let sequences = packed.map_or(rows, |[sequences, _]| sequences);
+        let mut inputs = Vec::new();
+        for input in program.inputs() {
+            let mut shape = input.ty.shape.with(0, share.rows(sequences).len());
+            if let Some([_, length]) = packed {
+                shape = shape.with(1, length);
+            }
+            inputs.push(Some(Type::new(input.ty.dtype, shape)));
+        }
+
+        let mut compiler = Compiler::new(self.cpu.clone());
+        compiler.passes = self.passes;
+        if seat.partitions() {
+            compiler.partitioner = Some(Box::new(seat));
+        }
+        let fetch = &program.main().results;
+        let whole = compiler.compile_replica(Request {
+            program,
+            fetch,
+            inputs: &inputs,
+            rows: Some(sequences),
+            branches: &[],
+        })?;
+
+        let mut stages = Vec::new();
+        for (stage, address) in chain.iter().map(|&place| &addresses[place]).enumerate() {
+            let is_gpu = address.gpu.is_some();
+            compiler.device = if is_gpu { Arc::new(AnyGpu) } else { self.cpu.clone() };
+            compiler.budget = self.budget.clone().unwrap_or_else(|| address.budget.clone());
+            let piece = match &compiler.partitioner {
+                Some(partitioner) if chain.len() > 1 => partitioner.cut(&whole.program, stage)?,
+                _ => whole.program.clone(),
+            };
+            let layers = layers(&piece);
+            let cost = self.cost(&piece, is_gpu);
+            let Fitted { program: piece, refusal } = compiler.finish(piece)?;
+            stages.push(PlacePreview {
+                replica: 0,
+                stage,
+                member: 0,
+                rows: share.rows(rows).len(),
+                layers,
+                cost,
+                footprint: compiler.footprint(&piece)?,
+                flops: computing(&piece).filter(|node| !node.is_view()).map(|node| piece.flops(node)).sum(),
+                collectives: piece.main().nodes.iter().filter(|node| node.has_collective()).count(),
+                sent: sent(&piece),
+                refusal,
+            });
+        }
+        Ok((stages, whole.large_ops))
     }
 
     fn addresses(&self) -> Vec<Address> {
@@ -140,7 +183,7 @@ impl Sketch<'_> {
                 false => memory::budget(
                     &pools,
                     &on_host,
-                    Some(memory::process_bytes(cpu_places, self.places / self.gpus.len())),
+                    Some(memory::process_bytes(cpu_places, self.places.div_ceil(self.gpus.len()))),
                     self.arrangement,
                 ),
             },

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use polyreme_core::communicator::Communicator;
-use polyreme_core::compiler::Compiler;
+use polyreme_core::compiler::{Budget, Compiler};
 use polyreme_core::device::Device;
 use polyreme_core::executor::{Canceller, Crew, Engine, Executor, Outcome, Setup};
 use polyreme_core::fallback::{Detours, WithFallback};
@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::Job;
 use crate::job::Activity;
 use crate::memory::{self, Pool};
-use crate::mesh::{Address, Arrangement, Seat};
+use crate::mesh::{Address, Arrangement, Circles, Seat};
 use crate::transport::nccl::{Clique, Nccl};
 use crate::transport::{Endpoint, Staged};
 
@@ -75,9 +75,11 @@ pub struct Team {
     job: &'static Job,
     places: Vec<Mutex<Place>>,
     shares: Vec<Share>,
-    /// The places of the job, and of one replica.
+    /// The places of the job.
     all: usize,
-    stages: usize,
+    arrangement: Arrangement,
+    /// That of the place with the least memory.
+    least_budget: Budget,
     is_uniform: bool,
     /// The ops that its GPUs have left to the CPU.
     pub detours: Detours,
@@ -104,7 +106,10 @@ impl Team {
         let (network, canceller, several) = (job.network(addresses), Canceller::default(), members.len() > 1);
         let (mut places, mut shares, all) = (Vec::new(), Vec::new(), network.places.len());
         let detours = Detours::default();
-        recorder.iter().for_each(|recorder| recorder.set_stages(arrangement.stages.unwrap_or(1)));
+        if let Some(recorder) = recorder {
+            recorder.set_mesh(arrangement.stages.unwrap_or(1), arrangement.members.unwrap_or(1));
+        }
+        let circles = Self::circles(job, all, arrangement)?;
         let gpus: Vec<_> = members.iter().filter_map(|member| Some(member.gpu.as_ref()?.gpu())).collect();
         let is_uniform = network.places.iter().all(|place| place.gpu.is_some() != gpus.is_empty());
         // It allocates for each op, and that waits for all GPUs of the process, also for one whose NCCL kernel waits for it.
@@ -116,7 +121,7 @@ impl Team {
         let clique =
             (all > 1 && is_uniform && !gpus.is_empty()).then(|| Clique::join(job, &gpus, first, all)).transpose()?;
         for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
-            let seat = Seat::new(&network.places, place, arrangement)?;
+            let seat = Seat::new(&network.places, place, arrangement, circles)?;
             let recorder =
                 recorder.map(|recorder| (recorder.clone(), if several { format!("{name} ") } else { String::new() }));
             let activity = network.watch.activity();
@@ -141,7 +146,7 @@ impl Team {
             if let Some(gpu) = gpu {
                 compiler.device = Arc::new(WithFallback { device: Arc::new(gpu), host: cpu, detours: detours.clone() });
             }
-            if seat.shard_count() > 1 || seat.stage_count() > 1 {
+            if seat.partitions() {
                 compiler.partitioner = Some(Box::new(seat));
             }
             let executor = Executor::new(Setup {
@@ -160,10 +165,30 @@ impl Team {
             places,
             shares,
             all,
-            stages: arrangement.stages.unwrap_or(1),
+            arrangement: arrangement.clone(),
+            least_budget: network
+                .places
+                .iter()
+                .map(|place| &place.budget)
+                .min_by_key(|budget| budget.bytes)
+                .cloned()
+                .unwrap_or_default(),
             is_uniform,
             detours,
             canceller,
+        })
+    }
+
+    /// MPI's collectives are among ranks, so each must be one place.
+    fn circles(job: &Job, places: usize, arrangement: &Arrangement) -> Result<Circles> {
+        arrangement.replicas(places)?;
+        if !arrangement.mpi_collectives || places != job.ranks() {
+            return Ok(Circles::default());
+        }
+        let members = arrangement.members.unwrap_or(1);
+        Ok(Circles {
+            replicas: job.circle((0..places).map(|place| place % arrangement.width()).collect())?,
+            members: job.circle((0..places).map(|place| place / members).collect())?,
         })
     }
 
@@ -175,6 +200,9 @@ impl Team {
             ("version", env!("CARGO_PKG_VERSION").to_owned()),
             ("shards", count(shards)),
             ("stages", count(stages)),
+            ("tensor parallelism", count(arrangement.members)),
+            ("sharded weights", arrangement.shard_weights.to_string()),
+            ("MPI's collectives", arrangement.mpi_collectives.to_string()),
             ("balance", format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(format!("{balance:?}")))),
             ("recompute", recompute.to_string()),
             ("memory", count(arrangement.memory)),
@@ -222,12 +250,17 @@ impl Team {
 
     /// The number of copies of the model in the job.
     pub fn replicas(&self) -> usize {
-        self.all / self.stages
+        self.all / self.arrangement.width()
     }
 
-    /// The number of places that each replica is cut up among.
-    pub fn stages(&self) -> usize {
-        self.stages
+    /// The number of places in the job.
+    pub fn places(&self) -> usize {
+        self.all
+    }
+
+    /// The memory of the place that has least.
+    pub fn least_budget(&self) -> &Budget {
+        &self.least_budget
     }
 
     /// Whether the places of the job are all CPUs, or all GPUs.

@@ -49,6 +49,7 @@ pub fn write_chrome(parts: &[Part], ranks: usize, out: &mut dyn Write) -> io::Re
         "polyreme_trace": FORMAT_VERSION,
         "ranks": ranks,
         "stages": parts.iter().map(|part| part.stages).max(),
+        "tensor_parallel": parts.iter().map(|part| part.members).max(),
         "dropped_slices": parts.iter().map(|part| part.dropped[0]).sum::<u64>(),
         "dropped_steps": parts.iter().map(|part| part.dropped[1]).max(),
     });

@@ -49,6 +49,7 @@ pub(crate) struct About {
     polyreme_trace: u32,
     pub ranks: usize,
     pub stages: Option<usize>,
+    pub tensor_parallel: Option<usize>,
     pub dropped_steps: Option<u64>,
 }
 

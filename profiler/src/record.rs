@@ -107,6 +107,7 @@ pub struct Part {
     /// At some of its own times, how far rank 0's clock was ahead.
     pub offsets: Vec<(u64, i64)>,
     pub(crate) stages: usize,
+    pub(crate) members: usize,
     /// The slices and the steps that there was no room for.
     pub(crate) dropped: [u64; 2],
     pub(crate) labels: Vec<Label>,
@@ -127,6 +128,7 @@ struct Recording {
     held: AtomicUsize,
     dropped: [AtomicU64; 2],
     stages: AtomicUsize,
+    members: AtomicUsize,
     labels: Mutex<(Vec<Label>, HashMap<String, LabelId>)>,
     timelines: Mutex<Vec<Arc<Timeline>>>,
     /// The last step to have begun, and until it ends, its timeline and slice.
@@ -151,6 +153,7 @@ impl Recorder {
             held: 0.into(),
             dropped: Default::default(),
             stages: 1.into(),
+            members: 1.into(),
             step_label: register(&mut labels, Label::new(Category::Step, "step")),
             labels: Mutex::new(labels),
             timelines: Mutex::default(),
@@ -163,8 +166,9 @@ impl Recorder {
         self.0.origin
     }
 
-    /// Notes how many neighbouring places form a replica.
-    pub fn set_stages(&self, stages: usize) {
+    /// Notes the stages of a replica, and how many neighbouring places share each.
+    pub fn set_mesh(&self, stages: usize, members: usize) {
+        self.0.members.store(members, Relaxed);
         self.0.stages.store(stages, Relaxed);
     }
 
@@ -203,7 +207,7 @@ impl Recorder {
         };
         let tracks = timelines.iter().map(of_timeline).collect();
         let (stages, labels) = (self.0.stages.load(Relaxed), lock(&self.0.labels).0.clone());
-        Part { stages, dropped, labels, tracks, ..Part::default() }
+        Part { stages, members: self.0.members.load(Relaxed), dropped, labels, tracks, ..Part::default() }
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

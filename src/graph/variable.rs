@@ -1,7 +1,7 @@
 //! State that persists from run to run: a model's weights, and plain variables.
 
 use polyreme_core::eager::Eager;
-use polyreme_core::ir::{Builder, Shape, StoredAs, Type, VariableId};
+use polyreme_core::ir::{Builder, Purpose, Shape, StoredAs, Type, VariableId};
 use polyreme_core::ops::{Binary, Distribution, Random};
 use polyreme_core::random::Key;
 use polyreme_core::{Deferred, bail, ensure};
@@ -72,6 +72,12 @@ impl Variable {
         Ok(())
     }
 
+    /// Marks it as an optimizer's, which the replicas may share out.
+    pub(crate) fn into_state(self) -> Self {
+        self.graph.state().main.set_purpose(self.id, Purpose::State);
+        self
+    }
+
     /// Of a weight: each of its values that a tensor may come from, oldest first. There is at least one.
     pub(crate) fn readings(&self) -> Vec<Tensor> {
         let state = self.graph.state();
@@ -135,6 +141,27 @@ impl Graph {
     #[track_caller]
     pub fn parameter(&self, name: &str, shape: &[usize], init: Init) -> Result<Tensor> {
         Ok(self.weight(&[name.to_owned()], shape, init, None)?.tensor)
+    }
+
+    /// Says along which axis the places of [`Layout::tensor_parallel`](crate::Layout::tensor_parallel) split a weight that
+    /// has been declared. The splits of the ops and weights around it follow from that. Without it, all are chosen for you.
+    ///
+    /// ```
+    /// # use polyreme::{Result, Tensor, nn::Linear};
+    /// fn by_columns(x: &Tensor) -> Result<Tensor> {
+    ///     let y = Linear::new("wide", 4096).forward(x)?;
+    ///     x.graph().split_weight("wide.weight", 0)?;
+    ///     Ok(y)
+    /// }
+    /// ```
+    pub fn split_weight(&self, name: &str, axis: usize) -> Result<()> {
+        let weight = self.declared().into_iter().find(|weight| weight.names.iter().any(|own| own == name));
+        let Some(Weight { variable, tensor, .. }) = weight else {
+            bail!(Invalid, "there is no weight {name:?} to split; use its layer first")
+        };
+        ensure!(axis < tensor.rank(), Invalid, "the weight {name:?} is {}, so it has no axis {axis}", tensor.ty());
+        self.state().main.set_split(variable.id, axis);
+        Ok(())
     }
 
     /// A variable that starts as `initial`. Asking for a name again gives the same variable.
@@ -233,6 +260,9 @@ impl Graph {
         let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::from(array).cast(dtype))));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
         let mut state = self.state();
+        if role != Role::Statistic {
+            state.main.set_purpose(id, Purpose::Weight);
+        }
         // Of an array that is kept anyway, a packed form would be a second copy.
         let stored_as = state.given.get(name).map_or(Some(StoredAs::Computed), |first| first.stored_as);
         if let (Role::Frozen, Some(stored_as)) = (role, stored_as) {

@@ -23,7 +23,9 @@ pub(crate) fn is_master(name: &str) -> bool {
 
 /// Whether a variable is one of those that a rule keeps for each weight, and that replicas may share out.
 pub(crate) fn is_state(name: &str) -> bool {
-    ["polyreme.velocity.", "polyreme.mean.", "polyreme.square."].iter().any(|prefix| name.starts_with(prefix))
+    ["polyreme.velocity.", "polyreme.mean.", "polyreme.square.", "polyreme.master."]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -286,7 +288,9 @@ impl Optimizer {
         let ty = gradient.ty();
         let declare = |part: &str| {
             let zeros = || Ok(Some(Deferred::zeros(ty.clone())));
-            graph.declare(&format!("polyreme.{part}.{name}"), ty.dtype, &ty.shape.sizes(), false, zeros)
+            graph
+                .declare(&format!("polyreme.{part}.{name}"), ty.dtype, &ty.shape.sizes(), false, zeros)
+                .map(Variable::into_state)
         };
         let parts: &[&str] = match self.rule {
             Rule::Sgd if self.momentum == 0.0 => &[],

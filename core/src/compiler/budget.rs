@@ -106,7 +106,7 @@ impl Budget {
         let remedy = if footprint.overhead >= self.bytes {
             "allow more with --memory"
         } else if footprint.variables + footprint.overhead >= self.bytes {
-            "spread the model with --stages over more machines or GPUs, or --freeze weights, which then have no state"
+            "spread the model over more machines or GPUs with --shard-weights or --auto-layout, or train adapters with --lora"
         } else {
             "use more --micro-batches, a smaller --batch-size or shorter rows, or more machines or GPUs"
         };

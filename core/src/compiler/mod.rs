@@ -156,11 +156,11 @@ impl Compiler {
         if self.passes.has(Pass::Simplify) {
             program = prune(passes::simplify(&program, &*self.host)?);
         }
-        if self.passes.bf16 {
-            program = passes::narrow_products(&program)?;
-        }
         if let Some(partitioner) = &mut self.partitioner {
             program = partitioner.place(program)?;
+        }
+        if self.passes.bf16 {
+            program = passes::narrow_products(&program)?;
         }
         if program.contains(|node| matches!(node.operation, Operation::Gradients)) {
             program = prune(passes::differentiate(&purify(program)?)?);

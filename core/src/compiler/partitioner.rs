@@ -1,4 +1,4 @@
-//! What the compiler asks of a layout with several shards or stages.
+//! What the compiler asks of a layout with several shards or places.
 
 use super::Request;
 use crate::ir::{Position, Program, Type};
@@ -16,7 +16,7 @@ pub trait Partitioner: Send + Sync {
     /// Marks where the shards of a recorded program must exchange values.
     fn mark(&self, program: Program) -> Result<Program>;
 
-    /// Gives the nodes of the forward pass their places, which their gradients inherit.
+    /// Gives the nodes of the forward pass their stages and splits, which their gradients inherit.
     fn place(&mut self, program: Program) -> Result<Program>;
 
     /// The replica's program, from a compiled one for each of [`Self::shares`].

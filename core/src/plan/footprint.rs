@@ -11,7 +11,7 @@ use super::{Action, Plan, Routine};
 use crate::Result;
 use crate::communicator::{Communicator, Transfer};
 use crate::device::{Device, Kernel, Launch};
-use crate::ir::{Effect, Node, Program, Type};
+use crate::ir::{Effect, Node, Program, Purpose, Type};
 use crate::ops::Op;
 use crate::prepared::Preparer;
 
@@ -26,6 +26,8 @@ pub(crate) const BYTES_PER_NODE: usize = 1200;
 pub struct Footprint {
     /// Weights and optimizer state.
     pub variables: usize,
+    /// Of those, the optimizer's state.
+    pub state: usize,
     /// All other tensors at their peak, and the kernels' scratch memory.
     pub activations: usize,
     /// Constants; and on the host the program itself, and the place's share of the process.
@@ -44,10 +46,15 @@ impl Footprint {
         let dry = Dry { device, collective_scratch, launches: AtomicUsize::new(0) };
         let plan = Plan::new(program, &Preparer { device: &dry, recorder: None, communicator: Some(&dry) }, u64::MAX)?;
         let used = FxHashSet::from_iter(program.main.nodes.iter().flat_map(Node::effects).map(Effect::variable));
+        let variables = used.iter().map(|&id| program.variable(id));
         let inputs = program.inputs.iter().filter(|input| input.ty.shape.is_fixed()).map(|input| input.ty.bytes());
         let results = plan.main.results.iter().map(|result| result.bytes);
         let mut footprint = Self {
-            variables: used.into_iter().map(|id| program.variable(id).ty.bytes()).sum(),
+            variables: variables.clone().map(|variable| variable.ty.bytes()).sum(),
+            state: variables
+                .filter(|variable| variable.purpose == Purpose::State)
+                .map(|variable| variable.ty.bytes())
+                .sum(),
             activations: plan.main.arena_bytes + INPUT_COPIES * inputs.sum::<usize>() + results.sum::<usize>(),
             overhead: plan.constant_bytes(),
             launches: dry.launches.load(Relaxed),

@@ -122,7 +122,13 @@ impl Report {
         Ok(Self {
             step_ms,
             steps: steps.len(),
-            verdict: verdict::judge(&rows, stages.max(1), step_ms, breakdown, &kernels),
+            verdict: verdict::judge(
+                &rows,
+                stages.saturating_mul(trace.about.tensor_parallel.unwrap_or(1)).max(1),
+                step_ms,
+                breakdown,
+                &kernels,
+            ),
             breakdown,
             places: rows,
             typical_step: *typical_step,

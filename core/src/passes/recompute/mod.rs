@@ -62,6 +62,9 @@ impl<'a> Recomputation<'a> {
     fn dropped(&self, segments: usize) -> Vec<bool> {
         let lives = &self.lives;
         let mut dropped = vec![false; lives.program.value_count()];
+        for weight in lives.twins.keys() {
+            dropped[weight.index()] = true;
+        }
         let mut is_in_segment = vec![false; lives.nodes.len()];
         for segment in self.passes.iter().flat_map(|pass| pass.segments.iter().take(segments)) {
             is_in_segment[segment.clone()].fill(true);
@@ -114,7 +117,14 @@ impl Repeater<'_> {
         let mut needed = user.inputs.to_vec();
         while let Some(value) = needed.pop() {
             let at = self.lives.maker(value);
-            if self.is_dropped(value) && self.again.get(value).is_none() && missing.insert(at) {
+            if !self.is_dropped(value) || self.again.get(value).is_some() {
+                continue;
+            }
+            if let Some(&twin) = self.lives.twins.get(&value) {
+                // No gather is added or moved, because the other replicas may recompute something else.
+                let weight = rewriter.images.get(twin).unwrap_or_else(|| rewriter.images.one(value));
+                self.again.bind(&[value], &[weight]);
+            } else if missing.insert(at) {
                 needed.extend(&self.lives.nodes[at].inputs);
             }
         }

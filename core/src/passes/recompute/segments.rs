@@ -1,11 +1,12 @@
 //! Cuts each forward pass into segments, of which only what crosses from one to another has to be kept.
 //!
 //! A pass that keeps `A` bytes, and has `c` alive at its narrow points, needs `A c / S + S` in segments of `S` bytes.
-//! That is least for `S = sqrt(A c)`.
+//! That is least for `S = sqrt(A c)`. Where weights are gathered, a segment is instead what uses one gather, because the
+//! backward pass has only those weights at a time.
 
 use std::ops::Range;
 
-use super::lives::Lives;
+use super::lives::{Lives, gathers_weights};
 
 /// The nodes of one micro-batch's forward pass, or of several that follow one another.
 pub(super) struct ForwardPass {
@@ -67,6 +68,12 @@ fn crossing_bytes(lives: &Lives) -> Vec<usize> {
 }
 
 fn cut(lives: &Lives, nodes: Range<usize>, activation_bytes: usize, crossing: &[usize]) -> Vec<Range<usize>> {
+    let gathers = Vec::from_iter(nodes.clone().filter(|&at| gathers_weights(&lives.nodes[at])));
+    if !gathers.is_empty() {
+        let bounds = [&[nodes.start], &gathers[..], &[nodes.end]].concat();
+        return bounds.windows(2).map(|pair| pair[0]..pair[1]).collect();
+    }
+
     let mut widths = crossing[nodes.clone()].to_vec();
     widths.retain(|&width| width > 0);
     widths.sort_unstable();

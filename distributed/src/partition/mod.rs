@@ -1,37 +1,46 @@
-//! Makes one replica's program of a program for the whole batch.
+//! Shares a program for one device out over the mesh.
 //!
-//! `spread` marks where shards must meet, while the batch axis still has its name. The marked program is compiled as
-//! usual, for each size that this replica's shards have. `merge` then joins a copy for each shard into one program, in
-//! the order that `order` decides. Where a replica has several places, `stages` says where each node runs, and `pieces`
-//! keeps this place's.
+//! `batch` marks where the shards of a batch must meet, while that axis still has its name. The marked program is
+//! compiled as usual, for each size that this replica's shards have. Before its gradient is taken, `stages` says where
+//! each node runs, and `products` splits them among the members. Afterwards `weights` gathers the weights that the replicas
+//! have shared out. The [scheduler](crate::schedule) then makes one program of the shards' copies.
 
-mod buckets;
-mod merge;
-mod order;
-mod pieces;
-mod pipeline;
-mod spread;
+mod batch;
+mod dataflow;
 mod stages;
-mod survey;
+mod weights;
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use dataflow::Dataflow;
 use polyreme_core::compiler::{BATCH, Partitioner, Request, Share};
 use polyreme_core::ir::{Dim, Input, Operation, Position, Program, Shard, Type, Value, VariableId};
 use polyreme_core::ops::Op;
 use polyreme_core::passes::{prune, purify};
 use polyreme_core::{Result, ensure};
+pub(crate) use stages::{Homes, is_everywhere};
+pub(crate) use weights::{Assemble, Units};
 
 use crate::collective::Group;
 use crate::mesh::Seat;
+use crate::schedule::{self, Copy};
 use crate::transport::scratch_bytes;
-use merge::{Copy, Merger};
-pub(crate) use stages::Homes;
+
+/// Where the variables are, by name. The first program that has one decides, for all later programs and batches.
+#[derive(Default)]
+pub(crate) struct Placement {
+    /// Whether there has been a program.
+    is_begun: bool,
+    homes: Homes,
+    pub units: Units,
+    /// Whether the stages have the memory to put the gradients of their weights off.
+    pub defers: Option<bool>,
+}
 
 /// The axis along which a value is shared out.
-fn batch_axis(ty: &Type) -> Option<usize> {
+pub(crate) fn batch_axis(ty: &Type) -> Option<usize> {
     ty.shape.iter().position(|&dim| dim == Dim::Named(BATCH))
 }
 
@@ -53,27 +62,49 @@ fn batch_rows(request: Request) -> Result<Option<usize>> {
 }
 
 impl Seat {
-    /// Each of this replica's shards that has rows of a batch, with those rows.
+    /// Whether a replica's shards go through each layer together, so that they share its gathered weights.
+    pub(crate) fn gathers_once(&self) -> bool {
+        self.shard_weights && self.tree.is_some() && !self.accumulates
+    }
+
+    /// Each of this replica's shards that has rows of a batch, with those rows; and then its stand-ins.
     fn shards_with_rows(&self, batch: usize) -> Vec<(Option<usize>, Range<usize>)> {
-        let shards = self.shards().map(|shard| (Some(shard), self.share(shard..shard + 1).rows(batch)));
-        let mut shards = Vec::from_iter(shards.filter(|(_, rows)| !rows.is_empty()));
+        let of_replica = |replica: usize| {
+            let shards = self.shards_of(replica).map(|shard| (Some(shard), self.share(shard..shard + 1).rows(batch)));
+            shards.filter(|(_, rows)| !rows.is_empty())
+        };
         // A replica without rows still takes part in every sum, and updates its weights. It learns how from one row.
-        if shards.is_empty() {
-            shards.push((None, 0..1));
+        let mut copies = 1;
+        if self.shard_weights && !self.gathers_once() {
+            // It also gives its slices to every shard of the others.
+            copies = (0..self.replica_count()).map(|replica| of_replica(replica).count()).max().unwrap_or(1);
         }
+        let mut shards = Vec::from_iter(of_replica(self.replicas.own));
+        shards.resize(shards.len().max(copies), (None, 0..1));
         shards
+    }
+
+    /// The rows of the batch, if it is shared out.
+    fn shared_rows(&self, request: Request) -> Result<Option<usize>> {
+        if self.shard_count() == 1 && self.stage_count() == 1 { Ok(None) } else { batch_rows(request) }
+    }
+
+    /// A shard's compiled program, as the scheduler takes it.
+    fn for_scheduling(&self, program: Program) -> Result<Program> {
+        let program = forward_stores(&purify(program)?)?;
+        if self.shard_weights { weights::assemble(&program, self) } else { Ok(program) }
     }
 }
 
 impl Partitioner for Seat {
     fn shares(&self, request: Request) -> Result<Vec<Share>> {
         let position = Position { replica: self.replicas.own, replicas: self.replica_count(), shard: None };
-        let Some(batch) = batch_rows(request)? else {
+        let Some(batch) = self.shared_rows(request)? else {
             return Ok(vec![Share { position, inputs: request.inputs.to_vec() }]);
         };
         let mut sizes = Vec::new();
-        // The first program gives the variables their places, so it must be the same on all replicas.
-        if self.stage_count() > 1 && self.homes.is_empty() {
+        // The first program places the variables, so it must be the same on all replicas.
+        if !self.placement.is_begun && (self.stage_count() > 1 || self.member_count() > 1 || self.shard_weights) {
             sizes.push(batch.div_ceil(self.shard_count()));
         }
         for (_, rows) in self.shards_with_rows(batch) {
@@ -99,30 +130,39 @@ impl Partitioner for Seat {
     }
 
     fn mark(&self, program: Program) -> Result<Program> {
-        if program.position().shard.is_some() { spread::spread(&program) } else { Ok(program) }
+        if program.position().shard.is_some() { batch::mark(&program) } else { Ok(program) }
     }
 
-    fn place(&mut self, program: Program) -> Result<Program> {
-        if self.stage_count() > 1 { stages::place_forward(purify(program)?, self) } else { Ok(program) }
+    fn place(&mut self, mut program: Program) -> Result<Program> {
+        if self.stage_count() > 1 {
+            program = stages::place_forward(purify(program)?, self)?;
+        }
+        if self.shard_weights {
+            program = purify(program)?;
+            self.placement.units.extend(&program);
+        }
+        self.placement.is_begun |= program.position().shard.is_some();
+        Ok(program)
     }
 
-    fn merge(&mut self, request: Request, programs: Vec<Program>) -> Result<Program> {
-        let mut merged = match batch_rows(request)? {
-            None => merge::collectives(&programs[0], self)?,
+    fn merge(&mut self, request: Request, mut programs: Vec<Program>) -> Result<Program> {
+        let mut merged = match self.shared_rows(request)? {
+            None if self.shard_weights => schedule::without_batch(&self.for_scheduling(programs.remove(0))?, self)?,
+            None => schedule::without_batch(&programs[0], self)?,
             Some(batch) => {
                 let mut by_rows = HashMap::new();
                 for program in programs {
                     let shard = program.position().shard.expect("it was compiled for one");
-                    by_rows.insert(shard.rows, forward_stores(&purify(program)?)?);
+                    by_rows.insert(shard.rows, self.for_scheduling(program)?);
                 }
                 let shards = self.shards_with_rows(batch).into_iter();
                 let copies = shards.map(|(shard, rows)| Copy::new(&by_rows[&rows.len()], shard, rows)).collect();
-                order::merge(Merger::new(self, request, batch, copies))?
+                schedule::schedule(self, request, batch, copies)?
             }
         };
         // Before pruning: a replica without rows has too few nodes left after it to agree with the others on places.
         if self.stage_count() > 1 {
-            merged = stages::place_rest(merged, &mut self.homes);
+            merged = stages::place_rest(merged, &mut self.placement.homes);
         }
         Ok(prune(merged))
     }
@@ -134,7 +174,7 @@ impl Partitioner for Seat {
     fn cut(&self, program: &Program, stage: usize) -> Result<Program> {
         let chain =
             Group { places: self.chain.places.clone(), own: stage, tree: self.chain.tree.clone(), circle: None };
-        pieces::piece(program, &Arc::new(chain), &self.homes)
+        schedule::piece(program, &Arc::new(chain), &self.placement.homes)
     }
 
     fn scratch(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> usize {

@@ -37,7 +37,7 @@ struct Spreader<'a> {
     sources: HashSet<Value>,
 }
 
-pub(super) fn spread(program: &Program) -> Result<Program> {
+pub(super) fn mark(program: &Program) -> Result<Program> {
     ensure!(
         !program.main().communicates(),
         Invalid,

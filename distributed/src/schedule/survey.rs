@@ -2,11 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use polyreme_core::ir::{Block, Node, Operation, Value};
+use polyreme_core::ir::{Node, Operation, Program, Value};
 use polyreme_core::ops::{Across, Combine, Join};
 
+use super::pipeline::Work;
+use crate::partition::{Assemble, Dataflow};
+
 /// Whether a node needs all of this replica's shards at once.
-pub(super) fn meets(node: &Node) -> bool {
+pub(crate) fn meets(node: &Node) -> bool {
     node.contains(&|node| {
         node.op::<Combine>().is_some() || node.op::<Join>().is_some() || node.op::<Across>().is_some()
     })
@@ -24,20 +27,20 @@ pub(super) enum Phase {
 }
 
 pub(super) struct Survey<'a> {
+    pub flow: Dataflow<'a>,
     pub nodes: &'a [Node],
     pub phases: Vec<Phase>,
     /// The positions of the nodes that meet. They come in the same order for shards of any size.
     pub meetings: Vec<usize>,
     /// For a value, the numbers of the late meetings that sum it.
     pub sums: HashMap<Value, Vec<usize>>,
-    /// The position of the node that makes each value.
-    pub makers: HashMap<Value, usize>,
     /// The shards' nodes, by their stage and whether they are part of a gradient.
     turns: HashMap<(Option<usize>, bool), Vec<&'a Node>>,
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(block: &'a Block) -> Self {
+    pub fn new(program: &'a Program) -> Self {
+        let block = program.main();
         let nodes = &block.nodes[..];
         let meetings: Vec<usize> = (0..nodes.len()).filter(|&at| meets(&nodes[at])).collect();
         let mut of_model: HashSet<Value> = HashSet::new();
@@ -71,20 +74,38 @@ impl<'a> Survey<'a> {
         for (number, &at) in meetings.iter().enumerate().filter(|&(_, &at)| phases[at] == Phase::Late) {
             sums.entry(nodes[at].inputs[0]).or_default().push(number);
         }
-        let mut makers = HashMap::new();
         let mut turns = HashMap::<_, Vec<&Node>>::new();
         for (at, node) in nodes.iter().enumerate() {
-            makers.extend(node.outputs.iter().map(|&output| (output, at)));
             if phases[at] == Phase::Shard {
                 turns.entry((node.place, node.is_backward())).or_default().push(node);
             }
         }
-        Self { nodes, phases, meetings, sums, makers, turns }
+        Self { flow: Dataflow::new(program), nodes, phases, meetings, sums, turns }
     }
 
-    /// The nodes of one stage's forward or backward pass over a shard.
-    pub fn turn(&self, stage: usize, backward: bool) -> impl Iterator<Item = &'a Node> {
-        self.turns.get(&(Some(stage), backward)).into_iter().flatten().copied()
+    /// The values that a stage makes in a turn.
+    pub fn made_by(&self, stage: usize, work: Work) -> Vec<Value> {
+        let nodes = self.turns.get(&(Some(stage), work != Work::Forward)).into_iter().flatten();
+        let is_elsewhere =
+            |&at: &usize| self.phases[at] == Phase::Shard && self.nodes[at].place.is_some_and(|place| place != stage);
+        let is_wanted = |value: &Value| work != Work::Inputs || self.flow.users(*value).iter().any(is_elsewhere);
+        nodes.flat_map(|node| node.outputs.clone()).filter(is_wanted).collect()
+    }
+
+    /// Whether a node gathers weights, or makes a term of a late sum. Shards of any size have those in one order.
+    pub fn is_landmark(&self, node: &Node) -> bool {
+        node.op::<Assemble>().is_some() || node.outputs.iter().any(|output| self.sums.contains_key(output))
+    }
+
+    /// About what the forward pass of a shard keeps for the backward one.
+    pub fn activation_bytes(&self) -> usize {
+        let backward = self.nodes.iter().filter(|node| node.is_backward());
+        let read: HashSet<Value> = backward.flat_map(|node| &node.inputs).map(|&input| self.flow.root(input)).collect();
+        let is_activation = |value: &Value| {
+            let maker = self.flow.maker(*value);
+            !maker.is_backward() && matches!(maker.operation, Operation::Compute(_))
+        };
+        read.into_iter().filter(is_activation).map(|value| self.flow.program.bytes(value)).sum()
     }
 
     pub fn meeting(&self, number: usize) -> &'a Node {

@@ -4,11 +4,12 @@
 //! place that it first gets, for all later programs and batches.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use polyreme_core::ir::{Node, Operation, Program, Value};
 use polyreme_core::{Result, ensure};
 
-use crate::mesh::Seat;
+use crate::mesh::{Capacity, Seat};
 
 /// The stage of each variable, by name.
 pub(crate) type Homes = HashMap<String, usize>;
@@ -21,6 +22,11 @@ const TRAFFIC: f64 = 0.5;
 /// A weight comes with its gradient and Adam's two states.
 const COPIES: usize = 4;
 
+/// The places that share out a weight of one stage.
+fn weight_holders(seat: &Seat) -> usize {
+    seat.member_count() * if seat.shard_weights { seat.replica_count() } else { 1 }
+}
+
 fn variable<'a>(program: &'a Program, node: &Node) -> Option<&'a String> {
     if let Operation::Load(id) | Operation::Store(id) = node.operation {
         Some(&program.variable(id).name)
@@ -30,7 +36,7 @@ fn variable<'a>(program: &'a Program, node: &Node) -> Option<&'a String> {
 }
 
 /// Whether each place can make it for itself.
-pub(super) fn is_everywhere(node: &Node) -> bool {
+pub(crate) fn is_everywhere(node: &Node) -> bool {
     matches!(node.operation, Operation::Constant(_) | Operation::Input(_))
 }
 
@@ -40,9 +46,15 @@ pub(super) fn place_forward(mut program: Program, seat: &mut Seat) -> Result<Pro
     let end = nodes.iter().position(|node| matches!(node.operation, Operation::Gradients)).unwrap_or(nodes.len());
     let mut places: Vec<Option<usize>> = nodes.iter().map(|node| node.place.map(|place| place % stages)).collect();
     if places.iter().all(Option::is_none) && !program.main().communicates() {
-        Line::new(&program, end, seat).cut(seat)?.into_iter().for_each(|(at, stage)| places[at] = Some(stage));
+        let line = Line::new(&program, end, seat);
+        let ends = line.cut(seat)?;
+        for (number, &at) in line.positions.iter().enumerate() {
+            places[at] = Some(ends.partition_point(|&end| end <= number));
+        }
+        let defers = line.has_room_to_defer(seat, &ends);
+        seat.placement.defers.get_or_insert(defers);
     }
-    follow(&program, &mut places[..end], &mut seat.homes, false);
+    follow(&program, &mut places[..end], &mut seat.placement.homes, false);
     program.place(&places);
     Ok(program)
 }
@@ -145,7 +157,7 @@ impl Line {
             }
             let number = line.positions.len();
             weights.retain(|&(name, _)| used.insert(name));
-            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *seat.homes.get(name)?))));
+            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *seat.placement.homes.get(name)?))));
             let made = node.outputs.iter().filter(|_| program.cost(node) > 0).map(|&output| program.bytes(output));
             line.held.push([
                 line.held[number][0] + weights.iter().map(|weight| weight.1).sum::<usize>(),
@@ -169,13 +181,28 @@ impl Line {
         line
     }
 
-    /// The position and the stage of each node, such that all fit their memory if they can, and then the dearest stage,
-    /// with its traffic, costs least.
-    fn cut(&self, seat: &Seat) -> Result<Vec<(usize, usize)>> {
+    /// About the bytes of a place whose stage has these nodes, and the activations of so many micro-batches.
+    fn bytes(&self, seat: &Seat, nodes: Range<usize>, in_flight: usize) -> usize {
+        let [weights, activations] = [0, 1].map(|kind| self.held[nodes.end][kind] - self.held[nodes.start][kind]);
+        COPIES * weights / weight_holders(seat) + in_flight * activations / seat.member_count()
+    }
+
+    /// A stage that puts gradients off holds as many micro-batches as the first, and their gradients too. That must be
+    /// far from its memory, because recomputation cannot win it back.
+    fn has_room_to_defer(&self, seat: &Seat, ends: &[usize]) -> bool {
+        let starts = [0].iter().chain(ends);
+        let mut stages = starts.zip(ends).zip(&seat.capacities);
+        let in_flight = 2 * seat.stage_count();
+        !seat.recompute && stages.all(|((&start, &end), own)| self.bytes(seat, start..end, in_flight) < own.memory / 2)
+    }
+
+    /// Where each stage ends, such that all fit their memory if they can, and then the dearest stage, with its traffic,
+    /// costs least.
+    fn cut(&self, seat: &Seat) -> Result<Vec<usize>> {
         let (count, stages) = (self.positions.len(), seat.stage_count());
         let (weights, room) = (
-            self.held[count][0],
-            seat.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.1)),
+            self.held[count][0] / weight_holders(seat),
+            seat.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.memory)),
         );
         ensure!(
             weights <= room,
@@ -192,16 +219,8 @@ impl Line {
         let candidates =
             Vec::from_iter(narrowest.chain(borders).chain([0, count]).collect::<std::collections::BTreeSet<_>>());
         // Where a program uses its variables in another order than the first did, they travel instead.
-        let ends = self
-            .search(seat, &candidates, &self.pins)
-            .or_else(|| self.search(seat, &candidates, &[]))
-            .unwrap_or_default();
-        Ok(self
-            .positions
-            .iter()
-            .enumerate()
-            .map(|(number, &at)| (at, ends.partition_point(|&end| end <= number)))
-            .collect())
+        let pinned = self.search(seat, &candidates, &self.pins);
+        Ok(pinned.or_else(|| self.search(seat, &candidates, &[])).unwrap_or_default())
     }
 
     /// Where each stage ends.
@@ -210,7 +229,7 @@ impl Line {
         // that way.
         let mut best: Vec<Option<([f64; 3], Vec<usize>)>> =
             candidates.iter().map(|&at| (at == 0).then(Default::default)).collect();
-        for (stage, &(speed, memory)) in seat.capacities.iter().enumerate() {
+        for (stage, &Capacity { speed, memory }) in seat.capacities.iter().enumerate() {
             let in_flight = if seat.recompute {
                 1
             } else {
@@ -229,8 +248,7 @@ impl Line {
                     // With the backward pass, a node costs three times its own.
                     let cost = 3.0 * (self.costs[end] - self.costs[start]) / speed
                         + TRAFFIC * (self.live[start] + self.live[end]) as f64;
-                    let [weights, activations] = [0, 1].map(|kind| self.held[end][kind] - self.held[start][kind]);
-                    let fullness = (COPIES * weights + in_flight * activations) as f64 / memory as f64;
+                    let fullness = self.bytes(seat, start..end, in_flight) as f64 / memory as f64;
                     Some(([fullest.max(fullness).max(1.0), dearest.max(cost), squares + cost * cost], way))
                 });
                 ways.min_by(|a, b| a.0.partial_cmp(&b.0).expect("costs are numbers"))

@@ -1,6 +1,7 @@
 //! Copies the nodes of a replica's shards into one program, and turns their meetings into sums and collectives.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,14 +12,15 @@ use polyreme_core::ops::{
 };
 use polyreme_core::{DType, Result, ensure};
 
-use super::batch_axis;
+use super::slices;
 use super::survey::meets;
 use crate::collective::{Collective, Kind, Sum, between};
 use crate::mesh::Seat;
+use crate::partition::{Assemble, batch_axis};
 use crate::tree::Terms;
 
 /// One shard's copy of a compiled program.
-pub(super) struct Copy<'a> {
+pub(crate) struct Copy<'a> {
     pub program: &'a Program,
     /// `None` if it stands in for a replica without rows, and adds nothing to any sum.
     pub shard: Option<usize>,
@@ -47,13 +49,54 @@ pub(super) struct Merger<'a> {
     /// The outputs of each node, by its address, for given inputs. What needs no rows is computed once for all shards.
     computed: HashMap<(usize, Vec<Value>), Vec<Value>>,
     loaded: HashMap<VariableId, Value>,
+    /// The weights that all shards use, by the number of their gather.
+    assembled: HashMap<usize, Vec<Value>>,
 }
 
 impl<'a> Merger<'a> {
     pub fn new(seat: &'a Seat, request: Request<'a>, rows: usize, copies: Vec<Copy<'a>>) -> Self {
-        let b = Builder::like(copies[0].program).with_inputs(request.inputs, Arc::default());
+        let mut b = Builder::like(copies[0].program).with_inputs(request.inputs, Arc::default());
+        slices::keep(&mut b, copies[0].program, seat);
         let declared = request.program.inputs();
-        Self { b, seat, copies, declared, rows, computed: HashMap::new(), loaded: HashMap::new() }
+        Self {
+            b,
+            seat,
+            copies,
+            declared,
+            rows,
+            computed: HashMap::new(),
+            loaded: HashMap::new(),
+            assembled: HashMap::new(),
+        }
+    }
+
+    fn load(&mut self, id: VariableId) -> Result<Value> {
+        Ok(match self.loaded.entry(id) {
+            Entry::Occupied(loaded) => *loaded.get(),
+            Entry::Vacant(missing) => *missing.insert(self.b.load(id)?),
+        })
+    }
+
+    /// Loads a variable of which this replica keeps only these elements.
+    pub fn load_slice(&mut self, id: VariableId, elements: &Range<usize>) -> Result<Value> {
+        if !self.seat.shard_weights && !self.loaded.contains_key(&id) {
+            self.b.keep_slice(id, elements.clone());
+        }
+        self.load(id)
+    }
+
+    fn assemble(&mut self, copy: usize, node: &Node, number: usize, inputs: &[Value]) -> Result<Vec<Value>> {
+        if let Some(whole) = self.assembled.get(&number) {
+            let program = self.copies[copy].program;
+            let is_alike = whole.iter().map(|&weight| self.b.ty(weight)).eq(program.types_of(&node.outputs));
+            ensure!(is_alike, Invalid, "the model has other ops for another number of rows; use shards of one size");
+            return Ok(whole.clone());
+        }
+        let whole = slices::gather(&mut self.b, self.copies[copy].program, self.seat, node, inputs)?;
+        if self.seat.gathers_once() {
+            self.assembled.insert(number, whole.clone());
+        }
+        Ok(whole)
     }
 
     /// Adds one shard's copy of a node that does not meet.
@@ -63,12 +106,18 @@ impl<'a> Merger<'a> {
         let key =
             (!self.b.is_nested() && !node.contains(&is_own)).then(|| (std::ptr::from_ref(node).addr(), inputs.clone()));
         self.b.inherit(node);
+        if let Some(&Assemble { number }) = node.op() {
+            let whole = self.assemble(copy, node, number, &inputs)?;
+            self.copies[copy].images.bind(&node.outputs, &whole);
+            return Ok(());
+        }
         let outputs = match (&node.operation, node.op::<Random>()) {
             _ if node.op::<Spread>().is_some() => inputs,
             (&Operation::Input(index), _) => vec![self.input(copy, index)?],
-            (&Operation::Load(id), _) => {
-                let value = self.loaded.get(&id).map_or_else(|| self.b.load(id), |&value| Ok(value))?;
-                vec![*self.loaded.entry(id).or_insert(value)]
+            (&Operation::Load(id), _) => vec![self.load(id)?],
+            (&Operation::Store(id), _) => {
+                slices::store(&mut self.b, self.copies[copy].program, self.seat, id, inputs[0])?;
+                Vec::new()
             }
             (_, Some(random @ &Random { rows: Some(Rows { axis, .. }), .. })) => {
                 let each = random.shape.sizes()[axis] / rows.len();
@@ -255,20 +304,15 @@ impl<'a> Merger<'a> {
         if self.seat.replica_count() == 1 {
             return Ok(inputs);
         }
-        collective(
-            &mut self.b,
-            self.seat,
-            Kind::AllReduce(sum),
-            subject,
-            &inputs,
-            sums.iter().map(|sum| sum.1.clone()).collect(),
-        )
+        let outputs = sums.iter().map(|(_, ty)| ty.clone()).collect();
+        Collective::new(Kind::AllReduce(sum), subject, &self.seat.replicas, outputs).add(&mut self.b, &inputs)
     }
 
     fn join(&mut self, shards: &[Value]) -> Result<Value> {
         let (seat, ty, rows) = (self.seat, self.b.ty(shards[0]).clone(), self.copies[0].rows.len());
-        let own = if self.copies[0].shard.is_some() {
-            self.b.apply(Concat { axis: 0 }, shards)?
+        let with_rows = self.copies.iter().filter(|copy| copy.shard.is_some()).count();
+        let own = if with_rows > 0 {
+            self.b.apply(Concat { axis: 0 }, &shards[..with_rows])?
         } else {
             self.b.fill(ty.dtype, &[0], 0.0)?
         };
@@ -278,27 +322,9 @@ impl<'a> Merger<'a> {
         let starts = (0..seat.replica_count()).map(|replica| seat.share(seat.shards_of(replica)).rows(self.rows).start);
         let cuts = between(starts.chain([self.rows]).map(|row| row * (ty.elements() / rows)));
         let whole = Type::new(ty.dtype, ty.shape.with(0, ty.shape.sizes()[0] / rows * self.rows));
-        Ok(collective(
-            &mut self.b,
-            seat,
-            Kind::AllGather(vec![cuts]),
-            "a fetched tensor".to_owned(),
-            &[own],
-            vec![whole],
-        )?[0])
+        let gather = Collective::new(Kind::AllGather(vec![cuts]), "a fetched tensor", &seat.replicas, vec![whole]);
+        Ok(gather.add(&mut self.b, &[own])?[0])
     }
-}
-
-/// Adds a collective among the replicas.
-pub(super) fn collective(
-    b: &mut Builder,
-    seat: &Seat,
-    kind: Kind,
-    subject: String,
-    inputs: &[Value],
-    outputs: Vec<Type>,
-) -> Result<Vec<Value>> {
-    Collective::new(kind, subject, &seat.replicas, outputs).add(b, inputs)
 }
 
 /// This replica's part in one of the user's own collectives.
@@ -317,19 +343,13 @@ fn across(b: &mut Builder, seat: &Seat, node: &Node, x: Value, result: &Type) ->
         Pattern::Send(..) => return Ok(x),
     };
     let subject = format!("{}{}", b.ty(x), node.origin);
-    let outputs = collective(
-        b,
-        seat,
-        kind,
-        subject,
-        gives.then_some(x).as_slice(),
-        Vec::from_iter(gets.then(|| result.clone())),
-    )?;
+    let collective = Collective::new(kind, subject, &seat.replicas, Vec::from_iter(gets.then(|| result.clone())));
+    let outputs = collective.add(b, gives.then_some(x).as_slice())?;
     Ok(outputs.first().copied().unwrap_or(x))
 }
 
-/// For a program without a batch: makes collectives of the user's own.
-pub(super) fn collectives(program: &Program, seat: &Seat) -> Result<Program> {
+/// For a program without a batch: makes collectives of the user's own, and of the gathers of weights.
+pub(crate) fn without_batch(program: &Program, seat: &Seat) -> Result<Program> {
     let detached = |node: &Node| matches!(node.operation, Operation::Go) && meets(node);
     let in_go = program.main().nodes.iter().any(|node| node.contains(&detached));
     ensure!(
@@ -337,9 +357,18 @@ pub(super) fn collectives(program: &Program, seat: &Seat) -> Result<Program> {
         Invalid,
         "go blocks run in no fixed order, so they cannot hold a collective; move it out of the block"
     );
-    program.rewrite(|b, node, inputs| {
-        node.op::<Across>()
-            .map(|_| Ok(vec![across(b, seat, node, inputs[0], program.ty(node.outputs[0]))?]))
-            .transpose()
+    program.rebuild(|rewriter| {
+        slices::keep(rewriter.b, program, seat);
+        rewriter.apply(program.main(), &mut |b: &mut Builder, node: &Node, inputs: &[Value]| {
+            if let Operation::Store(id) = node.operation {
+                slices::store(b, program, seat, id, inputs[0]).map(|()| Some(Vec::new()))
+            } else if node.op::<Assemble>().is_some() {
+                slices::gather(b, program, seat, node, inputs).map(Some)
+            } else if node.op::<Across>().is_some() {
+                Ok(Some(vec![across(b, seat, node, inputs[0], program.ty(node.outputs[0]))?]))
+            } else {
+                Ok(None)
+            }
+        })
     })
 }

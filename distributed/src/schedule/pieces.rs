@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use polyreme_core::ir::{Node, Operation, Program, Rewriter, Type, Value};
+use polyreme_core::ir::{Node, Program, Rewriter, Type, Value};
 use polyreme_core::{DType, Result};
 
-use super::stages::{Homes, is_everywhere};
 use crate::collective::{Collective, Group, Kind};
+use crate::partition::{Homes, is_everywhere};
 
 /// A place that uses a value.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ struct Cutter<'a> {
 }
 
 /// The piece of `chain`'s own place. Every place gets all results.
-pub(super) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Result<Program> {
+pub(crate) fn piece(program: &Program, chain: &Arc<Group>, homes: &Homes) -> Result<Program> {
     let nodes = &program.main().nodes;
     let everywhere = nodes.iter().filter(|node| is_everywhere(node)).map(|node| (node.outputs[0], node)).collect();
     let mut cutter = Cutter { program, chain, everywhere, receipts: Vec::new() };
@@ -103,15 +103,13 @@ impl Cutter<'_> {
         let sends = from == self.chain.own;
         let due = self.receipts.extract_if(.., |receipt| receipt.needed < at).map(|receipt| receipt.output);
         let inputs: Vec<Value> = rewriter.images.get(value).into_iter().chain(due).collect();
-        let transfer = Collective {
-            kind: if sends { Kind::Send(route.place) } else { Kind::Receive(from) },
-            subject: format!("{ty}{}", node.origin),
-            gathers_weights: false,
-            group: self.chain.clone(),
-            outputs: vec![if sends { Type::fixed(DType::U8, &[0]) } else { ty.clone() }],
+        let (kind, output) = match sends {
+            true => (Kind::Send(route.place), Type::fixed(DType::U8, &[0])),
+            false => (Kind::Receive(from), ty.clone()),
         };
         rewriter.b.inherit(node);
-        let output = rewriter.b.add(Operation::Collective(Arc::new(transfer)), &inputs, Vec::new())?[0];
+        let transfer = Collective::new(kind, format!("{ty}{}", node.origin), self.chain, vec![output]);
+        let output = transfer.add(rewriter.b, &inputs)?[0];
         if sends {
             self.receipts.push(Receipt { output, needed: route.needed });
         } else {
