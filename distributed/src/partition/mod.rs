@@ -7,6 +7,7 @@
 
 mod batch;
 mod dataflow;
+mod products;
 mod stages;
 mod weights;
 
@@ -34,6 +35,7 @@ pub(crate) struct Placement {
     /// Whether there has been a program.
     is_begun: bool,
     homes: Homes,
+    splits: products::Splits,
     pub units: Units,
     /// Whether the stages have the memory to put the gradients of their weights off.
     pub defers: Option<bool>,
@@ -137,6 +139,9 @@ impl Partitioner for Seat {
         if self.stage_count() > 1 {
             program = stages::place_forward(purify(program)?, self)?;
         }
+        if self.member_count() > 1 {
+            program = products::split(purify(program)?, &mut self.placement.splits, &self.members)?;
+        }
         if self.shard_weights {
             program = purify(program)?;
             self.placement.units.extend(&program);
@@ -164,7 +169,8 @@ impl Partitioner for Seat {
         if self.stage_count() > 1 {
             merged = stages::place_rest(merged, &mut self.placement.homes);
         }
-        Ok(prune(merged))
+        let merged = prune(merged);
+        if self.member_count() > 1 { products::exchange(&merged, self) } else { Ok(merged) }
     }
 
     fn stage(&self) -> Option<usize> {
