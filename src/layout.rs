@@ -163,6 +163,24 @@ impl Layout {
         Self { arrangement: Arrangement { stages: Some(stages), ..self.arrangement }, ..self }
     }
 
+    /// Has so many neighbouring places share each large product, and its weight. The places of the job are this, times
+    /// the stages, times the replicas. With shards, each such number has bits of its own.
+    pub fn tensor_parallel(self, places: usize) -> Self {
+        Self { arrangement: Arrangement { members: Some(places), ..self.arrangement }, ..self }
+    }
+
+    /// Has each replica keep only a slice of every weight, gradient and optimizer state, and gather a layer's weights just
+    /// before it uses them. With shards, it changes no bit.
+    pub fn shard_weights(self, shard_weights: bool) -> Self {
+        Self { arrangement: Arrangement { shard_weights, ..self.arrangement }, ..self }
+    }
+
+    /// Leaves sums and gathers to the MPI library's own collectives, where each rank is one CPU place and no shards fix
+    /// the order of a sum.
+    pub fn mpi_collectives(self, mpi_collectives: bool) -> Self {
+        Self { arrangement: Arrangement { mpi_collectives, ..self.arrangement }, ..self }
+    }
+
     /// Takes the times of kernels from the trace of an earlier run, in place of estimates: for the cuts between stages
     /// and, if that run had as many places, for the replicas' shares of a batch.
     pub fn balance(self, trace: impl AsRef<Path>) -> Result<Self> {
@@ -176,12 +194,12 @@ impl Layout {
     /// What each place would do in a step of a program. With too few places for one replica, it is for as many ranks as
     /// that takes.
     pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, loader: &DataLoader) -> Result<Preview> {
-        let stages = self.arrangement.stages.unwrap_or(1);
+        let places = (self.places.len() * self.job()?.ranks()).max(self.arrangement.width().min(4096));
         let sketch = Sketch {
             gpus: self.places.0.iter().map(|place| !matches!(place, Place::Cpu(_))).collect(),
-            places: (self.places.len() * self.job()?.ranks()).max(stages.min(4096)),
+            places,
             budget: None,
-            is_rough: false,
+            is_rough: places > 16,
             arrangement: &self.arrangement,
             cpu: cpu()?,
             passes: self.passes()?,
@@ -301,7 +319,11 @@ impl Layout {
                 4 * stages
             )
         });
-        idle.into_iter().chain(overruled).chain(unfilled).collect()
+        let is_served = job.ranks() == executor.team.places() && self.arrangement.shards.is_none();
+        let unserved = (self.arrangement.mpi_collectives && job.ranks() > 1 && !is_served).then(|| {
+            "MPI's collectives do no sums with --shards, and nothing where a rank has several places".to_owned()
+        });
+        idle.into_iter().chain(overruled).chain(unfilled).chain(unserved).collect()
     }
 
     /// The layouts on one place that this one must agree with, and whether in every bit.
@@ -315,7 +337,7 @@ impl Layout {
         let bitwise = self
             .arrangement
             .shards
-            .filter(|_| executor.team.is_uniform())
+            .filter(|_| executor.team.is_uniform() && self.arrangement.members.unwrap_or(1) == 1)
             .map(|_| (cut.clone().places(self.first_place().places), true));
         bitwise.into_iter().chain([(if local && has_batch_norm { cut } else { plain }, false)]).collect()
     }

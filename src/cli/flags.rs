@@ -274,6 +274,15 @@ pub struct LayoutFlags {
     /// Cut the model into N pipeline stages over the places of all ranks; the remaining factor is data parallel
     #[arg(long, value_name = "N")]
     stages: Option<usize>,
+    /// Have N neighbouring places share each large product; places = N x stages x replicas
+    #[arg(long, value_name = "N")]
+    tensor_parallel: Option<usize>,
+    /// Have each replica keep only a slice of every weight, gradient and optimizer state
+    #[arg(long)]
+    shard_weights: bool,
+    /// Who does the ranks' sums and gathers: Polyreme's own schedules, or the MPI library's collectives
+    #[arg(long, value_parser = ["own", "mpi"], default_value = "own", ignore_case = true)]
+    collectives: String,
     /// Keep few activations, and compute the rest again
     #[arg(long)]
     recompute: bool,
@@ -312,8 +321,8 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
 impl LayoutFlags {
     /// Whether a flag says how the work or the memory is to be shared out.
     pub fn is_given(&self) -> bool {
-        let number = self.stages.or(self.shards).or(self.micro_batches).or(self.memory);
-        number.is_some() || self.recompute || self.places != Places::default()
+        let number = self.stages.or(self.shards).or(self.micro_batches).or(self.memory).or(self.tensor_parallel);
+        number.is_some() || self.recompute || self.shard_weights || self.places != Places::default()
     }
 
     pub fn timeout(&self) -> Duration {
@@ -326,17 +335,30 @@ impl LayoutFlags {
             "bf16" => Precision::Bf16,
             _ => Precision::F32,
         };
-        let layout = Layout::new()
+        let mut layout = Layout::new()
             .precision(precision)
             .places(self.places.clone())
             .sequential(self.executor == "sequential")
-            .local_batch_norm(self.local_batch_norm);
-        let layout =
-            self.shards.into_iter().fold(self.threads.into_iter().fold(layout, Layout::threads), Layout::shards);
-        let layout = self.memory.into_iter().fold(layout, Layout::memory);
-        let layout = self.stages.into_iter().fold(layout.recompute(self.recompute), Layout::stages);
-        self.balance
-            .iter()
-            .try_fold(self.micro_batches.into_iter().fold(layout, Layout::micro_batches), Layout::balance)
+            .local_batch_norm(self.local_batch_norm)
+            .recompute(self.recompute)
+            .shard_weights(self.shard_weights)
+            .mpi_collectives(self.collectives.eq_ignore_ascii_case("mpi"));
+        let numbers = [
+            (self.threads, Layout::threads as fn(Layout, usize) -> Layout),
+            (self.shards, Layout::shards),
+            (self.memory, Layout::memory),
+            (self.stages, Layout::stages),
+            (self.tensor_parallel, Layout::tensor_parallel),
+            (self.micro_batches, Layout::micro_batches),
+        ];
+        for (number, set) in numbers {
+            if let Some(number) = number {
+                layout = set(layout, number);
+            }
+        }
+        if let Some(trace) = &self.balance {
+            layout = layout.balance(trace)?;
+        }
+        Ok(layout)
     }
 }
