@@ -20,3 +20,6 @@ pub use spans::{inherit_subscriber, span_layer};
 fn place_of(track: &str) -> &str {
     track.split(' ').next().filter(|word| word.contains(':')).unwrap_or_default()
 }
+
+/// The counters of a place's memory by kind, after the place's name.
+pub const MEMORY_COUNTERS: [&str; 3] = ["weights, MB", "optimizer state, MB", "activations, MB"];

@@ -61,6 +61,8 @@ pub struct Recorded {
     pub(crate) hosts: BTreeMap<u64, String>,
     /// The track and the time of both ends of each arrow.
     pub(crate) flows: HashMap<String, [Option<(TrackId, f64)>; 2]>,
+    /// The highest value of each counter, by its rank and name.
+    pub(crate) peaks: HashMap<(u64, String), f64>,
     pub(crate) texts: Vec<String>,
     known: HashMap<String, usize>,
     /// If the file was cut off, the time of its last event.
@@ -103,6 +105,8 @@ struct Arguments<'a> {
     bytes: f64,
     step: Option<u64>,
     unfinished: bool,
+    value: f64,
+    of: String,
 }
 
 impl Recorded {
@@ -158,16 +162,22 @@ impl Recorded {
     }
 
     fn add(&mut self, Event { ph, name, cat, pid, tid, ts, dur, id, args }: Event) {
-        let Arguments { name: title, host, origin, flops, bytes, step, unfinished } =
+        let Arguments { name: title, host, origin, flops, bytes, step, unfinished, value, of } =
             args.and_then(|args| serde_json::from_str(args.get()).ok()).unwrap_or_default();
         self.cut_off = self.cut_off.map(|last| last.max(ts));
-        match (ph, &*name, id) {
+        match (ph, &*name.clone(), id) {
             ('M', "process_name", _) => _ = self.hosts.insert(pid, host),
             ('M', "thread_name", _) => self.tracks.entry((pid, tid)).or_default().name = title,
+            ('C', ..) => {
+                let peak = self.peaks.entry((pid, name.into_owned())).or_default();
+                *peak = value.max(*peak);
+            }
             ('s' | 'f', _, Some(id)) => {
                 self.flows.entry(id.get().to_owned()).or_default()[usize::from(ph == 'f')] = Some(((pid, tid), ts))
             }
             ('X' | 'B', ..) => {
+                // A collective comes from what it moves.
+                let origin = if cat == Category::Comm { of.into() } else { origin };
                 let (name, origin, [flops, bytes, length]) =
                     (self.text(&name), self.text(&origin), [flops, bytes, dur].map(|x| x.max(0.0)));
                 let slice = Slice {

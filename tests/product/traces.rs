@@ -18,7 +18,10 @@ fn a_trace_has_nested_steps_and_kernels_and_a_reader() {
     let events = sandbox.events("trace.json");
     let slices: Vec<&Value> = events.iter().filter(|event| event["ph"] == "X").collect();
     let counters = events.iter().filter(|event| event["ph"] == "C").map(|event| event["name"].as_str().unwrap());
-    assert_eq!(counters.collect::<BTreeSet<_>>(), ["loss", "reader queue", "tensor memory, MB"].into());
+    assert_eq!(
+        counters.collect::<BTreeSet<_>>(),
+        ["activations, MB", "loss", "optimizer state, MB", "reader queue", "tensor memory, MB", "weights, MB"].into()
+    );
     assert_eq!(["s", "f"].map(|phase| events.iter().filter(|event| event["ph"] == phase).count()), [3, 3]);
     let of = |category: &'static str| slices.iter().filter(move |slice| slice["cat"] == category);
     assert!(of("step").count() == 3 && of("reader").count() >= 3);

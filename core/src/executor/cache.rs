@@ -86,8 +86,8 @@ pub(super) struct Entry {
     pub is_predicate: bool,
     pub program: Program,
     pub variables: Vec<Use>,
-    /// Those of its variables and its arena.
-    pub tensor_bytes: usize,
+    /// Those of its weights, of its optimizer's state, and of its arena.
+    pub tensor_bytes: [usize; 3],
     pub runner: Runner,
     pub fetched: Vec<Array>,
 }

@@ -14,7 +14,7 @@ mod uploads;
 
 use std::sync::Arc;
 
-use polyreme_profiler::{Category, Label, LabelId, Recorder, Track};
+use polyreme_profiler::{Category, Label, LabelId, MEMORY_COUNTERS, Recorder, Track};
 use run::Run;
 
 use crate::at_once::Surroundings;
@@ -23,7 +23,7 @@ use crate::communicator::Communicator;
 use crate::compiler::{Compiled, Compiler};
 pub use crate::crew::{Crew, Workers};
 use crate::device::Device;
-use crate::ir::{Program, Value};
+use crate::ir::{Program, Purpose, Value};
 use crate::prepared::{Prepared, Preparer};
 use crate::store::Need;
 use crate::{Array, Result, Scope, bail, ensure, error};
@@ -116,6 +116,7 @@ struct Tracing {
     /// One for each worker.
     tracks: Vec<Track>,
     memory: LabelId,
+    kinds: [LabelId; 3],
     stall: LabelId,
 }
 
@@ -136,6 +137,7 @@ impl Executor {
         let tracing = setup.recorder.as_ref().map(|(recorder, prefix)| Tracing {
             tracks: (0..threads).map(|worker| recorder.track(&format!("{prefix}compute {worker}"))).collect(),
             memory: recorder.label(Label::new(Category::Counter, format!("{prefix}tensor memory, MB"))),
+            kinds: MEMORY_COUNTERS.map(|kind| recorder.label(Label::new(Category::Counter, format!("{prefix}{kind}")))),
             stall: recorder.label(Label::new(Category::Comm, "wait for peers")),
         });
         if let Some(((recorder, prefix), accelerator)) =
@@ -256,7 +258,12 @@ impl Executor {
             }
             let Entry { program, variables: uses, runner, fetched, is_predicate, tensor_bytes, .. } =
                 self.cache.last_mut();
-            self.tracing.iter().for_each(|tracing| tracing.tracks[0].count(tracing.memory, *tensor_bytes as f64 / 1e6));
+            if let Some(Tracing { tracks, memory, kinds, .. }) = &self.tracing {
+                let all = tensor_bytes.iter().sum();
+                for (&counter, &bytes) in kinds.iter().zip(&*tensor_bytes).chain([(memory, &all)]) {
+                    tracks[0].count(counter, bytes as f64 / 1e6);
+                }
+            }
             // What a predicate program writes is written again by the whole program.
             let mut copy =
                 (*is_predicate && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
@@ -332,7 +339,10 @@ impl Executor {
             .collect::<Result<_>>()?;
         let arena = runner.plan().map_or(0, |plan| plan.main.arena_bytes);
         let variables = uses(&program);
-        let tensor_bytes = arena + variables.iter().map(|used| program.variable(used.id).ty.bytes()).sum::<usize>();
+        let mut tensor_bytes = [0, 0, arena];
+        for variable in variables.iter().map(|used| program.variable(used.id)) {
+            tensor_bytes[usize::from(variable.purpose == Purpose::State)] += variable.ty.bytes();
+        }
         Ok(Entry { key, is_predicate, program, variables, tensor_bytes, runner, fetched })
     }
 }

@@ -40,6 +40,7 @@ impl Report {
                     (table(&places, html! { (legend) (self.bars()) }))
                     (table(&path, self.timeline.picture(&self.critical_path)))
                     (table(&kernels, self.roofline()))
+                    @for own in &self.traffic_tables() { (table(own, html! {})) }
                 }
             }
         };

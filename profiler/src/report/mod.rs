@@ -6,6 +6,7 @@ mod path;
 mod pictures;
 mod place;
 mod text;
+mod traffic;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -25,6 +26,7 @@ struct Row {
     place: String,
     #[serde(flatten)]
     breakdown: Breakdown,
+    memory: Option<traffic::Memory>,
 }
 
 /// The findings. It prints as text, and serialises as `report --json` has it.
@@ -41,6 +43,8 @@ pub struct Report {
     /// The step of middle length, which the path and the timeline are of.
     typical_step: u64,
     critical_path: Vec<path::Leg>,
+    /// Those of that step.
+    collectives: Vec<traffic::Traffic>,
     kernels: Vec<kernels::Kernel>,
     peaks: Peaks,
     notes: Vec<String>,
@@ -106,7 +110,7 @@ impl Report {
         };
         let row = |place: &Place| {
             let breakdown = Breakdown::mean(steps.iter().map(|(_, step)| place.breakdown(&own(step, place))));
-            Row { rank: place.rank, place: place.name.clone(), breakdown }
+            Row { rank: place.rank, place: place.name.clone(), breakdown, memory: traffic::Memory::of(place, trace) }
         };
         let rows: Vec<Row> = places.iter().map(row).collect();
         let (breakdown, kernels) =
@@ -119,6 +123,7 @@ impl Report {
         let mut spans: Vec<_> = steps.iter().map(span).collect();
         spans.sort_by(|(_, a), (_, b)| (a.end - a.start).total_cmp(&(b.end - b.start)));
         let (typical_step, typical) = &spans[spans.len() / 2];
+        let collectives = traffic::traffic(&places, typical, &trace.texts);
         Ok(Self {
             step_ms,
             steps: steps.len(),
@@ -128,11 +133,13 @@ impl Report {
                 step_ms,
                 breakdown,
                 &kernels,
+                &collectives,
             ),
             breakdown,
             places: rows,
             typical_step: *typical_step,
             critical_path: path::critical_path(&places, typical, &trace.texts),
+            collectives,
             kernels,
             notes: notes(trace, &peaks),
             peaks,

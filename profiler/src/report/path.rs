@@ -1,11 +1,11 @@
-//! The critical path of a step: from its end, back along each arrow that a place has waited for.
+//! The critical path of a step: from its end, back through each wait to the place that was waited for.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::Serialize;
 
-use super::place::{Arrival, Breakdown, Place};
+use super::place::{Breakdown, Place};
 
 /// A part of the path that stays on one place.
 #[derive(Serialize)]
@@ -20,6 +20,35 @@ pub(super) struct Leg {
     pub layers: Vec<(String, f64)>,
 }
 
+/// A place that another has waited for.
+#[derive(Clone, Copy)]
+struct Cause {
+    place: usize,
+    until: f64,
+}
+
+/// Whom a place has waited for while it ran no kernel. An arrow that leaves in that time says so. Without one it is the
+/// place that works on: that may be late to take a tensor, or to move one that it has long since begun to send.
+fn awaited(places: &[Place], own: usize, gap: &Range<f64>) -> Option<Cause> {
+    let half_ms = (gap.end - gap.start) / 2e3;
+    if places[own].breakdown(gap).busy() > half_ms {
+        return None;
+    }
+    let middle = gap.start.midpoint(gap.end);
+    let mut arrivals = places[own].arrivals.iter().rev();
+    let arrow = arrivals.find(|arrival| gap.contains(&arrival.sent) && (middle..=gap.end).contains(&arrival.arrived));
+    let by_arrow = arrow.map(|arrival| Cause { place: arrival.from, until: arrival.sent });
+    if by_arrow.is_some_and(|cause| cause.until >= middle) {
+        return by_arrow;
+    }
+
+    let computes = |place: &usize| places[*place].breakdown(gap).compute_ms;
+    let busiest = (0..places.len()).max_by(|a, b| computes(a).total_cmp(&computes(b)));
+    let Some(place) = busiest.filter(|place| computes(place) > half_ms) else { return by_arrow };
+    let rest = places[place].gaps(gap.clone()).next().filter(|last| last.end == gap.end);
+    Some(Cause { place, until: rest.map_or(gap.end, |rest| rest.start) })
+}
+
 pub(super) fn critical_path(places: &[Place], step: &Range<f64>, texts: &[String]) -> Vec<Leg> {
     let finish = |place: &Place| {
         let kernels = place.kernels().filter(|kernel| step.contains(&kernel.start));
@@ -27,17 +56,12 @@ pub(super) fn critical_path(places: &[Place], step: &Range<f64>, texts: &[String
     };
     let last = places.iter().map(finish).enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
     let (mut at, mut end, mut legs) = (last.map(|(number, _)| number), step.end, Vec::new());
-    while let Some(place) = at.map(|number| &places[number]) {
-        // It has waited if it ran no kernel just before the sender got there, and little after.
-        let was_awaited = |arrival: &&Arrival| {
-            let idle = |stretch: Range<f64>| place.breakdown(&stretch).compute_ms * 2e3 < stretch.end - stretch.start;
-            arrival.arrived <= end
-                && idle(arrival.sent - (step.end - step.start) / 200.0..arrival.sent)
-                && idle(arrival.sent..arrival.arrived)
-        };
-        let arrivals = place.arrivals.iter().rev().filter(|arrival| step.contains(&arrival.sent));
-        let awaited = arrivals.into_iter().find(was_awaited);
-        let stretch = awaited.map_or(step.start, |arrival| arrival.sent)..end;
+    while let Some(own) = at {
+        let place = &places[own];
+        let mut waits = place.gaps(step.start..end).filter(|gap| gap.end - gap.start > (step.end - step.start) / 200.0);
+        let awaited =
+            waits.find_map(|gap| awaited(places, own, &gap).filter(|cause| cause.until < end || legs.is_empty()));
+        let stretch = awaited.map_or(step.start, |cause| cause.until)..end;
         let mut layers = BTreeMap::<&str, f64>::new();
         for kernel in place.kernels().filter(|kernel| stretch.contains(&kernel.start)) {
             let name = [kernel.origin, kernel.name].map(|text| &texts[text]).into_iter().find(|text| !text.is_empty());
@@ -48,7 +72,7 @@ pub(super) fn critical_path(places: &[Place], step: &Range<f64>, texts: &[String
         layers.truncate(3);
         let [from_ms, to_ms] = [stretch.start, end].map(|time| (time - step.start) / 1e3);
         legs.push(Leg { place: place.name.clone(), from_ms, to_ms, breakdown: place.breakdown(&stretch), layers });
-        (at, end) = (awaited.map(|arrival| arrival.from), stretch.start);
+        (at, end) = (awaited.map(|cause| cause.place), stretch.start);
     }
     legs.reverse();
     legs

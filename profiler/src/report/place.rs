@@ -156,6 +156,19 @@ impl<'a> Place<'a> {
         Breakdown::new(parts.map(|micros| micros.max(0.0) / 1e3))
     }
 
+    /// The stretches within `time` in which it runs no kernel, from the last to the first.
+    pub fn gaps(&self, time: Range<f64>) -> impl Iterator<Item = Range<f64>> {
+        let busy = &self.covers[0].0;
+        let busy = busy[..busy.partition_point(|(own, _)| own.start < time.end)].iter().map(|(own, _)| own.clone());
+        let mut end = time.end;
+        let gaps = busy.rev().chain([time.start..time.start]).map(move |before| {
+            let gap = before.end.max(time.start)..end;
+            end = before.start;
+            gap
+        });
+        gaps.take_while(move |gap| gap.end > time.start).filter(|gap| gap.start < gap.end)
+    }
+
     pub fn kernels(&self) -> impl Iterator<Item = &'a Slice> {
         self.tracks.iter().flat_map(|track| track.of(Category::Kernel))
     }

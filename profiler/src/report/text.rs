@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::traffic::Memory;
 use super::{Breakdown, Report};
 
 /// So many of the dearest kernels are listed, and of the longest legs of the path.
@@ -26,6 +27,30 @@ impl Report {
 
     pub(super) fn conclusion(&self) -> String {
         format!("{}: {}", format!("{:?}", self.verdict.bottleneck).to_lowercase(), self.verdict.finding)
+    }
+
+    /// Those of memory and of collectives, as far as the trace has any.
+    pub(super) fn traffic_tables(&self) -> Vec<Table> {
+        let memory = self.shown().into_iter().filter_map(|row| {
+            let Memory { weights_mb, optimizer_state_mb, activations_mb } = row.memory?;
+            let [weights, state, activations] =
+                [weights_mb, optimizer_state_mb, activations_mb].map(|mb| format!("{mb:.1}"));
+            Some([row.place.clone(), weights, state, activations, String::new()])
+        });
+        let collectives = self.collectives.iter().map(|kind| {
+            let [sent, time] = [kind.sent_mb, kind.under_way_ms].map(|number| format!("{number:.2}"));
+            [kind.name.clone(), format!("{:.1}", kind.calls), sent, time, kind.of.to_owned()]
+        });
+        let mut tables = vec![
+            Table::new("memory, in MB".to_owned(), ["place", "weights", "optimizer state", "activations", ""], memory),
+            Table::new(
+                format!("a place's collectives in step {}", self.typical_step),
+                ["op", "calls", "MB sent", "ms under way", "for"],
+                collectives,
+            ),
+        ];
+        tables.retain(|table| table.rows.len() > 1);
+        tables
     }
 
     pub(super) fn tables(&self) -> [Table; 3] {
@@ -91,7 +116,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.headline())?;
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", plain(note)))?;
-        for Table { title, rows } in self.tables() {
+        for Table { title, rows } in self.tables().into_iter().chain(self.traffic_tables()) {
             writeln!(f, "\n{title}")?;
             let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60);
             let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();

@@ -6,6 +6,7 @@
 use serde::Serialize;
 
 use super::kernels::Kernel;
+use super::traffic::Traffic;
 use super::{Breakdown, Row};
 
 /// A loss below this share of the step is no bottleneck.
@@ -47,7 +48,14 @@ fn slowest(rows: &[Row], stages: usize) -> Option<(&Row, f64, f64)> {
     (0..stages.min(rows.len())).filter_map(of_stage).max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-pub(super) fn judge(rows: &[Row], stages: usize, step: f64, mean: Breakdown, kernels: &[Kernel]) -> Verdict {
+pub(super) fn judge(
+    rows: &[Row],
+    stages: usize,
+    step: f64,
+    mean: Breakdown,
+    kernels: &[Kernel],
+    collectives: &[Traffic],
+) -> Verdict {
     let percent = |time: f64| format!("{:.0}%", 100.0 * time / step);
     let extreme = |part: fn(Breakdown) -> f64, pick: fn(f64, f64) -> f64| {
         rows.iter().map(|row| part(row.breakdown)).fold(f64::NAN, pick)
@@ -73,7 +81,17 @@ pub(super) fn judge(rows: &[Row], stages: usize, step: f64, mean: Breakdown, ker
         ),
         (Bottleneck::Comm, _) => (
             format!("even the busiest place waits for transfers for {share} of the step"),
-            "a larger --batch-size, with --micro-batches if memory is short, sends less for each row; polyreme doctor times the link",
+            match collectives.first().map(|largest| largest.of) {
+                Some("tensor parallelism") => {
+                    "a smaller --tensor-parallel, with its places on one host; polyreme doctor times the link"
+                }
+                Some("sharded weights") => {
+                    "a larger --batch-size and fewer --micro-batches, each of which gathers all weights; polyreme doctor times the link"
+                }
+                _ => {
+                    "a larger --batch-size, with --micro-batches if memory is short, sends less for each row; polyreme doctor times the link"
+                }
+            },
         ),
         (Bottleneck::Pipeline, _) if most - least >= NOTABLE * step => (
             format!(
