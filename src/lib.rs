@@ -40,6 +40,7 @@ pub mod nn;
 pub mod npz;
 mod onnx;
 pub mod optim;
+mod preset;
 mod profile;
 mod scope;
 mod step_plan;

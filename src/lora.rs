@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use globset::GlobMatcher;
-use polyreme_core::{bail, ensure};
+use polyreme_core::{Deferred, bail, ensure};
 use polyreme_formats::checkpoint::Facts;
 use polyreme_formats::language::HEAD;
 use polyreme_formats::peft::{Adapter, FACTORS};
 
 use crate::graph::{LinearLayer, glob};
-use crate::{Array, Graph, LanguageModel, Result, Tensor, Weights};
+use crate::preset::Preset;
+use crate::{Array, Graph, LanguageModel, Result, Tensor};
 
 /// The largest rank. Real ones are at most a few hundred.
 const MAX_RANK: usize = 4096;
@@ -178,35 +179,38 @@ impl Adapters {
         self.mismatch.clone().into_iter().chain(dropout)
     }
 
-    fn factors(layer: &LinearLayer, weights: &Weights) -> [Array; 2] {
-        FACTORS.map(|end| weights.get(&format!("{}{end}", layer.module)).expect("it has been trained").clone())
+    fn factors(layer: &LinearLayer, weights: &Preset) -> Result<[Array; 2]> {
+        let [down, up] = FACTORS.map(|end| weights.values[&format!("{}{end}", layer.module)].make());
+        Ok([down?, up?])
     }
 
     /// Writes the factors among `weights` into a folder, for PEFT.
-    pub fn save(&self, weights: &Weights, folder: &Path) -> Result<()> {
-        let layers = self.layers.values().map(|layer| (layer.module.clone(), Self::factors(layer, weights))).collect();
-        Adapter { layers, ..self.adapter.clone() }.write(folder)
+    pub fn save(&self, weights: &Preset, folder: &Path) -> Result<()> {
+        let layers = self.layers.values().map(|layer| Ok((layer.module.clone(), Self::factors(layer, weights)?)));
+        Adapter { layers: layers.collect::<Result<_>>()?, ..self.adapter.clone() }.write(folder)
     }
 
     /// The model's own weights among `weights`, with what the factors add to them.
-    pub fn merge(&self, weights: &Weights) -> Result<Weights> {
-        let mut arrays = Vec::new();
-        for (name, array) in weights.iter().filter(|(name, _)| !self.is_factor(name)) {
-            let Some(layer) = self.layers.get(name) else {
-                arrays.push((name, array.clone()));
-                continue;
+    pub fn merge(&self, weights: &Preset) -> Result<Preset> {
+        let mut merged = weights.clone();
+        merged.values.retain(|name, _| !self.is_factor(name));
+        for (name, layer) in &self.layers {
+            let weight = weights.values[name].clone();
+            let factors = Self::factors(layer, weights)?;
+            let scale = self.adapter.scale();
+            let inputs_first = layer.inputs_first;
+            let ty = weight.ty().clone();
+            let add = move || {
+                let [down, up] = factors.clone().map(Tensor::from);
+                let mut change = (up * scale)?.matmul(&down)?;
+                if inputs_first {
+                    change = change.transpose(0, 1)?;
+                }
+                let sum = (Tensor::from(weight.make()?.cast(change.dtype())?) + change)?;
+                sum.to_array()?.cast(weight.ty().dtype)
             };
-            let [down, up] = Self::factors(layer, weights).map(Tensor::from);
-            let mut change = (up * self.adapter.scale())?.matmul(&down)?;
-            if layer.inputs_first {
-                change = change.transpose(0, 1)?;
-            }
-            let merged = (Tensor::from(array.cast(change.dtype())?) + change)?;
-            arrays.push((name, merged.to_array()?.cast(array.dtype())?));
+            merged.values.insert(name.clone(), Deferred::new(ty, add));
         }
-
-        let mut merged = Weights::from_iter(arrays);
-        merged.note = weights.note.clone();
         Ok(merged)
     }
 

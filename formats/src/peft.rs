@@ -59,7 +59,7 @@ impl Adapter {
             "{} has no {WEIGHTS}; save the adapter again, with safe_serialization=True",
             folder.display()
         );
-        let (tensors, _) = safetensors::read(&folder.join(WEIGHTS))?;
+        let tensors = safetensors::read(&folder.join(WEIGHTS))?.tensors;
         adapter.layers = pair(tensors.into_iter().collect(), adapter.rank).map_err(unusable)?;
         Ok(adapter)
     }
@@ -106,7 +106,7 @@ impl Adapter {
                 tensors.push((format!("{PREFIX}{layer}{end}"), Stored::from(factor.clone())));
             }
         }
-        safetensors::write_for_pytorch(&folder.join(WEIGHTS), &tensors)?;
+        safetensors::write_for_pytorch(&folder.join(WEIGHTS), tensors)?;
 
         let Value::Object(settings) = json!({
             "peft_type": "LORA",

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
-use polyreme_core::{Result, ensure, error};
+use polyreme_core::{Deferred, Result, ensure, error};
 use serde::Deserialize;
 
-use crate::{Note, Stored, file, safetensors};
+use crate::checkpoint::Checkpoint;
+use crate::safetensors::Opened;
+use crate::{Note, file, safetensors};
 
 /// Those of one file and of an index in a folder. The first wins.
 pub(crate) const NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
@@ -17,8 +19,21 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The tensors and the note of a file, of an index, or of a folder that has either under its usual name.
-pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
+/// The weights of a file, an index, a folder that has either, or a checkpoint; and their note. None is read before it is
+/// needed.
+pub fn open(path: &Path) -> Result<(BTreeMap<String, Deferred>, Note)> {
+    let Opened { tensors, note, has_pieces } = read(path)?;
+    if !has_pieces {
+        return Ok((tensors.into_iter().map(|(name, stored)| (name, stored.deferred())).collect(), note));
+    }
+    let mut checkpoint = Checkpoint::open(path)?;
+    checkpoint.verify(|number| number > 0)?;
+    checkpoint.variables.retain(|name, _| !name.starts_with("polyreme."));
+    Ok((checkpoint.variables, note))
+}
+
+/// The tensors of a file, of an index, or of a folder that has either under its usual name.
+pub(crate) fn read(path: &Path) -> Result<Opened> {
     if path.is_dir() {
         let found = NAMES.iter().map(|name| path.join(name)).find(|path| path.is_file());
         let missing =
@@ -36,7 +51,7 @@ pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
     for shard in BTreeSet::from_iter(weight_map.values()) {
         let is_beside = Path::new(shard).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_beside, Data, "{} names {shard:?}, which lies outside its folder", path.display());
-        let (own, _) = safetensors::read(&path.with_file_name(shard))?;
+        let own = safetensors::read(&path.with_file_name(shard))?.tensors;
         tensors.extend(own.into_iter().filter(|(name, _)| weight_map.get(name) == Some(shard)));
     }
     for (name, shard) in &weight_map {
@@ -47,5 +62,5 @@ pub fn read(path: &Path) -> Result<(Vec<(String, Stored)>, Note)> {
             path.display()
         );
     }
-    Ok((tensors.into_iter().collect(), Note::default()))
+    Ok(Opened { tensors: tensors.into_iter().collect(), note: Note::default(), has_pieces: false })
 }

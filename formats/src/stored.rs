@@ -1,5 +1,7 @@
 //! An array as a file holds it, decoded only as far as it is asked for.
 
+use std::path::Path;
+
 use bytemuck::{Pod, pod_read_unaligned};
 use bytes::Bytes;
 use polyreme_core::ir::{Overlap, Part, StoredAs, Type};
@@ -104,6 +106,12 @@ impl Stored {
         Ok(shape.iter().product::<usize>() * encoding.size())
     }
 
+    /// An array that takes no memory, because it lies in a file without a name, in this folder.
+    pub fn spilled(array: &Array, folder: &Path) -> Result<Self> {
+        let bytes = file::spill(folder, |write| write(array.bytes()))?;
+        Self::new(Encoding::Plain(array.dtype()), array.shape().to_vec(), bytes)
+    }
+
     /// Its bytes, as the file has them.
     pub(crate) fn bytes(&self) -> &Bytes {
         &self.bytes
@@ -151,6 +159,9 @@ impl Stored {
         const STRETCH: usize = 1 << 20;
         let size = self.dtype().size();
         let mut unreturned = 0;
+        if wanted.overlaps(own).next().is_none() {
+            return Ok(());
+        }
         array.write_bytes(|bytes| {
             for Overlap { first, second, len } in wanted.overlaps(own) {
                 for (number, to) in bytes[first * size..][..len * size].chunks_mut(STRETCH * size).enumerate() {

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
     Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, LanguageModel, Layout, Lora, Loss, Model, Onnx,
-    Places, Precision, Result, Tensor, Trainer, Weights,
+    Places, Precision, Result, Tensor, Trainer,
 };
 
 /// The model that the command line names.
@@ -236,7 +236,7 @@ impl ModelFlags {
             trainer = trainer.class_axis(axis);
         }
         if let Some(path) = &self.weights {
-            trainer = trainer.weights(Weights::load(path)?);
+            trainer = trainer.weights_file(path)?;
         }
         if let Some(folder) = &self.adapter {
             trainer = trainer.lora(Lora::load(folder)?);
@@ -250,7 +250,7 @@ impl ModelFlags {
             evaluator = evaluator.class_axis(axis);
         }
         if let Some(path) = &self.weights {
-            evaluator = evaluator.weights(Weights::load(path)?);
+            evaluator = evaluator.weights_file(path)?;
         }
         if let Some(folder) = &self.adapter {
             evaluator = evaluator.lora(Lora::load(folder)?);

@@ -194,7 +194,8 @@ impl Train {
         let (Self { training, outputs, .. }, mut progress) = (&self, Progress::default());
         let epochs = training.epochs.unwrap_or(if self.data.data.is_none() { 20 } else { 1 });
         let (mut trainer, loader) = self.trainer()?;
-        trainer = trainer.clock(start).stop_on_signals(true).on_event(|event| progress.show(event));
+        trainer =
+            trainer.clock(start).stop_on_signals(true).report_weights(false).on_event(|event| progress.show(event));
         trainer = outputs.save.iter().fold(trainer, Trainer::save).merge(outputs.merge);
         if outputs.save_dtype.eq_ignore_ascii_case("bf16") {
             trainer = trainer.save_dtype(DType::Bf16);

@@ -7,7 +7,8 @@ use polyreme_formats::table::{Legend, Table, list_classes};
 use polyreme_formats::{Note, Scale};
 
 use super::Content;
-use crate::{DType, Data, Graph, Model, Result, Weights};
+use crate::preset::Preset;
+use crate::{DType, Data, Graph, Model, Result};
 
 /// What is known of the data that a model's weights come from.
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ pub(super) enum Origin {
 
 impl Data {
     /// The data as the weights, or else the model, were trained on it, and in the types that the model takes.
-    pub(crate) fn for_model(&self, model: &dyn Model, weights: Option<&Weights>) -> Result<Self> {
+    pub(crate) fn for_model(&self, model: &dyn Model, weights: Option<&Preset>) -> Result<Self> {
         let network = model.as_onnx().map(|onnx| onnx.network());
         let notes = [weights.map(|weights| &weights.note), network.map(|network| &network.note)];
         let notes = Vec::from_iter(notes.into_iter().flatten());

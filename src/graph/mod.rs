@@ -28,6 +28,7 @@ pub(crate) use variable::{Role, Weight};
 
 use crate::host::cpu;
 use crate::lora::Adapters;
+use crate::preset::Preset;
 use crate::tensor::Content;
 use crate::{Array, DType, Dim, Result, Tensor, Weights};
 
@@ -85,7 +86,7 @@ pub(crate) struct Settings {
     pub seed: u64,
     pub selection: Selection,
     /// Weights that replace the model's own first values.
-    pub preset: Option<Weights>,
+    pub preset: Option<Preset>,
     pub adapters: Option<Arc<Adapters>>,
 }
 
@@ -140,7 +141,7 @@ impl Graph {
 
     /// Starts each weight that is asked for from now on as the one of its name here, which must exist.
     pub fn with_weights(self, weights: Weights) -> Self {
-        self.state().settings.preset = Some(weights);
+        self.state().settings.preset = Some(Preset::from(&weights));
         self
     }
 

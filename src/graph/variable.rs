@@ -254,10 +254,10 @@ impl Graph {
         let role = role.unwrap_or(if learns { Role::Learns } else { Role::Frozen });
         let Settings { preset, adapters, .. } = &state.settings;
         let is_factor = || adapters.as_ref().is_some_and(|adapters| adapters.is_factor(name));
-        let preset = preset.as_ref().filter(|preset| preset.get(name).is_some() || !is_factor());
-        let preset = preset.map(|preset| preset.matching(name, &ty).cloned()).transpose()?;
+        let preset = preset.as_ref().filter(|preset| preset.values.contains_key(name) || !is_factor());
+        let preset = preset.map(|preset| preset.matching(name, &ty)).transpose()?;
         drop(state);
-        let first = || preset.map_or_else(first, |array| Ok(Some(Deferred::from(array).cast(dtype))));
+        let first = || preset.map_or_else(first, |value| Ok(Some(value)));
         let id = self.declare(name, dtype, shape, role == Role::Learns, first)?.id;
         let mut state = self.state();
         if role != Role::Statistic {
@@ -311,7 +311,7 @@ impl Graph {
 
     /// The shape of a preset weight, for a model that sizes itself.
     pub(crate) fn preset_shape(&self, name: &str) -> Option<Vec<usize>> {
-        Some(self.state().settings.preset.as_ref()?.get(name)?.shape().to_vec())
+        self.state().settings.preset.as_ref()?.shape(name)
     }
 
     /// Computes a weight's first value now, or has the start-up program do so.

@@ -16,7 +16,7 @@ use polyreme_formats::{Stored, file};
 use crate::data::packed::POSITION;
 use crate::graph::Source;
 use crate::nn::CausalAttention;
-use crate::{Batch, DType, Data, Loss, Model, Result, Tensor, Weights};
+use crate::{Batch, DType, Data, Loss, Model, Result, Tensor};
 
 /// The most tokens of a row, unless the user asks for more.
 const DEFAULT_CONTEXT: usize = 2048;
@@ -128,11 +128,7 @@ impl LanguageModel {
     }
 
     /// Writes it into a folder, with these weights in place of its own.
-    pub(crate) fn save(&self, weights: &Weights, dtype: DType, folder: &Path) -> Result<()> {
-        let mut replaced = BTreeMap::new();
-        for (name, array) in weights.iter() {
-            replaced.insert(name.to_owned(), array.cast(dtype)?.into());
-        }
+    pub(crate) fn save(&self, replaced: BTreeMap<String, Stored>, folder: &Path) -> Result<()> {
         self.folder.write(folder, replaced)
     }
 }

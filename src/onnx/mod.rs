@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use polyreme_core::ensure;
 use polyreme_core::ir::Type;
-use polyreme_formats::Note;
 use polyreme_formats::onnx::{Axis, Float, Network, Port, Trainable};
 
 use crate::graph::Selection;
@@ -81,9 +80,9 @@ impl Onnx {
     /// The model with these weights in place of the file's. Each must be one of the model's, by its name in the file
     /// or in [`Self::state_dict`].
     pub fn with_weights(self, weights: &Weights) -> Result<Self> {
-        let weights = &self.file_weights(weights)?;
-        let fit = |(name, _): (&str, &Array)| {
-            let float = self.trainable.floats.iter().find(|float| float.names[0] == name);
+        let weights = self.file_weights(&weights.into())?;
+        let fit = |name: &String| {
+            let float = self.trainable.floats.iter().find(|float| float.names[0] == *name);
             let float = float.ok_or_else(|| {
                 polyreme_core::error!(
                     Data,
@@ -92,10 +91,10 @@ impl Onnx {
                 )
             })?;
             let ty = Type::fixed(float.stored.dtype(), float.stored.shape());
-            Ok((name.to_owned(), weights.matching(name, &ty)?.cast(ty.dtype)?))
+            Ok((name.to_owned(), weights.matching(name, &ty)?.make()?))
         };
-        let fitted: Weights = weights.iter().map(fit).collect::<Result<_>>()?;
-        let mut network = self.network().with_weights(|name| fitted.get(name))?;
+        let fitted: Weights = weights.values.keys().map(fit).collect::<Result<_>>()?;
+        let mut network = self.network().with_weights(|name| Some(fitted.get(name)?.clone().into()))?;
         network.note.legend = weights.note.legend.clone().or(network.note.legend);
         network.note.scale = weights.note.scale.or(network.note.scale);
         Ok(Self { trainable: Trainable::new(network)?, ..self })
@@ -167,9 +166,5 @@ impl Onnx {
     /// Writes it, for inference.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.network().save(path.as_ref(), &self.network().note)
-    }
-
-    pub(crate) fn save_with(&self, weights: &Weights, note: &Note, path: &Path) -> Result<()> {
-        self.network().with_weights(|name| weights.get(name))?.save(path, note)
     }
 }

@@ -9,6 +9,7 @@ use polyreme_core::reader::Share;
 use polyreme_distributed::{Holdings, Job};
 
 use crate::optim::is_master;
+use crate::preset::Preset;
 use crate::{Array, Result, Weights};
 use programs::Programs;
 
@@ -69,11 +70,12 @@ impl Scope {
         let mut arrays: BTreeMap<String, Array> =
             variables.iter().map(|(name, array)| (name.to_owned(), array.clone())).collect();
 
+        let given = Preset::from(variables);
         // A place may have only a slice of a variable, and these are the types of the whole.
         for (name, ty) in Holdings::new(Job::alone(), &self.places, |_| true)?.types() {
             let array = match variables.get(name) {
                 None if is_master(name) => Array::zeros(ty.dtype, &ty.shape.sizes())?,
-                _ => variables.matching(name, ty)?.cast(ty.dtype)?,
+                _ => given.matching(name, ty)?.make()?,
             };
             arrays.insert(name.to_owned(), array);
         }

@@ -1,5 +1,7 @@
 //! Loss and accuracy over a whole dataset.
 
+use std::path::Path;
+
 use polyreme_core::{bail, ensure};
 
 use super::criterion::Criterion;
@@ -7,6 +9,7 @@ use super::identity::{self, facts};
 use super::objective::Objective;
 use super::{Evaluation, Event, divergence};
 use crate::graph::{Selection, Settings};
+use crate::preset::Preset;
 
 use crate::{DataLoader, Executor, Layout, Lora, Loss, Model, Outcome, Program, Result, Scope, Weights};
 
@@ -17,7 +20,7 @@ const READER: &str = "evaluation reader";
 pub struct Evaluator<'a> {
     model: Box<dyn Model + 'a>,
     loss: Criterion,
-    weights: Option<Weights>,
+    weights: Option<Preset>,
     lora: Option<Lora>,
     layout: Layout,
     observer: Box<dyn FnMut(&Event) + 'a>,
@@ -54,7 +57,12 @@ impl<'a> Evaluator<'a> {
 
     /// Sets the weights.
     pub fn weights(self, weights: Weights) -> Self {
-        Self { weights: Some(weights), ..self }
+        Self { weights: Some(Preset::from(&weights)), ..self }
+    }
+
+    /// The same, with what [`Weights::load`] takes. Each place reads only its own part of that.
+    pub fn weights_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { weights: Some(Preset::open(path.as_ref())?), ..self })
     }
 
     /// Sets the adapters.
@@ -123,7 +131,7 @@ impl Pass {
     /// One that runs on the weights of `trained`.
     pub fn new(model: &dyn Model, loss: &Criterion, loader: &DataLoader, trained: &Objective) -> Result<Self> {
         // The weights tell a model that sizes itself to the data to stay as it is.
-        let preset = Some(trained.blank_weights()?);
+        let preset = Some(trained.blank_weights());
         let settings = Settings { inference: true, preset, adapters: trained.adapters(), ..Settings::default() };
         let objective = Objective::record(model, loss, loader, settings)?;
         objective.graph.state().main.freeze_like(&trained.graph.state().main);

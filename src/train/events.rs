@@ -60,7 +60,7 @@ pub enum Event {
         /// Its file.
         path: PathBuf,
     },
-    /// This checkpoint has been written.
+    /// This checkpoint has been written. Training goes on meanwhile, so later steps may come first.
     #[non_exhaustive]
     Checkpoint {
         /// Its file.
@@ -78,7 +78,8 @@ pub struct Report {
     pub last_step: Step,
     /// The evaluation after it, if there was data for one.
     pub evaluation: Option<Evaluation>,
-    /// The trained weights. With adapters it has only those, unless they have been merged for saving.
+    /// The trained weights. With adapters it has only those, unless they have been merged for saving. It is empty
+    /// if [`Trainer::report_weights`](crate::Trainer::report_weights) says so.
     pub weights: Weights,
     /// The number of the signal that has stopped training early, on this rank or another.
     pub signal: Option<i32>,

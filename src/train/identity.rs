@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use polyreme_core::ir::{Block, Operation};
+use polyreme_core::ir::{Block, Operation, Part};
 use polyreme_formats::checkpoint::Facts;
 
 use super::objective::Objective;
@@ -83,11 +83,17 @@ pub(super) fn of_program(program: &Program) -> String {
     format!("{ops} ops with checksum {:08x}", crc.finalize())
 }
 
-/// The first values that some weights have been given, by a file or in the model's code.
+/// The first values that some weights have been given, by a file or in the model's code. Of a large one it reads only
+/// samples, because a rank must not read all of a model that it has a slice of.
 pub(super) fn of_weights(program: &Program, names: &HashSet<String>) -> Result<String> {
+    const SAMPLES: usize = 4;
+    const SAMPLE: usize = 4096;
     let mut crc = crc32fast::Hasher::new();
     for first in BTreeSet::from_iter(names).into_iter().filter_map(|name| program.given.get(name)) {
-        crc.update(first.make()?.bytes());
+        let all = Part::all(first.ty());
+        let period = first.ty().elements() / SAMPLES;
+        let samples = Part { period, stripe: 0..SAMPLE, ..all.clone() }.slice(0..SAMPLES * SAMPLE);
+        crc.update(first.make_part(if period > SAMPLE { &samples } else { &all })?.bytes());
     }
     Ok(format!("checksum {:08x}", crc.finalize()))
 }

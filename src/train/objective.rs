@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use polyreme_core::Deferred;
 use polyreme_core::ops::{Squash, Squashing};
 
 use super::criterion::Criterion;
@@ -10,10 +11,9 @@ use crate::data::packed::{IS_TOKEN, POSITION};
 use crate::graph::{Role, Selection, Settings, Weight};
 use crate::lora::Adapters;
 use crate::loss::{Terms, classes_last, rows};
+use crate::preset::Preset;
 use crate::summary::{Row, Summary};
-use crate::{
-    Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Lora, Loss, Model, Result, Tensor, Weights,
-};
+use crate::{Batch, DType, Data, DataLoader, Executor, Graph, Layout, Lora, Loss, Model, Result, Tensor};
 
 pub(super) struct Objective {
     pub graph: Graph,
@@ -106,12 +106,10 @@ impl Objective {
         frozen.map(|mut weight| weight.names.swap_remove(0)).collect()
     }
 
-    /// Zeros in the shapes of the model's weights. They take no memory until they are written.
-    pub fn blank_weights(&self) -> Result<Weights> {
-        let blank = |Weight { mut names, tensor, .. }| {
-            Ok((names.swap_remove(0), Array::zeros(tensor.ty().dtype, &tensor.ty().shape.sizes())?))
-        };
-        self.graph.declared().into_iter().map(blank).collect()
+    /// Zeros in the shapes of the model's weights.
+    pub fn blank_weights(&self) -> Preset {
+        let blank = |Weight { mut names, tensor, .. }| (names.swap_remove(0), Deferred::zeros(tensor.ty()));
+        Preset { values: self.graph.declared().into_iter().map(blank).collect(), ..Preset::default() }
     }
 
     pub fn summary(&self, data: &Data) -> Summary {
@@ -156,8 +154,7 @@ fn check_given(graph: &Graph) {
     let (weights, given) = (graph.declared(), graph.state().settings.preset.clone().unwrap_or_default());
     let used =
         |name: &str| name.ends_with("num_batches_tracked") || weights.iter().any(|weight| weight.names[0] == name);
-    if let spare @ [first, ..] = &given.iter().map(|(name, _)| name).filter(|name| !used(name)).collect::<Vec<_>>()[..]
-    {
+    if let spare @ [first, ..] = &given.values.keys().filter(|name| !used(name)).collect::<Vec<_>>()[..] {
         graph.warn(format!("the model does not use {} of the given weights, such as {first:?}", spare.len()));
     }
 }

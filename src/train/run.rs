@@ -5,13 +5,13 @@ mod begin;
 use std::cmp::Ordering;
 
 use polyreme_core::ops::Reduction;
-use polyreme_distributed::Job;
+use polyreme_distributed::{Holdings, Job};
 use polyreme_formats::Note;
 use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
-use polyreme_formats::file::FolderLock;
 use polyreme_profiler::{Category, LabelId, Track};
 use signal_hook::consts::SIGTERM;
 
+use super::checkpoints::{Folder, Writing};
 use super::evaluator::Pass;
 use super::identity::{self, facts};
 use super::metrics::Metrics;
@@ -19,7 +19,8 @@ use super::save::{self, save};
 use super::session::Session;
 use super::signals::Listener;
 use super::{Evaluation, Event, Length, Report, Step, Trainer};
-use crate::{Array, DataLoader, Result};
+use crate::weights::check_finite;
+use crate::{Array, DataLoader, ErrorKind, Result, Weights};
 
 pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
     let listener = trainer.listens().then(Listener::start).transpose()?;
@@ -49,6 +50,7 @@ fn plan(trainer: &Trainer) -> Result<Facts> {
         ("early stopping", trainer.stop_when.is_some().to_string()),
         ("trace", trainer.trace.is_some().to_string()),
         ("stop on signals", trainer.listens().to_string()),
+        ("weights in the report", trainer.reports_weights.to_string()),
         ("merging", save::merges(trainer)?.to_string()),
     ]);
     Ok([plan, identity::of_layout(&trainer.layout)].concat())
@@ -66,8 +68,9 @@ struct Run<'a, 'l> {
     counter: Option<LabelId>,
     pass: Option<Pass>,
     metrics: Option<Metrics>,
-    /// On the folder of checkpoints.
-    lock: Option<FolderLock>,
+    /// The checkpoint that is being written. It ends before the folder is let go.
+    writing: Option<Writing>,
+    folder: Option<Folder>,
     /// The step of the last checkpoint.
     saved: u64,
     last_step: Step,
@@ -115,7 +118,8 @@ impl<'a, 'l> Run<'a, 'l> {
             listener,
             pass: None,
             metrics: None,
-            lock: None,
+            writing: None,
+            folder: None,
             saved: 0,
             evaluation: None,
             signal: None,
@@ -125,18 +129,36 @@ impl<'a, 'l> Run<'a, 'l> {
     fn train(mut self) -> Result<Report> {
         self.begin()?;
 
+        if let Err(error) = self.take_steps() {
+            // All ranks have this error at once, so they can still commit what came before it.
+            if error.kind() == ErrorKind::Diverged {
+                self.end_checkpoint()?;
+            }
+            return Err(error);
+        }
+
+        self.begin_checkpoint()?;
+        self.end_checkpoint()?;
+        self.finish()
+    }
+
+    fn take_steps(&mut self) -> Result<()> {
         while self.signal.is_none() && self.standing().is_lt() {
             self.step()?;
+            if let Some(path) = self.writing.as_mut().map(Writing::poll).transpose()?.flatten() {
+                self.announce(Event::Checkpoint { path })?;
+            }
             if self.is_checkpoint_due() {
-                self.checkpoint()?;
+                self.begin_checkpoint()?;
+            }
+            if self.standing().is_eq() {
+                self.end_checkpoint()?;
             }
             if self.last_step.ends_epoch && self.signal.is_none() {
                 self.evaluate()?;
             }
         }
-
-        self.checkpoint()?;
-        self.finish()
+        Ok(())
     }
 
     fn step(&mut self) -> Result<()> {
@@ -168,19 +190,32 @@ impl<'a, 'l> Run<'a, 'l> {
         self.standing().is_eq() || every.is_some_and(|every| self.last_step.step.is_multiple_of(every))
     }
 
-    /// Writes one, unless the last step has one.
-    fn checkpoint(&mut self) -> Result<()> {
-        let step = self.last_step.step;
-        let Some(checkpoints) = self.trainer.checkpoints.as_ref().filter(|_| self.saved != step) else { return Ok(()) };
+    /// Begins one, unless the last step has one.
+    fn begin_checkpoint(&mut self) -> Result<()> {
+        if self.saved == self.last_step.step {
+            return Ok(());
+        }
+        self.end_checkpoint()?;
+        let Some(folder) = &self.folder else { return Ok(()) };
 
-        let path = Track::time(self.track.as_ref(), Category::Host, "checkpoint", || {
+        let writing = Track::time(self.track.as_ref(), Category::Host, "checkpoint", || {
             if let Some(metrics) = &self.metrics {
                 self.job.excused(|| metrics.sync())?;
             }
-            checkpoints.write(&self.session, &self.header(), &self.note())
+            folder.write(&self.session, self.header(), self.note())
         })?;
-        self.saved = step;
-        self.announce(Event::Checkpoint { path })
+        self.writing = Some(writing);
+        self.saved = self.last_step.step;
+        Ok(())
+    }
+
+    /// Waits for the one that is being written.
+    fn end_checkpoint(&mut self) -> Result<()> {
+        let Some(writing) = self.writing.take() else { return Ok(()) };
+        match Track::time(self.track.as_ref(), Category::Host, "wait for the checkpoint", || writing.finish())? {
+            Some(path) => self.announce(Event::Checkpoint { path }),
+            None => Ok(()),
+        }
     }
 
     /// A signal cuts it short, so that there is time to save.
@@ -212,7 +247,7 @@ impl<'a, 'l> Run<'a, 'l> {
         Ok(())
     }
 
-    /// Gathers the weights, and saves them if training has run its length.
+    /// Saves the weights if training has run its length, and gathers them for the report.
     fn finish(self) -> Result<Report> {
         if let Some(listener) = self.listener {
             listener.note_under_way();
@@ -220,13 +255,22 @@ impl<'a, 'l> Run<'a, 'l> {
 
         let is_whole = self.standing().is_eq();
         let note = self.note();
-        let (mut weights, objective) = self.session.into_weights(save::merges(&self.trainer)?)?;
-        weights.note = note;
-        weights.check_finite()?;
-
-        if let Some(path) = self.trainer.saving.path.as_ref().filter(|_| self.job.rank() == 0 && is_whole) {
-            self.job.excused(|| save(&self.trainer, &self.loader, &objective, &weights, path))?;
+        let frozen = self.session.objective.frozen();
+        let (scope, objective) = self.session.into_weights(save::merges(&self.trainer)?);
+        let holdings = Holdings::new(self.job, &scope.places, |_| true)?;
+        for (name, _) in holdings.types().filter(|(name, _)| !frozen.contains(*name)) {
+            for piece in holdings.pieces(name)? {
+                holdings.bring(name, piece, piece.rank)?.iter().try_for_each(|array| check_finite(name, array))?;
+            }
         }
+        if is_whole {
+            save(&self.trainer, &self.loader, &objective, self.job, &holdings, note.clone())?;
+        }
+
+        let reported = holdings.types().filter(|_| self.trainer.reports_weights);
+        let mut weights: Weights =
+            reported.map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect::<Result<_>>()?;
+        weights.note = note;
         Ok(Report { last_step: self.last_step, evaluation: self.evaluation, weights, signal: self.signal })
     }
 

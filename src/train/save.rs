@@ -1,15 +1,25 @@
 //! Saves what has been trained, as the path asks.
+//!
+//! Where other ranks hold some of the weights, rank 0 takes one at a time and puts it into a file without a name, so it
+//! never holds the whole model.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use polyreme_core::{bail, ensure};
+use polyreme_core::{Deferred, bail, ensure};
+use polyreme_distributed::{Holdings, Job};
 use polyreme_formats::language::Folder;
-use polyreme_formats::{file, onnx, peft};
+use polyreme_formats::{Note, Stored, file, onnx, peft, safetensors};
 
 use super::Trainer;
 use super::objective::Objective;
 use crate::graph::Settings;
-use crate::{DType, DataLoader, Result, Weights};
+use crate::preset::Preset;
+use crate::weights::check_finite;
+use crate::{Array, DType, DataLoader, Result};
+
+/// Smaller tensors are not worth a file.
+const LEAST_SPILLED: usize = 256 << 10;
 
 /// What is written.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +88,12 @@ pub(super) fn merges(trainer: &Trainer) -> Result<bool> {
 pub(super) fn rehearse(trainer: &Trainer, loader: &DataLoader, objective: &Objective, path: &Path) -> Result<()> {
     let shown = path.display();
     match kind(trainer, path)? {
-        Kind::Onnx if trainer.model.as_onnx().is_none() => export(trainer, loader, &objective.blank_weights()?, None)?,
+        Kind::Onnx if trainer.model.as_onnx().is_none() => {
+            let blank = objective.blank_weights();
+            // Zeros take no memory until they are written.
+            let tensors = blank.values.iter().map(|(name, zeros)| Ok((name.clone(), zeros.make()?.into())));
+            export(trainer, loader, &blank, &tensors.collect::<Result<_>>()?, None)?
+        }
         Kind::Weights | Kind::Onnx => {}
         // `transformers` would load the two together.
         Kind::Adapter if Folder::is_in(path) => bail!(Setting, "{shown} has a model in it; save the adapter elsewhere"),
@@ -94,47 +109,122 @@ pub(super) fn rehearse(trainer: &Trainer, loader: &DataLoader, objective: &Objec
     file::check_writable(path)
 }
 
+/// Where tensors wait until they are written.
+struct Shelf {
+    /// Without one, in memory.
+    folder: Option<PathBuf>,
+}
+
+impl Shelf {
+    fn keep(&self, array: Array) -> Result<Stored> {
+        match &self.folder {
+            Some(folder) if array.bytes().len() >= LEAST_SPILLED => Stored::spilled(&array, folder),
+            _ => Ok(array.into()),
+        }
+    }
+
+    fn keep_all(&self, weights: &Preset) -> Result<BTreeMap<String, Stored>> {
+        let keep = |(name, value): (&String, &Deferred)| {
+            let array = value.make()?;
+            check_finite(name, &array)?;
+            Ok((name.clone(), self.keep(array)?))
+        };
+        weights.values.iter().map(keep).collect()
+    }
+}
+
+/// Saves the weights that the places of a job hold. All ranks must call it together. Only rank 0's path counts.
 pub(super) fn save(
     trainer: &Trainer,
     loader: &DataLoader,
     objective: &Objective,
-    weights: &Weights,
-    path: &Path,
+    job: &Job,
+    holdings: &Holdings,
+    note: Note,
 ) -> Result<()> {
-    let kind = kind(trainer, path)?;
+    let path = trainer.saving.path.as_deref().filter(|_| job.rank() == 0);
+    let kind = path.map(|path| kind(trainer, path)).transpose()?;
+    // A language model's other weights stay as its files have them.
+    let keeps_files = kind == Some(Kind::LanguageModel) && trainer.weights.is_none();
+    let [saves, keeps_files] = job.all_gather("what is saved", &[path.is_some(), keeps_files])?[0];
+    if !saves {
+        return Ok(());
+    }
+
+    let adapters = objective.adapters();
+    let frozen = objective.frozen();
+    let is_adapted = |name: &str| adapters.as_ref().is_some_and(|adapters| adapters.layers.contains_key(name));
+    let is_wanted = |name: &&str| !keeps_files || !frozen.contains(*name) || is_adapted(name);
+    let names = Vec::from_iter(holdings.types().map(|(name, _)| name).filter(is_wanted));
+    let Some((path, kind)) = path.zip(kind) else {
+        return names.into_iter().try_for_each(|name| holdings.collect(name).map(drop));
+    };
+
     if matches!(kind, Kind::Adapter | Kind::LanguageModel) {
         std::fs::create_dir_all(path).map_err(|cause| file::unwritable(path, cause))?;
     }
-    let adapters = objective.adapters();
-    let weights = match &adapters {
-        Some(adapters) if kind == Kind::Adapter => return adapters.save(weights, path),
-        Some(adapters) => &adapters.merge(weights)?,
-        None => weights,
-    };
-
-    if let (Kind::LanguageModel, Some(model)) = (kind, trainer.model.as_language_model()) {
-        // The others stay as the model's files have them.
-        let frozen = objective.frozen();
-        let is_adapted = |name: &str| adapters.as_ref().is_some_and(|adapters| adapters.layers.contains_key(name));
-        let changed = weights.only(|name| !frozen.contains(name) || is_adapted(name) || trainer.weights.is_some());
-        return model.save(&changed, trainer.saving.dtype, path);
+    let is_spread = names.iter().any(|name| !holdings.is_whole_on(name, 0));
+    let folder = if path.is_dir() { path } else { file::folder_of(path) };
+    let shelf = Shelf { folder: is_spread.then(|| folder.to_owned()) };
+    let mut weights = Preset { note, ..Preset::default() };
+    for name in names {
+        let array = holdings.collect(name)?.expect("on rank 0");
+        let value = if is_spread { job.excused(|| shelf.keep(array))?.deferred() } else { array.into() };
+        weights.values.insert(name.to_owned(), value);
     }
+
+    job.excused(|| {
+        let weights = match &adapters {
+            Some(adapters) if kind == Kind::Adapter => return adapters.save(&weights, path),
+            Some(adapters) => adapters.merge(&weights)?,
+            None => weights,
+        };
+        write(trainer, loader, weights, &shelf, kind, path)
+    })
+}
+
+fn write(
+    trainer: &Trainer,
+    loader: &DataLoader,
+    mut weights: Preset,
+    shelf: &Shelf,
+    kind: Kind,
+    path: &Path,
+) -> Result<()> {
+    if let (Kind::LanguageModel, Some(model)) = (kind, trainer.model.as_language_model()) {
+        for value in weights.values.values_mut() {
+            *value = value.clone().cast(trainer.saving.dtype);
+        }
+        return model.save(shelf.keep_all(&weights)?, path);
+    }
+    if let (Kind::Weights, Some(model)) = (kind, trainer.model.as_onnx()) {
+        weights = model.module_weights(&weights)?;
+    }
+
+    let tensors = shelf.keep_all(&weights)?;
     match (kind, trainer.model.as_onnx()) {
-        (Kind::Onnx, Some(model)) => model.save_with(weights, &weights.note, path),
-        (Kind::Onnx, None) => export(trainer, loader, weights, Some(path)),
-        (_, Some(model)) => model.state_dict(weights)?.save(path),
-        (_, None) => weights.save(path),
+        (Kind::Onnx, Some(model)) => {
+            model.network().with_weights(|name| tensors.get(name).cloned())?.save(path, &weights.note)
+        }
+        (Kind::Onnx, None) => export(trainer, loader, &weights, &tensors, Some(path)),
+        _ => safetensors::write(path, tensors.into_iter().collect(), &weights.note),
     }
 }
 
 /// Without a path, it writes nothing.
-fn export(trainer: &Trainer, loader: &DataLoader, weights: &Weights, path: Option<&Path>) -> Result<()> {
+fn export(
+    trainer: &Trainer,
+    loader: &DataLoader,
+    weights: &Preset,
+    tensors: &BTreeMap<String, Stored>,
+    path: Option<&Path>,
+) -> Result<()> {
     let settings = Settings { inference: true, preset: Some(weights.clone()), ..Settings::default() };
     let output = Objective::record(&*trainer.model, &trainer.loss, loader, settings)?.output;
     let result = output.value_in(output.graph())?;
     let program = output.graph().state().main.clone().finish(&[result])?;
     let note = loader.data.note_of_export(&weights.note);
-    onnx::export(&program, &|name| weights.get(name).cloned(), &note, path)
+    onnx::export(&program, &|name| tensors.get(name).cloned(), &note, path)
 }
 
 /// What PyTorch will not load from the file.

@@ -1,7 +1,6 @@
 //! A model, its optimizer and its data on an executor, ready to take steps.
 
 use polyreme_core::bail;
-use polyreme_distributed::Holdings;
 use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
 
 use super::identity::{self, facts};
@@ -9,7 +8,7 @@ use super::objective::Objective;
 use super::{Length, Trainer, divergence};
 use crate::graph::RUNS;
 use crate::optim::Optimizer;
-use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Tensor, Weights};
+use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Tensor};
 
 pub(super) struct Session {
     pub executor: Executor,
@@ -95,21 +94,14 @@ impl Session {
         self.loader.start_at(&mut self.scope, self.progress.epoch - 1, self.progress.batches)
     }
 
-    /// The model's weights, perhaps without those that a checkpoint leaves out. All else is freed first, to make room for
-    /// those of the other stages.
-    pub fn into_weights(self, with_unsaved: bool) -> Result<(Weights, Objective)> {
-        let Self { executor, objective, mut scope, .. } = self;
-        let job = executor.job();
-        drop(executor);
-
+    /// The model's weights, perhaps without those that a checkpoint leaves out. All else is freed, to make room for saving.
+    pub fn into_weights(self, with_unsaved: bool) -> (Scope, Objective) {
+        let Self { objective, mut scope, .. } = self;
         let names = if with_unsaved { objective.names() } else { &objective.names() - &objective.unsaved() };
         for place in &mut scope.places {
             place.variables.retain(|name| names.contains(name));
         }
-        let holdings = Holdings::new(job, &scope.places, |_| true)?;
-        let weights =
-            holdings.types().map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect::<Result<_>>()?;
-        Ok((weights, objective))
+        (scope, objective)
     }
 
     pub fn step(&mut self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The settings of a training run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use polyreme_core::ensure;
@@ -11,6 +11,7 @@ use super::save::Saving;
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
 use crate::optim::Optimizer;
+use crate::preset::Preset;
 use crate::{DType, Data, DataLoader, Layout, Lora, Loss, Model, Result, StepPlan, Summary, Trace, Weights};
 
 /// How long to train.
@@ -33,7 +34,7 @@ pub struct Trainer<'a> {
     pub(super) loss: Criterion,
     pub(super) layout: Layout,
     pub(super) seed: u64,
-    pub(super) weights: Option<Weights>,
+    pub(super) weights: Option<Preset>,
     frozen: Vec<String>,
     only: Vec<String>,
     pub(super) eval_data: Option<Data>,
@@ -42,6 +43,7 @@ pub struct Trainer<'a> {
     pub(super) saving: Saving,
     pub(super) trace: Option<Trace>,
     pub(super) checkpoints: Option<Checkpoints>,
+    pub(super) reports_weights: bool,
     stop_on_signals: Option<bool>,
     pub(super) clock: Instant,
     pub(super) observer: Box<dyn FnMut(&Event) + 'a>,
@@ -66,6 +68,7 @@ impl<'a> Trainer<'a> {
             saving: Saving::default(),
             trace: None,
             checkpoints: None,
+            reports_weights: true,
             stop_on_signals: None,
             clock: Instant::now(),
             observer: Box::new(|_| {}),
@@ -101,7 +104,12 @@ impl<'a> Trainer<'a> {
 
     /// Starts from these weights, which must include all of the model's.
     pub fn weights(self, weights: Weights) -> Self {
-        Self { weights: Some(weights), ..self }
+        Self { weights: Some(Preset::from(&weights)), ..self }
+    }
+
+    /// The same, with what [`Weights::load`] takes. Each place reads only its own part of that.
+    pub fn weights_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { weights: Some(Preset::open(path.as_ref())?), ..self })
     }
 
     /// Keeps the weights whose names match a glob, such as `encoder.*`, as they are. It can be repeated.
@@ -146,6 +154,12 @@ impl<'a> Trainer<'a> {
     /// Sets the type in which such a folder has the weights that have changed: `f32`, the default, or `bf16`.
     pub fn save_dtype(self, dtype: DType) -> Self {
         Self { saving: Saving { dtype, ..self.saving }, ..self }
+    }
+
+    /// Sets whether the [`Report`] has the weights, as it has by default. That gathers the whole model on every rank, so
+    /// turn it off for one that does not fit a rank. Saving does not need it.
+    pub fn report_weights(self, reports_weights: bool) -> Self {
+        Self { reports_weights, ..self }
     }
 
     /// Writes a Chrome trace of the job, also if it fails. It takes a [`Trace`], or a path.

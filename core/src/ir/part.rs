@@ -13,7 +13,7 @@ pub struct Part {
     pub whole: Type,
     /// The type that the place has it in.
     pub ty: Type,
-    /// It divides the elements of the whole, and is at least 1.
+    /// At least 1.
     pub period: usize,
     /// Not empty, and within the period.
     pub stripe: Range<usize>,

@@ -100,6 +100,11 @@ impl<'a> Holdings<'a> {
         self.variables.iter().map(|(name, holding)| (name.as_str(), &holding.ty))
     }
 
+    /// Whether some place of a rank has one of them whole.
+    pub fn is_whole_on(&self, name: &str, rank: usize) -> bool {
+        self.variables[name].whole_on.contains(&rank)
+    }
+
     /// The pieces of one of them, which have each element once.
     pub fn pieces(&self, name: &str) -> Result<&[Piece]> {
         let Holding { ty, pieces, .. } = &self.variables[name];

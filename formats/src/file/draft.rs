@@ -6,7 +6,7 @@
 use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use polyreme_core::Result;
 use tempfile::NamedTempFile;
@@ -18,6 +18,17 @@ const DRAFT: &str = ".polyreme-";
 
 /// Writes a file beside `path`, and moves it there once it is on the disk.
 pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
+    write_draft(path, fill)?.publish()
+}
+
+/// A file that is on the disk, and vanishes unless it gets its name.
+pub struct Written {
+    draft: Draft,
+    path: PathBuf,
+}
+
+/// The first half of [`write()`].
+pub fn write_draft(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<Written> {
     let attempt = || {
         let draft = Draft::new(path)?;
         let mut writer = BufWriter::new(draft.file());
@@ -26,12 +37,19 @@ pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result
         drop(writer);
 
         draft.file().sync_all()?;
-        draft.publish(path)?;
-        // The new name must be on the disk before an older file is removed. Not all file systems sync a folder.
-        let _ = File::open(folder_of(path)).and_then(|folder| folder.sync_all());
-        Ok(())
+        Ok(Written { draft, path: path.to_owned() })
     };
     attempt().map_err(|cause| unwritable(path, cause))
+}
+
+impl Written {
+    /// Gives it its name.
+    pub fn publish(self) -> Result<()> {
+        self.draft.publish(&self.path).map_err(|cause| unwritable(&self.path, cause))?;
+        // The new name must be on the disk before an older file is removed. Not all file systems sync a folder.
+        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
 }
 
 /// Finds out before a long run what [`write()`] would find out after it.

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -83,6 +84,21 @@ pub(super) fn map(path: &Path, hold: Hold) -> Result<Bytes> {
     Ok(Bytes::from_owner(Mapped(mapping)))
 }
 
+/// Bytes that take no memory: what `fill` writes into a file without a name, in this folder.
+pub fn spill(folder: &Path, fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>) -> Result<Bytes> {
+    let unwritable = |cause| system(cause).context(format!("cannot write a temporary file in {}", folder.display()));
+    let mut file = tempfile::tempfile_in(folder).map_err(unwritable)?;
+    fill(&mut |bytes| file.write_all(bytes).map_err(unwritable))?;
+
+    // SAFETY: nobody else can open the file, and it is not written again.
+    let map = unsafe { Mmap::map(&file) }.map_err(system)?;
+    let len = map.len();
+    let source = Mutex::new(Source::Copy);
+    let mapping = Arc::new(Mapping { map, path: folder.to_owned(), source, has_faulted: AtomicBool::new(false) });
+    mappings().insert(mapping.map.as_ptr().addr(), Entry { len, hold: Hold::Watch, mapping: Arc::downgrade(&mapping) });
+    Ok(Bytes::from_owner(Mapped(mapping)))
+}
+
 /// The lengths of the files that are kept.
 pub(super) fn kept() -> Vec<usize> {
     mappings().values().filter(|entry| entry.hold == Hold::Keep).map(|entry| entry.len).collect()
@@ -103,7 +119,7 @@ pub(crate) fn check_unchanged(bytes: &[u8]) -> Result<()> {
 
 /// If these bytes lie in a mapped file, its pages stop counting as this process's memory until they are read again. It is
 /// the whole file's, because the system maps the neighbours of each page that is read.
-pub(crate) fn give_back(bytes: &[u8]) {
+pub fn give_back(bytes: &[u8]) {
     if let Some(mapping) = containing(bytes.as_ptr().addr()) {
         // SAFETY: the mapping is of a file and is never written, so a page comes back as it was. It is only a hint.
         let _ = unsafe { mapping.map.unchecked_advise(UncheckedAdvice::DontNeed) };

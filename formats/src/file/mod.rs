@@ -10,14 +10,15 @@ mod wanted;
 mod watch;
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
 use bytes::Bytes;
-pub use draft::{check_writable, remove_drafts, write};
+pub use draft::{Written, check_writable, remove_drafts, write, write_draft};
 pub use lock::{FolderLock, Locking};
 use mapping::Hold;
-pub(crate) use mapping::{check_unchanged, give_back};
+pub(crate) use mapping::check_unchanged;
+pub use mapping::{give_back, spill};
 use polyreme_core::{Error, Result, ensure, error};
 pub use wanted::{Wanted, check_checkpoint_folder};
 pub use watch::take_warnings;
@@ -57,6 +58,15 @@ pub(crate) fn map(path: &Path) -> Result<Bytes> {
     Ok(bytes)
 }
 
+/// Writes bytes that may lie in a mapped file, and gives their pages back as it goes.
+pub(crate) fn copy(bytes: &[u8], to: &mut impl Write) -> io::Result<()> {
+    for stretch in bytes.chunks(4 << 20) {
+        to.write_all(stretch)?;
+        give_back(stretch);
+    }
+    check_unchanged(bytes).map_err(io::Error::other)
+}
+
 fn system(cause: io::Error) -> Error {
     error!(System, "{cause}")
 }
@@ -76,6 +86,7 @@ pub fn unwritable(path: &Path, cause: io::Error) -> Error {
     system(cause).context(format!("cannot write {}", path.display()))
 }
 
-fn folder_of(path: &Path) -> &Path {
+/// The folder that a file is in.
+pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -59,7 +59,7 @@ impl Folder {
             Family::Gpt2 => ("transformer.", "transformer.wte.weight"),
         };
         let mut tensors = BTreeMap::new();
-        for (name, tensor) in state_dict::read(path)?.0 {
+        for (name, tensor) in state_dict::read(path)?.tensors {
             // A decoder may have been saved without its last layer, and so without a prefix.
             let name = if name.starts_with(body) || name == HEAD { name } else { format!("{body}{name}") };
             if !DERIVED.iter().any(|end| name.ends_with(end)) {
@@ -82,7 +82,7 @@ impl Folder {
         let mut tensors = self.tensors.clone();
         tensors.extend(replaced);
         let tensors = Vec::from_iter(tensors);
-        safetensors::write_for_pytorch(&folder.join(state_dict::NAMES[0]), &tensors)?;
+        safetensors::write_for_pytorch(&folder.join(state_dict::NAMES[0]), tensors.clone())?;
 
         for name in COPIED.split_whitespace() {
             let (source, target) = (self.path.join(name), folder.join(name));

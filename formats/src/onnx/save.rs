@@ -1,26 +1,27 @@
 //! Writes a model: a trained one as its own file with new weights, in inference mode.
 
 use std::collections::HashSet;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
-use polyreme_core::{Array, Result};
+use polyreme_core::Result;
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::Network;
 use super::import::cone;
 use super::proto::{Entry, Graph, Model, Tensor};
-use crate::{Note, file};
+use crate::{Note, Stored, file};
 
 /// The most that the protobuf libraries of other readers take.
 pub(super) const MAX_BYTES: usize = i32::MAX as usize;
 
 impl Network {
     /// This model with other elements in the initializers that `weight` gives an array for.
-    pub fn with_weights<'a>(&self, weight: impl Fn(&str) -> Option<&'a Array>) -> Result<Self> {
+    pub fn with_weights(&self, weight: impl Fn(&str) -> Option<Stored>) -> Result<Self> {
         let mut network = self.clone();
         for tensor in &mut network.model.graph.initializers {
-            weight(&tensor.name).map_or(Ok(()), |array| tensor.replace(array))?;
+            weight(&tensor.name).map_or(Ok(()), |stored| tensor.replace(&stored))?;
         }
         Ok(network)
     }
@@ -92,8 +93,7 @@ pub(super) fn write(mut model: Model, path: &Path, note: &Note, limit: usize) ->
                 side.write_all(&[0; PAGE][..gap])?;
                 offset += gap;
                 let raw = std::mem::take(&mut tensor.raw);
-                side.write_all(&raw)?;
-                file::check_unchanged(&raw).map_err(std::io::Error::other)?;
+                file::copy(&raw, side)?;
                 let entries =
                     [("location", name.clone()), ("offset", offset.to_string()), ("length", raw.len().to_string())];
                 (tensor.location, tensor.external) =
@@ -103,13 +103,41 @@ pub(super) fn write(mut model: Model, path: &Path, note: &Note, limit: usize) ->
             Ok(())
         })?;
     }
-    let bytes = model.encode_to_vec();
-    tensors(&mut model.graph).into_iter().try_for_each(|tensor| file::check_unchanged(&tensor.raw))?;
-    file::write(path, |file| file.write_all(&bytes))
+    file::write(path, |file| encode(model, file))
+}
+
+/// Encodes the initializers one at a time, so that no second copy of all is made. A message's fields may come in any order.
+fn encode(mut model: Model, file: &mut impl Write) -> io::Result<()> {
+    const GRAPH: u32 = 7;
+    let mut graph = std::mem::take(&mut model.graph);
+    let opsets = std::mem::take(&mut model.opsets);
+    let metadata = std::mem::take(&mut model.metadata);
+    let functions = std::mem::take(&mut model.functions);
+    let empty_graph = Model::default().encode_to_vec();
+
+    let whole_head = model.encode_to_vec();
+    let mut head = whole_head.strip_suffix(&empty_graph[..]).expect("the later fields are empty").to_vec();
+    encode_key(GRAPH, WireType::LengthDelimited, &mut head);
+    encode_varint(graph.encoded_len() as u64, &mut head);
+    file.write_all(&head)?;
+
+    let initializers = std::mem::take(&mut graph.initializers);
+    let others = Graph { nodes: std::mem::take(&mut graph.nodes), ..Graph::default() };
+    let each = initializers.into_iter().map(|tensor| Graph { initializers: vec![tensor], ..Graph::default() });
+    for mut part in [others].into_iter().chain(each).chain([graph]) {
+        file.write_all(&part.encode_to_vec())?;
+        for tensor in tensors(&mut part) {
+            file::give_back(&tensor.raw);
+            file::check_unchanged(&tensor.raw).map_err(io::Error::other)?;
+        }
+    }
+    file.write_all(&Model { opsets, metadata, functions, ..Model::default() }.encode_to_vec()[empty_graph.len()..])
 }
 
 #[cfg(test)]
 mod tests {
+    use polyreme_core::Array;
+
     use super::super::proto::{Opset, ValueInfo};
     use super::*;
 

@@ -90,12 +90,16 @@ impl SideFiles {
 
 impl Tensor {
     pub fn new(name: &str, array: &Array) -> Self {
-        let sizes = array.shape().iter().map(|&size| size as i64).collect();
+        Self::of_stored(name, &array.clone().into())
+    }
+
+    /// `stored` has been made of an array.
+    pub fn of_stored(name: &str, stored: &Stored) -> Self {
         Self {
             name: name.to_owned(),
-            sizes,
-            element: code(array.dtype()),
-            raw: Stored::from(array.clone()).bytes().clone(),
+            sizes: stored.shape().iter().map(|&size| size as i64).collect(),
+            element: code(stored.dtype()),
+            raw: stored.bytes().clone(),
             ..Self::default()
         }
     }
@@ -171,9 +175,10 @@ impl Tensor {
     }
 
     /// Replaces its elements by those of an array of the type that it is computed in.
-    pub fn replace(&mut self, array: &Array) -> Result<()> {
-        self.raw = Self::new("", array).raw;
+    pub fn replace(&mut self, stored: &Stored) -> Result<()> {
+        self.raw = stored.bytes().clone();
         if self.element == HALF {
+            let array = stored.to_array()?;
             let halves: Vec<half::f16> = array.as_slice()?.iter().copied().map(half::f16::from_f32).collect();
             ensure!(
                 halves.iter().all(|half| half.is_finite()),

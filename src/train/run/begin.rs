@@ -65,8 +65,8 @@ impl Run<'_, '_> {
         let Some(checkpoints) = &trainer.checkpoints else { return Ok(()) };
 
         let announce = &mut |event| (trainer.observer)(&event);
-        self.lock = checkpoints.lock(job, announce)?;
-        let Some(progress) = checkpoints.open(job, &header, &mut session.scope, &session.objective, announce)? else {
+        let folder = self.folder.insert(checkpoints.take(job, announce)?);
+        let Some(progress) = folder.resume(&header, &mut session.scope, &session.objective, announce)? else {
             return Ok(());
         };
 

@@ -15,7 +15,7 @@ use polyreme_core::{Array, DType, Result, bail, error};
 
 use super::proto::{AnyType, Attribute, Dimension, Graph, Model, Node, Opset, Shape, Tensor, TensorType, ValueInfo};
 use super::{save, tensor};
-use crate::Note;
+use crate::{Note, Stored};
 
 const OPSET: i64 = 20;
 
@@ -24,7 +24,7 @@ const OPSET: i64 = 20;
 /// With no `path`, it only finds out whether it could.
 pub fn export(
     program: &Program,
-    weight: &dyn Fn(&str) -> Option<Array>,
+    weight: &dyn Fn(&str) -> Option<Stored>,
     note: &Note,
     path: Option<&Path>,
 ) -> Result<()> {
@@ -73,7 +73,7 @@ fn info(name: &str, ty: &Type) -> ValueInfo {
 
 struct Exporter<'a> {
     program: &'a Program,
-    weight: &'a dyn Fn(&str) -> Option<Array>,
+    weight: &'a dyn Fn(&str) -> Option<Stored>,
     graph: Graph,
     /// For each value, a tensor of the file, and the transpose of it that the value is.
     values: HashMap<Value, (String, Option<Transpose>)>,
@@ -132,11 +132,11 @@ impl Exporter<'_> {
 
     fn variable(&mut self, name: &str) -> Result<String> {
         if self.variables.insert(name.to_owned()) {
-            let Some(array) = (self.weight)(name) else {
+            let Some(stored) = (self.weight)(name) else {
                 bail!(Invalid, "the variable {name:?} is no weight of the model")
             };
             self.taken.insert(name.to_owned());
-            self.graph.initializers.push(Tensor::new(name, &array));
+            self.graph.initializers.push(Tensor::of_stored(name, &stored));
         }
         Ok(name.to_owned())
     }
