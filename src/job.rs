@@ -75,7 +75,7 @@ impl Job {
         self.0.settle(result)
     }
 
-    /// Describes each rank's cores, instructions and libraries, and times an all-reduce. All ranks must call it.
+    /// Describes each rank's cores, instructions, libraries and transport, and times an all-reduce. All ranks must call it.
     pub fn doctor(self) -> Result<String> {
         self.settle(self.examine())
     }
@@ -84,16 +84,17 @@ impl Job {
         let job = self.0;
         let mpi = polyreme_distributed::Job::mpi()
             .unwrap_or("not in this build; the cargo feature \"mpi\" adds it".to_owned());
-        let own = format!(
-            "rank {} on {}\n  cores         {}, of which it takes {}\n  instructions  {}\n  MPI           {mpi}\n{}",
+        let mut own = format!(
+            "rank {} on {}\n  cores         {}, of which it takes {}\n  instructions  {}\n  MPI           {mpi}",
             job.rank(),
             job.host(job.rank()),
             runs(&job.cores().own),
             job.threads(),
             cpu()?.isa,
-            gpus(),
         );
-        let mut lines = job.all_gather("the ranks' descriptions", &own)?;
+        let mut timings = Vec::new();
+        let mut sent = 0;
+        let tcp_bytes = polyreme_distributed::Job::tcp_bytes();
         for (name, bytes) in [("4 KiB", 4 << 10), ("4 MiB", 4 << 20)].into_iter().filter(|_| job.ranks() > 1) {
             let array = Array::from_f64s(DType::F32, &[bytes / 4], &vec![1.0; bytes / 4])?;
             let time = |_| {
@@ -108,12 +109,20 @@ impl Job {
             };
             let mut times: Vec<Duration> = (0..11).map(time).collect::<Result<_>>()?;
             times.sort();
-            lines.push(format!(
+            sent += times.len() * bytes;
+            timings.push(format!(
                 "all-reduce of {name}: {:.1?}, {:.2} GB/s",
                 times[5],
                 bytes as f64 / 1e9 / times[5].as_secs_f64()
             ));
         }
+
+        if job.ranks() > 1 {
+            let tcp_share = polyreme_distributed::Job::tcp_bytes().saturating_sub(tcp_bytes) as f64 / sent as f64;
+            own += &format!("\n  transport     {}", job.transport(tcp_share));
+        }
+        let mut lines = job.all_gather("the ranks' descriptions", &format!("{own}\n{}", gpus()))?;
+        lines.extend(timings);
         lines.extend(job.idle_cores().map(|warning| format!("warning: {warning}")));
         Ok(lines.join("\n"))
     }

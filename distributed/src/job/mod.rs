@@ -7,6 +7,7 @@ mod holdings;
 mod judge;
 mod launcher;
 mod rescue;
+mod route;
 mod watch;
 mod watchdog;
 
