@@ -280,6 +280,9 @@ pub struct LayoutFlags {
     /// Have each replica keep only a slice of every weight, gradient and optimizer state
     #[arg(long)]
     shard_weights: bool,
+    /// Choose the stages, tensor parallelism, weight sharding and micro-batches that are not given, and print them
+    #[arg(long)]
+    auto_layout: bool,
     /// Who does the ranks' sums and gathers: Polyreme's own schedules, or the MPI library's collectives
     #[arg(long, value_parser = ["own", "mpi"], default_value = "own", ignore_case = true)]
     collectives: String,
@@ -322,7 +325,7 @@ impl LayoutFlags {
     /// Whether a flag says how the work or the memory is to be shared out.
     pub fn is_given(&self) -> bool {
         let number = self.stages.or(self.shards).or(self.micro_batches).or(self.memory).or(self.tensor_parallel);
-        number.is_some() || self.recompute || self.shard_weights || self.places != Places::default()
+        number.is_some() || self.recompute || self.shard_weights || self.auto_layout || self.places != Places::default()
     }
 
     pub fn timeout(&self) -> Duration {
@@ -341,6 +344,7 @@ impl LayoutFlags {
             .sequential(self.executor == "sequential")
             .local_batch_norm(self.local_batch_norm)
             .recompute(self.recompute)
+            .auto(self.auto_layout)
             .shard_weights(self.shard_weights)
             .mpi_collectives(self.collectives.eq_ignore_ascii_case("mpi"));
         let numbers = [

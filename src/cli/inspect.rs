@@ -3,7 +3,7 @@
 use clap::Args;
 use polyreme::models::BuiltIn;
 use polyreme::optim::Optimizer;
-use polyreme::{Array, DType, Data, Result, Trainer};
+use polyreme::{Array, DType, Data, LanguageModel, Result, Trainer};
 
 use crate::flags::{Chosen, DataFlags, LayoutFlags, LearningFlags, ModelFlags};
 
@@ -16,6 +16,9 @@ pub struct Inspect {
     /// Print each place's memory, launches and traffic as JSON
     #[arg(long)]
     json: bool,
+    /// Plan for a job of so many ranks, each with the places of --places
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -28,12 +31,13 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Result<String> {
-        let model = self.model_flags.model(&self.model)?;
-        let is_sized = self.json || self.layout.is_given() || self.data.data.is_some() || self.data.context.is_some();
+        let model = self.model()?;
+        let has_layout = self.layout.is_given() || self.ranks.is_some();
+        let is_sized = self.json || has_layout || self.data.data.is_some() || self.data.context.is_some();
         let data = self.data(&model, is_sized);
         let trainer = Trainer::new(model.clone(), Optimizer::adam(0.0)).layout(self.layout.layout()?.alone(true));
         let trainer = self.model_flags.apply(self.learning.apply(trainer))?;
-        let plan = || trainer.plan(&self.data.loader(data.clone()?, &model));
+        let plan = || trainer.plan_for_ranks(&self.data.loader(data.clone()?, &model), self.ranks.unwrap_or(1));
         if self.json {
             return Ok(plan()?.to_json());
         }
@@ -43,12 +47,25 @@ impl Inspect {
         match plan() {
             Ok(plan) if is_sized => Ok(format!("{}\n\n{plan}", summary.with_large_ops(&plan))),
             Ok(plan) => Ok(summary.with_large_ops(&plan).to_string()),
-            Err(error) if self.layout.is_given() => Err(error),
+            Err(error) if has_layout => Err(error),
             Err(error) => {
                 eprintln!("note: no step could be planned, so what is recognised in it is not shown: {error}");
                 Ok(summary.to_string())
             }
         }
+    }
+
+    /// A language model needs no weights to be planned.
+    fn model(&self) -> Result<Chosen> {
+        let name = self
+            .model
+            .strip_suffix("config.json")
+            .map_or(&*self.model, |folder| if folder.is_empty() { "." } else { folder });
+        self.model_flags.model(name).or_else(|error| {
+            let model = LanguageModel::untrained(name).map_err(|_| error.clone())?;
+            eprintln!("note: this is from config.json alone, because {error}");
+            Ok(Chosen::Language(model))
+        })
     }
 
     /// Which ops are recognised does not depend on the sizes, so those may be made up unless memory is asked for.

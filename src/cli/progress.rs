@@ -78,6 +78,7 @@ impl Progress {
         match event {
             _ if Job::current().is_ok_and(|job| job.rank() > 0) => {}
             Event::Resumed { path, .. } => self.print(format_args!("resuming from {}", path.display())),
+            Event::Layout { flags, .. } => self.print(format_args!("layout: {flags}")),
             Event::Checkpoint { path, .. } => self.checkpoint = Some(path.clone()),
             Event::Step(step) => self.step(step),
             Event::Evaluation(evaluation) => self.print(format_args!("  {}", describe(evaluation))),

@@ -40,6 +40,7 @@ pub struct LanguageModel {
     name: String,
     folder: Arc<Folder>,
     tokenizer: Arc<OnceLock<Result<Tokenizer>>>,
+    is_trained: bool,
 }
 
 impl LanguageModel {
@@ -47,7 +48,19 @@ impl LanguageModel {
     /// weights are mapped, and what becomes of the files afterwards does not reach them.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let Found { name, folder } = language::find(folder.as_ref())?;
-        Ok(Self { name, folder: Arc::new(Folder::read(&folder)?), tokenizer: Arc::default() })
+        Ok(Self { name, folder: Arc::new(Folder::read(&folder)?), tokenizer: Arc::default(), is_trained: true })
+    }
+
+    /// The model that a folder's `config.json` describes, with the random weights that the layers start with. It needs no
+    /// other file, and so serves to [plan](crate::Trainer::plan) a job before its weights are downloaded.
+    pub fn untrained(folder: impl AsRef<Path>) -> Result<Self> {
+        let Found { name, folder } = language::find(folder.as_ref())?;
+        Ok(Self {
+            name,
+            folder: Arc::new(Folder::read_settings(&folder)?),
+            tokenizer: Arc::default(),
+            is_trained: false,
+        })
     }
 
     /// Tokenizes a `.jsonl` file, which has a row on each line, or plain text, which is cut into rows. A row has at most
@@ -85,8 +98,13 @@ impl LanguageModel {
         tensors: BTreeMap<String, Stored>,
         record: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let output = tokens.graph().with_source(Source { tensors }, record);
+        let output = if self.is_trained { tokens.graph().with_source(Source { tensors }, record) } else { record() };
         output.map_err(|error| error.context(format!("cannot use {}", self.name)))
+    }
+
+    /// Whether its files have its weights.
+    pub(crate) fn is_trained(&self) -> bool {
+        self.is_trained
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -1,31 +1,30 @@
 //! Where a program runs.
 
-use std::fmt;
+mod auto;
+mod places;
+mod speeds;
+
 use std::path::Path;
-use std::str::FromStr;
 use std::sync::Arc;
 
+pub(crate) use auto::Workload;
+use places::Place;
+pub use places::Places;
+use polyreme_core::compiler::Budget;
+use polyreme_core::ensure;
 use polyreme_core::executor::Engine;
+use polyreme_core::ir::Program;
 use polyreme_core::passes::Passes;
-use polyreme_core::{ensure, error};
 use polyreme_devices::cuda::{self, Cuda, Gpu};
 use polyreme_distributed::{Arrangement, Balance, Job, Member, Preview, Sketch, Team};
 use polyreme_profiler::Unreadable;
 
 use crate::DataLoader;
 use crate::host::{cpu, skipped_passes};
-use crate::{Error, Executor, Result};
+use crate::{Executor, Result};
 
-/// A device, or a share of one, that runs a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Place {
-    /// A group of threads. Written `cpu` or `cpu:N`.
-    Cpu(usize),
-    /// An NVIDIA GPU. Written `cuda:N`.
-    Cuda(usize),
-    /// The GPU that has this rank's number on its host, or else the only one that it sees. Written `cuda`.
-    OwnCuda,
-}
+/// The most places of a plan.
+const MAX_PLANNED: usize = 1 << 16;
 
 /// How products of `f32` tensors are computed. Sums, weights and all other ops stay in `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,69 +37,6 @@ pub enum Precision {
     Tf32,
     /// From operands, and to a result, rounded to `bf16`.
     Bf16,
-}
-
-impl FromStr for Place {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let lower = text.trim().to_lowercase();
-        match lower.split_once(':').unwrap_or((&lower, "0")) {
-            _ if lower == "cuda" => Some(Self::OwnCuda),
-            ("cuda", index) => index.parse().ok().map(Self::Cuda),
-            ("cpu", index) => index.parse().ok().map(Self::Cpu),
-            _ => None,
-        }
-        .ok_or_else(|| {
-            error!(Setting, "there is no place {text:?}; use \"cpu\", \"cuda\", or a list such as \"cuda:0,cuda:1\"")
-        })
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu(index) => write!(f, "cpu:{index}"),
-            Self::Cuda(index) => write!(f, "cuda:{index}"),
-            Self::OwnCuda => f.write_str("cuda"),
-        }
-    }
-}
-
-/// The places of this process: the devices, or shares of one, that run a program.
-///
-/// It parses from a list such as `cpu:0,cpu:1` or `cuda:0,cuda:1`. A CPU place is a group of threads. `cuda` alone is the
-/// GPU that has this rank's number on its host, or else the only one that it sees.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Places(Vec<Place>);
-
-impl Places {
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
-    }
-}
-
-impl Default for Places {
-    fn default() -> Self {
-        Self(vec![Place::Cpu(0)])
-    }
-}
-
-impl FromStr for Places {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let places: Vec<Place> = text.split(',').map(str::parse).collect::<Result<_>>()?;
-        let mut seen = std::collections::HashSet::new();
-        let twice = places.iter().find(|&place| !seen.insert(place));
-        ensure!(
-            twice.is_none(),
-            Setting,
-            "{} is listed twice; give each place its own number",
-            twice.unwrap_or(&places[0])
-        );
-        Ok(Self(places))
-    }
 }
 
 /// Where work runs: on the places of this process, and on those of the other ranks of its [`Job`](crate::Job).
@@ -121,6 +57,7 @@ pub struct Layout {
     sequential: bool,
     arrangement: Arrangement,
     alone: bool,
+    is_auto: bool,
     precision: Precision,
 }
 
@@ -191,15 +128,38 @@ impl Layout {
         Ok(Self { arrangement: Arrangement { balance, ..self.arrangement }, ..self })
     }
 
-    /// What each place would do in a step of a program. With too few places for one replica, it is for as many ranks as
-    /// that takes.
-    pub(crate) fn preview(&self, program: &polyreme_core::ir::Program, loader: &DataLoader) -> Result<Preview> {
-        let places = (self.places.len() * self.job()?.ranks()).max(self.arrangement.width().min(4096));
+    /// Has a trainer or an evaluator choose the stages, tensor parallelism, weight sharding and micro-batches that have not
+    /// been set: those that fit the places' memory, and are fastest by the speeds that it measures. An
+    /// [`Event::Layout`](crate::Event::Layout) tells the choice.
+    pub fn auto(self, is_auto: bool) -> Self {
+        Self { is_auto, ..self }
+    }
+
+    /// The places of so many ranks, or by default of this job. With too few for one replica, as many as that takes.
+    pub(crate) fn place_count(&self, ranks: Option<usize>) -> Result<usize> {
+        let ranks = ranks.map_or_else(|| self.job().map(Job::ranks), Ok)?;
+        Ok(self.places.len().saturating_mul(ranks).max(self.arrangement.width().min(MAX_PLANNED)))
+    }
+
+    /// What each of so many places would do in a step of a program.
+    pub(crate) fn preview(&self, program: &Program, loader: &DataLoader, places: usize) -> Result<Preview> {
+        self.sketch(program, loader, places, None, places > 16)
+    }
+
+    fn sketch(
+        &self,
+        program: &Program,
+        loader: &DataLoader,
+        places: usize,
+        budget: Option<Budget>,
+        is_rough: bool,
+    ) -> Result<Preview> {
+        ensure!((1..=MAX_PLANNED).contains(&places), Setting, "a plan is for 1 to {MAX_PLANNED} places, not {places}");
         let sketch = Sketch {
             gpus: self.places.0.iter().map(|place| !matches!(place, Place::Cpu(_))).collect(),
             places,
-            budget: None,
-            is_rough: places > 16,
+            budget,
+            is_rough,
             arrangement: &self.arrangement,
             cpu: cpu()?,
             passes: self.passes()?,

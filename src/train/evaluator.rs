@@ -93,11 +93,15 @@ impl<'a> Evaluator<'a> {
     fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
         let data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
         let loader = loader.in_order(data);
-        let mut executor = Executor::unsettled(&self.layout)?;
-        let job = executor.job();
+        let job = self.layout.job()?;
         let settings =
             Settings { inference: true, preset: self.weights, selection: Selection::none(), ..Settings::default() };
         let objective = Objective::record_with(self.lora.as_ref(), &*self.model, &self.loss, &loader, settings)?;
+        if self.layout.is_auto() {
+            self.layout = self.layout.choose(&objective.workload(&[&objective.terms.mean], &loader)?)?;
+            (self.observer)(&Event::Layout { flags: self.layout.flags() });
+        }
+        let mut executor = Executor::unsettled(&self.layout)?;
         let pass = Pass { program: objective.graph.finish()?, objective, loader };
         if job.ranks() > 1 {
             let weights = facts([

@@ -66,6 +66,12 @@ pub enum Event {
         /// Its file.
         path: PathBuf,
     },
+    /// A [layout](crate::Layout::auto) has been chosen.
+    #[non_exhaustive]
+    Layout {
+        /// What asks for it on the command line.
+        flags: String,
+    },
     /// Something may not be as the user means it.
     Warning(String),
 }

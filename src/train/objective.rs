@@ -9,6 +9,7 @@ use polyreme_core::ops::{Squash, Squashing};
 use super::criterion::Criterion;
 use crate::data::packed::{IS_TOKEN, POSITION};
 use crate::graph::{Role, Selection, Settings, Weight};
+use crate::layout::Workload;
 use crate::lora::Adapters;
 use crate::loss::{Terms, classes_last, rows};
 use crate::preset::Preset;
@@ -125,11 +126,21 @@ impl Objective {
         Summary { title: format!("the model, sized to {data}"), inputs, outputs, rows, ..Summary::default() }
     }
 
+    /// The step that fetches these, for planning.
+    pub fn workload<'l>(&self, fetch: &[&Tensor], loader: &'l DataLoader) -> Result<Workload<'l>> {
+        let results = fetch.iter().map(|tensor| tensor.value_in(&self.graph)).collect::<Result<Vec<_>>>()?;
+        let program = self.graph.finish()?.main.fetching(&results)?;
+        Ok(Workload { program, loader, needs_whole_batches: self.has_statistics() })
+    }
+
+    /// Whether batch norm takes the statistics of its batches.
+    pub fn has_statistics(&self) -> bool {
+        self.graph.is_training() && self.graph.declared().iter().any(|weight| weight.role == Role::Statistic)
+    }
+
     /// What the model has warned of, and what the layout would change in it.
     pub fn warnings(&self, layout: &Layout, executor: &Executor) -> Vec<String> {
-        let has_statistics =
-            self.graph.is_training() && self.graph.declared().iter().any(|weight| weight.role == Role::Statistic);
-        let local = (has_statistics && layout.accumulates()).then(|| {
+        let local = (self.has_statistics() && layout.accumulates()).then(|| {
             "batch norm sees one micro-batch at a time, so the result differs from that of whole batches".to_owned()
         });
         let state = self.graph.state();

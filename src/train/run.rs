@@ -22,10 +22,15 @@ use super::{Evaluation, Event, Length, Report, Step, Trainer};
 use crate::weights::check_finite;
 use crate::{Array, DataLoader, ErrorKind, Result, Weights};
 
-pub(super) fn fit(trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
+pub(super) fn fit(mut trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
     let listener = trainer.listens().then(Listener::start).transpose()?;
     let loader = trainer.prepare(loader)?;
     job.agree(&plan(&trainer)?)?;
+
+    if trainer.layout.is_auto() {
+        trainer.layout = trainer.chosen_layout(&loader)?;
+        (trainer.observer)(&Event::Layout { flags: trainer.layout.flags() });
+    }
 
     let trace = trainer.trace.clone();
     let train = || Run::new(job, trainer, loader, length, listener.as_ref())?.train();
@@ -50,6 +55,7 @@ fn plan(trainer: &Trainer) -> Result<Facts> {
         ("early stopping", trainer.stop_when.is_some().to_string()),
         ("trace", trainer.trace.is_some().to_string()),
         ("stop on signals", trainer.listens().to_string()),
+        ("choice of the layout", trainer.layout.is_auto().to_string()),
         ("weights in the report", trainer.reports_weights.to_string()),
         ("merging", save::merges(trainer)?.to_string()),
     ]);

@@ -145,7 +145,8 @@ pub(super) fn save(
     let path = trainer.saving.path.as_deref().filter(|_| job.rank() == 0);
     let kind = path.map(|path| kind(trainer, path)).transpose()?;
     // A language model's other weights stay as its files have them.
-    let keeps_files = kind == Some(Kind::LanguageModel) && trainer.weights.is_none();
+    let has_files = trainer.model.as_language_model().is_some_and(|model| model.is_trained());
+    let keeps_files = kind == Some(Kind::LanguageModel) && has_files && trainer.weights.is_none();
     let [saves, keeps_files] = job.all_gather("what is saved", &[path.is_some(), keeps_files])?[0];
     if !saves {
         return Ok(());

@@ -10,6 +10,7 @@ use super::objective::Objective;
 use super::save::Saving;
 use super::{Checkpoints, Evaluation, Event, Report, Verification, run, verify};
 use crate::graph::{Selection, Settings};
+use crate::layout::Workload;
 use crate::optim::Optimizer;
 use crate::preset::Preset;
 use crate::{DType, Data, DataLoader, Layout, Lora, Loss, Model, Result, StepPlan, Summary, Trace, Weights};
@@ -243,12 +244,32 @@ impl<'a> Trainer<'a> {
     /// Each place's part in a step: its layers, its share of the work, its memory and its traffic. It starts no place,
     /// so the GPUs need not be there.
     pub fn plan(&self, loader: &DataLoader) -> Result<StepPlan> {
+        self.plan_on(loader, self.layout.place_count(None)?)
+    }
+
+    /// The same, for a job of so many ranks, each with the layout's places.
+    pub fn plan_for_ranks(&self, loader: &DataLoader, ranks: usize) -> Result<StepPlan> {
+        ensure!(ranks > 0, Setting, "a job has at least one rank");
+        self.plan_on(loader, self.layout.place_count(Some(ranks))?)
+    }
+
+    fn plan_on(&self, loader: &DataLoader, places: usize) -> Result<StepPlan> {
+        let loader = self.unpack_for_dropout(loader.clone());
+        let workload = self.workload(&loader)?;
+        let chosen = self.layout.is_auto().then(|| self.layout.choose_on_paper(&workload, places)).transpose()?;
+        let preview = chosen.as_ref().unwrap_or(&self.layout).preview(&workload.program, &loader, places)?;
+        Ok(StepPlan { preview, flags: chosen.map(|layout| layout.flags()) })
+    }
+
+    fn workload<'l>(&self, loader: &'l DataLoader) -> Result<Workload<'l>> {
         let objective = self.record(loader)?;
-        let alarm =
-            self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?.value_in(&objective.graph)?;
-        let loss = objective.terms.mean.value_in(&objective.graph)?;
-        let program = objective.graph.finish()?.main.fetching(&[loss, alarm])?;
-        self.layout.preview(&program, &self.unpack_for_dropout(loader.clone())).map(StepPlan)
+        let alarm = self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?;
+        objective.workload(&[&objective.terms.mean, &alarm], loader)
+    }
+
+    /// Its layout, with all chosen that is left to it. All ranks must call it together.
+    pub(super) fn chosen_layout(&self, loader: &DataLoader) -> Result<Layout> {
+        if self.layout.is_auto() { self.layout.choose(&self.workload(loader)?) } else { Ok(self.layout.clone()) }
     }
 
     /// [`Self::plan`], as a table.

@@ -10,7 +10,6 @@ use polyreme_distributed::{Holdings, Job};
 
 use super::session::Session;
 use super::{Length, Trainer};
-use crate::graph::Role;
 use crate::{Array, DataLoader, Result};
 
 /// The shares by which the loss and a step's change may differ: a sum in another order can put a ReLU on its other
@@ -48,9 +47,9 @@ pub(super) fn verify(trainer: &Trainer, loader: DataLoader, steps: u64, job: &Jo
         let mut session = Session::new(trainer, &layout, &loader, Length::Steps(steps))?;
         session.start_reading().map(|()| session)
     };
-    let mut tested = start(trainer.layout.clone())?;
-    let has_statistics = tested.objective.graph.declared().iter().any(|weight| weight.role == Role::Statistic);
-    let layouts = trainer.layout.references(&tested.executor, has_statistics);
+    let layout = trainer.chosen_layout(&loader)?;
+    let mut tested = start(layout.clone())?;
+    let layouts = layout.references(&tested.executor, tested.objective.has_statistics());
     let mut verification =
         Verification { steps, bitwise: layouts.iter().any(|(_, bitwise)| *bitwise), difference: 0.0 };
     let references =

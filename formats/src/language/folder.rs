@@ -34,8 +34,8 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Reads the settings, and maps the weights.
-    pub fn read(path: &Path) -> Result<Self> {
+    /// Reads only the settings.
+    pub fn read_settings(path: &Path) -> Result<Self> {
         let shown = path.display();
         ensure!(
             path.join(CONFIG).is_file() || !path.join(peft::CONFIG).is_file(),
@@ -46,8 +46,14 @@ impl Folder {
         let settings = Settings::read(&path.join(CONFIG))?;
         let unusable =
             |error: polyreme_core::Error| error.context(format!("cannot use {}", path.join(CONFIG).display()));
-        let mut config = Config::new(&settings).map_err(unusable)?;
+        let config = Config::new(&settings).map_err(unusable)?;
+        Ok(Self { path: path.to_owned(), config, tensors: BTreeMap::new(), settings })
+    }
 
+    /// Reads the settings, and maps the weights.
+    pub fn read(path: &Path) -> Result<Self> {
+        let Self { mut config, settings, .. } = Self::read_settings(path)?;
+        let shown = path.display();
         ensure!(
             state_dict::NAMES.iter().any(|name| path.join(name).exists()),
             Data,
