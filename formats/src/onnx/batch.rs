@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use polyreme_core::compiler::BATCH;
 use polyreme_core::ir::{Dim, Node, Operation, Program, Size, Value};
-use polyreme_core::ops::{Concat, CumSum, Gather, MatMul, Slice, Softmax};
+use polyreme_core::ops::{Concat, CumSum, Gather, MatMul, Moments, Slice, Softmax, Standardize};
 use polyreme_core::{Result, bail};
 
 use super::call::size;
@@ -44,6 +44,10 @@ pub(super) fn first_to_mix_rows(program: &Program) -> Option<&Node> {
 /// Picking from an axis that has more than the batch in it mostly keeps rows apart.
 fn mixes_rows(program: &Program, node: &Node) -> bool {
     let (Operation::Compute(op), Some(&input)) = (&node.operation, node.inputs.first()) else { return false };
+    // Batch norm pools its statistics over the places itself.
+    if op.downcast::<Moments>().is_some() || op.downcast::<Standardize>().is_some() {
+        return false;
+    }
     let sizes = &program.ty(input).shape;
     if let Some(product) = op.downcast::<MatMul>() {
         let inner = sizes[sizes.len() - 1 - usize::from(product.transpose_left)];
