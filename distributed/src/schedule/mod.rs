@@ -92,7 +92,8 @@ pub(crate) fn schedule<'a>(
 /// Shards that run one after another hold a copy of all gradients for each level of their tree. Those that go through each
 /// layer together hold none, but the activations of all.
 fn go_in_step(seat: &Seat, lead: &Survey, buckets: &[Bucket], copies: usize) -> bool {
-    if seat.shard_weights || seat.tree.is_none() || seat.stage_count() > 1 {
+    // Members must keep one order, and their sizes may lie on either side of the balance.
+    if seat.shard_weights || seat.tree.is_none() || seat.stage_count() > 1 || seat.member_count() > 1 {
         return seat.gathers_once();
     }
     let gradients: usize = buckets.iter().map(|bucket| bucket.bytes).sum();

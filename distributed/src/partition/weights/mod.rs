@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use polyreme_core::Result;
 use polyreme_core::ir::{Direction, Node, Operation, Program, Rewriter, Type, Value, VariableId};
-use polyreme_core::ops::Op;
+use polyreme_core::ops::{Op, Reshard};
 use polyreme_core::passes::prune;
 pub(crate) use units::Units;
 
@@ -47,7 +47,7 @@ fn forms(flow: &Dataflow, is_wanted: &dyn Fn(VariableId) -> bool) -> HashMap<Val
         let &[output] = &node.outputs[..] else { continue };
         match node.operation {
             Operation::Load(id) if is_wanted(id) => _ = forms.insert(output, output),
-            Operation::Compute(_) if !meets(node) => {
+            Operation::Compute(_) if !meets(node) && node.op() != Some(&Reshard::Sum) => {
                 let mut loads = node.inputs.iter().filter(|input| !is_constant(input)).map(|input| forms.get(input));
                 if let Some(Some(&load)) = loads.next()
                     && loads.all(|other| other == Some(&load))

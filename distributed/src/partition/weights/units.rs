@@ -38,7 +38,9 @@ impl Units {
         let flow = Dataflow::new(program);
         let in_blocks = flow.used_in_blocks();
         let is_new = |id: VariableId| {
-            let Variable { name, ty, purpose, .. } = program.variable(id);
+            let Variable { name, ty, purpose, part, .. } = program.variable(id);
+            // All members come to the same answer.
+            let ty = part.as_ref().map_or(ty, |part| &part.whole);
             let is_shared = *purpose != Purpose::Other && ty.dtype.is_float() && ty.elements() > FEW;
             is_shared && !in_blocks.contains(&id) && !self.0.contains_key(name)
         };
