@@ -42,8 +42,8 @@ fn every_type_comes_back_from_both_containers() -> Result<()> {
         for (shape, numbers) in [(&[][..], &[1.0][..]), (&[2, 0], &[]), (&[1, 3], &[1.0, 0.0, 1.0])] {
             let (array, name, path) =
                 (Array::from_f64s(dtype, shape, numbers)?, "a/\"b\" é", folder.path().join("file"));
-            safetensors::write(&path, [(name, &array)], &Note::default())?;
-            let (read, stored) = safetensors::read(&path)?.0.remove(0);
+            safetensors::write(&path, vec![(name.to_owned(), array.clone().into())], &Note::default())?;
+            let (read, stored) = safetensors::read(&path)?.tensors.remove(0);
             assert_eq!((&*read, &stored.to_array()?), (name, &array));
             npz::write(&path, &[(name.to_owned(), array.clone())])?;
             let (read, stored) = npz::read(&path)?.remove(0);

@@ -49,10 +49,10 @@ fn readers_of_data_never_panic() -> Result<()> {
     }
     safetensors::write(
         &path,
-        [("a", &Array::new(&[2, 2], &[1f32; 4])?), ("b", &Array::scalar(true))],
+        vec![("a".into(), Array::new(&[2, 2], &[1f32; 4])?.into()), ("b".into(), Array::scalar(true).into())],
         &Note::default(),
     )?;
-    survive(&path, &std::fs::read(&path).unwrap(), 1000, || decode(safetensors::read(&path)?.0));
+    survive(&path, &std::fs::read(&path).unwrap(), 1000, || decode(safetensors::read(&path)?.tensors));
     survive(&path, crate::tables::CLEAN.as_bytes(), 1000, || table::read(&path, "label")?.arrays().map(drop));
     std::fs::write(folder.path().join("train-labels-idx1-ubyte"), LABELS).unwrap();
     for images in [IMAGES.to_vec(), gzip(IMAGES)] {

@@ -32,6 +32,7 @@ const LOOK: Duration = Duration::from_millis(20);
 pub(in crate::train) struct Writing {
     job: &'static Job,
     path: PathBuf,
+    sees_folder: bool,
     /// Unless this rank writes nothing, or has been seen to be done.
     thread: Option<JoinHandle<Result<()>>>,
     /// Tells rank 0's thread that the others are done.
@@ -87,7 +88,14 @@ impl Folder {
         let thread =
             thread.map_err(|cause| error!(System, "cannot start the thread that writes a checkpoint: {cause}"))?;
         let path = checkpoint::path(&self.checkpoints.folder, step);
-        let mut writing = Writing { job, path, thread, others_done: Some(tell), is_announced: false };
+        let mut writing = Writing {
+            job,
+            path,
+            sees_folder: self.seen_by[job.rank()],
+            thread,
+            others_done: Some(tell),
+            is_announced: false,
+        };
 
         let weights = session.objective.names();
         // It owns the sender, so that the thread ends if this fails.
@@ -193,16 +201,20 @@ impl Writing {
 
     /// Its path, the first time that it is known to be written.
     fn announce(&mut self) -> Option<PathBuf> {
+        self.job.set_checkpoint(self.path.display().to_string());
         (!std::mem::replace(&mut self.is_announced, true)).then(|| self.path.clone())
     }
 
-    /// Looks whether this rank is done, without waiting. On rank 0 the checkpoint is then written, and this gives its path.
+    /// Its path, the first time that this rank sees it committed. It does not wait.
     pub fn poll(&mut self) -> Result<Option<PathBuf>> {
-        if !self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
+        if self.is_announced || self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return Ok(None);
         }
         self.join()?;
-        Ok(if self.job.rank() == 0 { self.announce() } else { None })
+        if self.job.rank() > 0 && !(self.sees_folder && self.path.exists()) {
+            return Ok(None);
+        }
+        Ok(self.announce())
     }
 
     /// Waits until it is committed, and gives its path unless [`Self::poll`] has. All ranks must call it together.
@@ -216,7 +228,6 @@ impl Writing {
         }
         self.join()?;
         self.job.barrier("the end of the checkpoint")?;
-        self.job.set_checkpoint(self.path.display().to_string());
         Ok(self.announce())
     }
 }
