@@ -2,7 +2,6 @@
 
 use polyreme_core::random::Key;
 
-use crate::checkpoints::files;
 use crate::sandbox::{Sandbox, assert_close, labels, noise};
 use crate::started::{GPT, RESNET, Started, preload, sandbox, saved, signal, with_other_float};
 
@@ -106,7 +105,8 @@ fn a_signal_to_one_rank_or_to_the_launcher_stops_all_after_one_step() {
         signal(if to_launcher { started.child.id() } else { process(&sandbox, 2) }, name);
         let ((ended, log), steps) =
             (started.end(), String::from_utf8(sandbox.read("metrics.jsonl")).unwrap().lines().count());
-        assert_eq!((ended, files(&sandbox, "run")), (Some(code), vec![format!("step-{steps}.safetensors")]), "{log}");
+        let checkpoints = polyreme_formats::checkpoint::steps(&sandbox.path("run")).unwrap();
+        assert_eq!((ended, checkpoints), (Some(code), vec![steps as u64]), "{log}");
     }
 }
 
@@ -119,7 +119,8 @@ fn a_stopped_rank_is_named() {
             3,
             &format!("{RESNET} --steps 999999 --timeout 3 --checkpoint run --checkpoint-every 2 --trace trace.json"),
         );
-        started.reach(3);
+        // By then the first checkpoint has been committed.
+        started.reach(6);
         signal(process(&sandbox, rank), "STOP");
         let log = failure(started);
         let parts = [

@@ -41,22 +41,41 @@ fn every_layout_gives_the_same_losses() {
         "@ --places cpu:0,cpu:1 --stages 2",
         "@ --places cpu:0,cpu:1,cpu:2,cpu:3 --stages 2 --shards 8",
         "@ --executor sequential",
+        "@ --places cpu:0,cpu:1,cpu:2 --shard-weights --recompute",
+        "@ --places cpu:0,cpu:1,cpu:2 --tensor-parallel 3",
+        "@ --places cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7 --tensor-parallel 2 --stages 2 --shard-weights --micro-batches 2",
     ]);
 }
 
 #[test]
 #[cfg(feature = "mpi")]
 fn ranks_give_the_same_losses() {
-    assert_all_agree(&["$MPIRUN -np 3 @", "$MPIRUN -np 2 @ --stages 2"]);
+    assert_all_agree(&[
+        "$MPIRUN -np 3 @",
+        "$MPIRUN -np 2 @ --stages 2",
+        "$MPIRUN -np 4 @ --tensor-parallel 2 --shard-weights --collectives mpi",
+    ]);
 }
 
 #[test]
 #[ignore = "needs the stand-in"]
 fn gpus_give_the_same_losses_and_text() {
-    assert_all_agree(&["@ --places cuda:0", "@ --places cuda:0,cuda:1"]);
+    assert_all_agree(&[
+        "@ --places cuda:0",
+        "@ --places cuda:0,cuda:1",
+        "@ --places cuda:0,cuda:1 --shard-weights",
+        "@ --places cuda:0,cuda:1 --tensor-parallel 2",
+    ]);
     let sandbox = sandbox();
     let line = "generate llama --adapter llama-adapter --prompt ship --max-tokens 8";
     assert_eq!(sandbox.run(&format!("{line} --places cuda:0")), sandbox.run(line));
+}
+
+#[test]
+fn split_products_write_the_same_text() {
+    let sandbox = sandbox();
+    let line = "generate llama --adapter llama-adapter --prompt ship --max-tokens 8";
+    assert_eq!(sandbox.run(&format!("{line} --places cpu:0,cpu:1 --tensor-parallel 2")), sandbox.run(line));
 }
 
 #[test]

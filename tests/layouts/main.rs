@@ -1,5 +1,6 @@
 //! One program on many places and ranks: the same answer, no hangs, nothing lost.
 
+mod auto;
 mod changes;
 mod checkpoints;
 mod collectives;
@@ -13,10 +14,14 @@ mod memory;
 mod metrics;
 #[cfg(feature = "mpi")]
 mod network;
+#[cfg(feature = "mpi")]
+mod parts;
+mod random_shardings;
 mod replicas;
 #[allow(dead_code)]
 #[path = "../product/sandbox.rs"]
 mod sandbox;
+mod sharding;
 mod stages;
 mod started;
 

@@ -49,6 +49,8 @@ fn agree<M: Model>(model: impl Fn() -> M, data: impl Fn() -> Data, accumulating:
     for layout in [places(2).threads(4), places(3).sequential(true), places(7)]
         .into_iter()
         .chain(accumulating.then(|| places(2).micro_batches(4)))
+        .chain([places(4).shard_weights(true), places(4).tensor_parallel(2).shard_weights(true).recompute(true)])
+        .chain(accumulating.then(|| places(3).shard_weights(true).micro_batches(2)))
         .chain(gpus("cuda:0,cuda:1"))
     {
         assert_close(&numbers(&run(layout)), &expected, 2e-5);
@@ -56,6 +58,7 @@ fn agree<M: Model>(model: impl Fn() -> M, data: impl Fn() -> Data, accumulating:
     for count in [2, 3, 5] {
         assert!(run(places(count).shards(5)) == sharded, "5 shards have other bits on {count} places");
     }
+    assert!(run(places(3).shards(5).shard_weights(true)) == sharded, "sharded weights have other bits");
 }
 
 fn dense(name: &str, x: &Tensor) -> Result<Tensor> {
