@@ -1,4 +1,5 @@
-//! The collectives, between two places of this process; or, under `mpirun`, between its ranks.
+//! The collectives, between two places of this process; or, under `mpirun`, between its ranks. There,
+//! `COLLECTIVES=mpi` leaves them to the MPI library.
 
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,7 @@ impl Bench {
 fn main() -> Result<()> {
     let (job, graph, mut cases) = (Job::current()?, Graph::new(), Vec::new());
     let layout = Layout::new().places(if job.ranks() > 1 { "cpu" } else { "cpu:0,cpu:1" }.parse()?);
+    let layout = layout.mpi_collectives(std::env::var("COLLECTIVES").is_ok_and(|whose| whose == "mpi"));
     let order = graph.input("order", DType::I64, &[2.into()])?.broadcast_from(0)?;
     for ((name, collective), bytes) in
         COLLECTIVES.into_iter().flat_map(|case| [4 << 10, 1 << 20, 25 << 20].map(|bytes| (case, bytes)))
