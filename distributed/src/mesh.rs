@@ -50,6 +50,11 @@ impl Arrangement {
         self.stages.unwrap_or(1).saturating_mul(self.members.unwrap_or(1))
     }
 
+    /// Whether a replica's parts of a batch run one after another.
+    pub fn accumulates(&self) -> bool {
+        self.micro_batches > Some(1) || (self.stages > Some(1) && self.shards > Some(1))
+    }
+
     /// The replicas that so many places make.
     pub(crate) fn replicas(&self, places: usize) -> Result<usize> {
         let stages = self.stages.unwrap_or(1);
@@ -171,7 +176,7 @@ impl Seat {
             let homes = Vec::from_iter(group.iter().map(|&place| [places[place].host, places[place].rank]));
             Arc::new(Group { places: group, own: position, tree: Arc::new(Tree::local_first(&homes)), circle })
         };
-        let accumulates = micro_batches > Some(1) || stages > 1;
+        let accumulates = arrangement.accumulates();
         Ok(Self {
             replicas: along(width, replicas, circles.replicas),
             chain: along(members, stages, None),

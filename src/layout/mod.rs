@@ -255,7 +255,7 @@ impl Layout {
     }
 
     pub(crate) fn accumulates(&self) -> bool {
-        self.arrangement.micro_batches > Some(1) || self.arrangement.stages > Some(1)
+        self.arrangement.accumulates()
     }
 
     pub(crate) fn warnings(&self, executor: &Executor) -> Vec<String> {

@@ -255,6 +255,18 @@ fn shards_give_the_same_bits_on_any_threads_and_places() {
 }
 
 #[test]
+fn stages_without_micro_batches_keep_the_statistics_of_the_global_batch() {
+    let sandbox = sandbox();
+    let line = format!("{RESNET} --steps 3");
+    let expected = sandbox.losses(&line);
+    for flags in ["", "--shard-weights", "--recompute"] {
+        let line = format!("{line} --places cpu:0,cpu:1,cpu:2,cpu:3 --stages 2 {flags}");
+        assert_close(&sandbox.losses(&line), &expected, 1e-4);
+        assert!(!sandbox.run(&line).contains("batch norm"));
+    }
+}
+
+#[test]
 fn local_batch_norm_differs_from_one_place_but_not_from_its_shards() {
     let sandbox = sandbox();
     let first = |flags: &str| sandbox.losses(&format!("{RESNET} --steps 1 {flags}"))[0];
