@@ -219,10 +219,16 @@ fn the_doctor_sees_each_rank_and_idle_cores() {
     let sandbox = sandbox();
     let log = Started::new(&sandbox, "$MPIRUN -np 2 $P doctor").succeed();
     assert!(
-        ["rank 0 on", "rank 1 on", "MPI v", "all-reduce of 4 MiB"].iter().all(|part| log.contains(part))
+        ["rank 0 on", "rank 1 on", "MPI v", "all-reduce of 4 MiB", "transport     shared memory"]
+            .iter()
+            .all(|part| log.contains(part))
             && !log.contains("idle"),
         "{log}"
     );
+    let over_tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
+    let log = Started::new(&sandbox, &format!("$MPIRUN {over_tcp} -np 2 $P doctor")).succeed();
+    assert_eq!(log.matches("transport     TCP").count(), 2, "{log}");
+
     let has_spare = std::thread::available_parallelism().unwrap().get() > 1 && cfg!(target_os = "linux");
     let log = Started::new(
         &sandbox,

@@ -86,6 +86,16 @@ fn the_critical_path_follows_what_was_waited_for() {
 }
 
 #[test]
+fn the_critical_path_leaves_a_place_that_waits_without_an_arrow() {
+    let sandbox = Sandbox::new();
+    sandbox.write("trace.json", trace(&["k10 r75 k14", "k85 r14"], "matmul"));
+    let report: Value = sandbox.run("report trace.json --json").parse().unwrap();
+    let legs: Vec<Value> =
+        report["critical_path"].as_array().unwrap().iter().map(|leg| json!([leg["place"], leg["from_ms"]])).collect();
+    assert_eq!(json!(legs), json!([["rank 1", 0.0], ["rank 0", 85.0]]));
+}
+
+#[test]
 fn names_stay_text_in_the_page_and_the_terminal() {
     let (sandbox, name) = (Sandbox::new(), "</title><script>alert(\"名前\")</script>\u{1b}[2J");
     sandbox.write("trace.json", trace(&["k90"], name));
