@@ -113,7 +113,7 @@ fn train(seed: u64, layout: Layout) -> Vec<f64> {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("TEST_SEEDS").map_or(32, |count| count.parse().unwrap())
+    0..std::env::var("TEST_SEEDS").map_or(48, |count| count.parse().unwrap())
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use polyreme_core::ir::{Node, Operation, Program, Value};
-use polyreme_core::ops::{Across, Combine, Join};
+use polyreme_core::ops::{Across, Combine, Join, Reshard};
 
 use super::pipeline::Work;
 use crate::partition::{Assemble, Dataflow};
@@ -92,9 +92,11 @@ impl<'a> Survey<'a> {
         nodes.flat_map(|node| node.outputs.clone()).filter(is_wanted).collect()
     }
 
-    /// Whether a node gathers weights, or makes a term of a late sum. Shards of any size have those in one order.
+    /// Whether a node gathers weights, exchanges with the other members, or makes a term of a late sum. Shards of any size
+    /// have those in one order.
     pub fn is_landmark(&self, node: &Node) -> bool {
-        node.op::<Assemble>().is_some() || node.outputs.iter().any(|output| self.sums.contains_key(output))
+        let is_term = node.outputs.iter().any(|output| self.sums.contains_key(output));
+        is_term || node.op::<Assemble>().is_some() || node.op::<Reshard>().is_some()
     }
 
     /// About what the forward pass of a shard keeps for the backward one.
