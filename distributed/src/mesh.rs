@@ -13,7 +13,7 @@ use polyreme_core::{Result, ensure};
 use crate::balance::{Balance, apportion};
 use crate::collective::Group;
 use crate::partition::Placement;
-use crate::transport::Circle;
+use crate::transport::{Circle, ScratchSizes};
 use crate::tree::Tree;
 
 /// The most shards, or micro-batches, of one replica. Each is a copy of the model's ops in its program.
@@ -118,6 +118,7 @@ pub(crate) struct Seat {
     /// Those that share its products.
     pub members: Arc<Group>,
     pub placement: Placement,
+    pub scratch: ScratchSizes,
     pub balance: Arc<Balance>,
     pub capacities: Vec<Capacity>,
     /// The first part of a batch that each shard has, and then the number of parts.
@@ -182,6 +183,7 @@ impl Seat {
             chain: along(members, stages, None),
             members: along(1, members, circles.members),
             placement: Placement::default(),
+            scratch: ScratchSizes::default(),
             balance: balance.clone(),
             capacities,
             bounds,

@@ -27,7 +27,6 @@ pub(crate) use weights::{Assemble, Units};
 use crate::collective::Group;
 use crate::mesh::Seat;
 use crate::schedule::{self, Copy};
-use crate::transport::scratch_bytes;
 
 /// Where the variables are, by name. The first program that has one decides, for all later programs and batches.
 #[derive(Default)]
@@ -184,7 +183,7 @@ impl Partitioner for Seat {
     }
 
     fn scratch(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> usize {
-        scratch_bytes(op.downcast().expect("distribution has made it"), inputs, outputs)
+        self.scratch.of(op.downcast().expect("distribution has made it"), inputs, outputs)
     }
 }
 

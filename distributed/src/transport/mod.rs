@@ -12,21 +12,51 @@ pub(crate) mod nccl;
 mod schedule;
 mod staged;
 
+use std::collections::HashMap;
+use std::mem::{Discriminant, discriminant};
+use std::sync::Mutex;
+
 pub(crate) use endpoint::{Endpoint, Network};
 use polyreme_core::Result;
 use polyreme_core::ir::Type;
 pub(crate) use schedule::Call;
+use schedule::Schedule;
 pub(crate) use staged::Staged;
 
+use crate::collective::{Collective, Kind};
+
 /// The bytes that a place sends in a collective.
-pub(crate) fn sent_bytes(collective: &crate::collective::Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {
-    schedule::Schedule::new(collective, inputs, outputs, false).sent()
+pub(crate) fn sent_bytes(collective: &Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {
+    Schedule::new(collective, inputs, outputs, false).sent()
 }
 
-/// The scratch memory that a place needs for it.
-pub(crate) fn scratch_bytes(collective: &crate::collective::Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {
-    let native = schedule::Schedule::native(collective, inputs, outputs);
-    native.unwrap_or_else(|| schedule::Schedule::new(collective, inputs, outputs, true)).scratch
+/// The scratch memory that one place needs for its collectives. Working one out takes long among hundreds of places, and
+/// layers repeat, so the answers are kept.
+#[derive(Default)]
+pub(crate) struct ScratchSizes(Mutex<HashMap<Likeness, usize>>);
+
+/// Collectives that agree in this need about the same.
+#[derive(PartialEq, Eq, Hash)]
+struct Likeness {
+    kind: Discriminant<Kind>,
+    places: Vec<usize>,
+    /// Of the inputs, and then the outputs.
+    bytes: Vec<usize>,
+}
+
+impl ScratchSizes {
+    pub fn of(&self, collective: &Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {
+        let likeness = Likeness {
+            kind: discriminant(&collective.kind),
+            places: collective.group.places.clone(),
+            bytes: inputs.iter().chain(outputs).map(|ty| ty.bytes()).collect(),
+        };
+        let mut known = self.0.lock().expect("nothing panics under it");
+        *known.entry(likeness).or_insert_with(|| {
+            let native = Schedule::native(collective, inputs, outputs);
+            native.unwrap_or_else(|| Schedule::new(collective, inputs, outputs, true)).scratch
+        })
+    }
 }
 
 /// A message under way between two ranks.
