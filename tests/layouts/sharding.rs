@@ -63,6 +63,18 @@ fn shards_of_few_rows_hold_no_copy_of_the_gradients() {
 }
 
 #[test]
+fn shards_do_not_all_hold_the_gradient_of_a_tied_table() {
+    let sandbox = Sandbox::with_language_models();
+    let settings = r#"{"model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "vocab_size": 50000, "tie_word_embeddings": true}"#;
+    sandbox.write("config.json", settings);
+    let (_, plan, _) = sandbox.call("inspect config.json --context 4 --batch-size 32 --shards 32 --json");
+    let plan: serde_json::Value = plan.parse().unwrap();
+    let tables = plan["places"][0]["activation_bytes"].as_f64().unwrap() / (4.0 * 64.0 * 50000.0);
+    assert!(tables < 9.0, "{tables}");
+}
+
+#[test]
 fn a_decoder_exchanges_twice_in_each_layer_and_each_direction() {
     for (model, layers) in [("llama", 2), ("gpt2", 2)] {
         let sandbox = Sandbox::with_language_models();

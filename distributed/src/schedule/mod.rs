@@ -97,7 +97,7 @@ fn go_in_step(seat: &Seat, lead: &Survey, buckets: &[Bucket], copies: usize) -> 
         return seat.gathers_once();
     }
     let gradients: usize = buckets.iter().map(|bucket| bucket.bytes).sum();
-    (copies - 1) * lead.activation_bytes() < copies.ilog2() as usize * gradients
+    (copies - 1) * lead.held_bytes() < copies.ilog2() as usize * gradients
 }
 
 impl Step<'_, '_> {

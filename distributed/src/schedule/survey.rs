@@ -99,15 +99,35 @@ impl<'a> Survey<'a> {
         is_term || node.op::<Assemble>().is_some() || node.op::<Reshard>().is_some()
     }
 
-    /// About what the forward pass of a shard keeps for the backward one.
-    pub fn activation_bytes(&self) -> usize {
-        let backward = self.nodes.iter().filter(|node| node.is_backward());
-        let read: HashSet<Value> = backward.flat_map(|node| &node.inputs).map(|&input| self.flow.root(input)).collect();
-        let is_activation = |value: &Value| {
-            let maker = self.flow.maker(*value);
-            !maker.is_backward() && matches!(maker.operation, Operation::Compute(_))
-        };
-        read.into_iter().filter(is_activation).map(|value| self.flow.program.bytes(value)).sum()
+    /// The most that a shard holds of its own while it waits at a landmark. Beside activations, that is the first term of a
+    /// tied weight's gradient.
+    pub fn held_bytes(&self) -> usize {
+        let mut of_rows = HashSet::new();
+        let mut last_uses = HashMap::new();
+        let is_own = |&(at, node): &(usize, &Node)| self.phases[at] != Phase::Late && !meets(node);
+        for (at, node) in self.nodes.iter().enumerate().filter(is_own) {
+            let read = Vec::from_iter(node.inputs.iter().filter(|&input| of_rows.contains(input)));
+            if matches!(node.operation, Operation::Input(_)) || !read.is_empty() {
+                of_rows.extend(node.outputs.iter().copied());
+            }
+            last_uses.extend(read.into_iter().map(|&input| (self.flow.root(input), at)));
+        }
+
+        let mut changes = vec![0; self.nodes.len()];
+        for (value, last_use) in last_uses {
+            let bytes = self.flow.program.bytes(value) as i64;
+            changes[self.flow.position(value)] += bytes;
+            changes[last_use] -= bytes;
+        }
+        let mut held = 0;
+        let mut most = 0;
+        for (node, change) in self.nodes.iter().zip(changes) {
+            held += change;
+            if self.is_landmark(node) {
+                most = most.max(held);
+            }
+        }
+        most as usize
     }
 
     pub fn meeting(&self, number: usize) -> &'a Node {
