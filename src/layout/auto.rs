@@ -12,6 +12,9 @@ use crate::{DataLoader, Error, Executor, Result};
 /// Meshes are tried from the narrowest replica on, until so many have fitted.
 const MESHES: usize = 6;
 
+/// Once a candidate fits, the search ends when its plans have had so many kernels in all. That takes some seconds.
+const MOST_KERNELS: usize = 100_000;
+
 /// Wider products would leave one host.
 const MOST_MEMBERS: usize = 8;
 
@@ -43,6 +46,8 @@ struct Search<'a> {
     best: Option<(Candidate, f64)>,
     /// Why the first candidate would not do.
     refusal: Option<Error>,
+    /// Those of all plans so far.
+    kernels: usize,
 }
 
 /// What planning a candidate has shown.
@@ -115,7 +120,7 @@ impl Layout {
 
 impl<'a> Search<'a> {
     fn new(layout: &'a Layout, workload: &'a Workload<'a>, speeds: Speeds, budget: Option<Budget>) -> Self {
-        Self { layout, workload, speeds, budget, best: None, refusal: None }
+        Self { layout, workload, speeds, budget, best: None, refusal: None, kernels: 0 }
     }
 
     fn run(mut self, places: usize) -> Result<Candidate> {
@@ -229,7 +234,8 @@ impl<'a> Search<'a> {
 
     fn plan(&mut self, candidate: Candidate, places: usize) -> Verdict {
         let memory = self.memory().unwrap_or(usize::MAX);
-        if self.least_bytes(candidate, places) > memory {
+        let is_over = self.best.is_some() && self.kernels > MOST_KERNELS;
+        if is_over || self.least_bytes(candidate, places) > memory {
             return Verdict::Hopeless;
         }
         let Workload { program, loader, .. } = self.workload;
@@ -240,6 +246,9 @@ impl<'a> Search<'a> {
                 return Verdict::Hopeless;
             }
         };
+
+        let chain = preview.places.iter().filter(|place| place.replica == 0 && place.member == 0);
+        self.kernels += chain.map(|place| place.footprint.launches).sum::<usize>();
 
         if let Some(refusal) = preview.places.iter().find_map(|place| place.refusal.clone()) {
             self.refusal.get_or_insert(refusal);
