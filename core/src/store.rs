@@ -18,7 +18,7 @@ struct Held {
     part: Option<Part>,
     /// What has been made of its present value for kernels, by [`Form::name`]. A weight that is only read so stays
     /// deferred, and takes no other memory.
-    forms: BTreeMap<String, Array>,
+    forms: BTreeMap<String, Content>,
 }
 
 enum Content {
@@ -54,53 +54,65 @@ impl Resident {
     }
 }
 
-impl Held {
-    fn new(content: Content) -> Self {
-        Self { content, part: None, forms: BTreeMap::new() }
-    }
-
+impl Content {
     fn ty(&self) -> Type {
-        match &self.content {
-            Content::Deferred(deferred) => deferred.ty.clone(),
-            Content::Host { array, .. } => array.ty(),
-            Content::Resident(resident) => resident.ty.clone(),
+        match self {
+            Self::Deferred(deferred) => deferred.ty.clone(),
+            Self::Host { array, .. } => array.ty(),
+            Self::Resident(resident) => resident.ty.clone(),
         }
     }
 
     fn value(&self) -> Result<Array> {
-        match &self.content {
-            Content::Deferred(deferred) => deferred.make(),
-            Content::Host { array, .. } => Ok(array.clone()),
-            Content::Resident(resident) => resident.download(),
+        match self {
+            Self::Deferred(deferred) => deferred.make(),
+            Self::Host { array, .. } => Ok(array.clone()),
+            Self::Resident(resident) => resident.download(),
+        }
+    }
+
+    /// A copy that later runs leave alone.
+    fn snapshot(&self) -> Result<Self> {
+        match self {
+            Self::Deferred(deferred) => Ok(Self::Deferred(deferred.clone())),
+            _ => Ok(Self::Host { array: self.value()?, room: None }),
         }
     }
 
     fn put_on_host(&mut self, array: Array) {
-        let old = std::mem::replace(&mut self.content, Content::Host { array, room: None });
-        if let (Content::Host { room: Some(old), .. } | Content::Resident(old), Content::Host { room, .. }) =
-            (old, &mut self.content)
-        {
+        let old = std::mem::replace(self, Self::Host { array, room: None });
+        if let (Self::Host { room: Some(old), .. } | Self::Resident(old), Self::Host { room, .. }) = (old, self) {
             *room = Some(old);
         }
     }
 
     fn on_host(&mut self) -> Result<&mut Array> {
-        if !matches!(self.content, Content::Host { .. }) {
+        if !matches!(self, Self::Host { .. }) {
             let array = self.value()?;
             self.put_on_host(array);
         }
-        let Content::Host { array, .. } = &mut self.content else { unreachable!("just put there") };
+        let Self::Host { array, .. } = self else { unreachable!("just put there") };
         Ok(array)
+    }
+
+    fn is_resident(&self, ty: &Type, device: Option<&Arc<dyn Device>>) -> bool {
+        matches!((self, device), (Self::Resident(resident), Some(device)) if resident.suits(ty, device))
+    }
+}
+
+impl Held {
+    fn new(content: Content) -> Self {
+        Self { content, part: None, forms: BTreeMap::new() }
     }
 
     /// Keeps only a part of what is the whole so far.
     fn cut(&mut self, name: &str, part: &Part) -> Result<()> {
-        let ty = self.ty();
+        let ty = self.content.ty();
         ensure!(ty == part.whole, Invalid, "the variable {name:?} must be {}, but the scope holds {ty}", part.whole);
         if let Content::Deferred(deferred) = &mut self.content {
             *deferred = deferred.clone().part(part.clone());
         } else {
-            let array = self.on_host()?;
+            let array = self.content.on_host()?;
             *array = part.cut(array)?;
         }
         self.forms.clear();
@@ -112,7 +124,7 @@ impl Held {
 impl Store {
     /// A variable's value. A clone of it is a snapshot, which later runs leave alone.
     pub fn get(&self, name: &str) -> Result<Option<Array>> {
-        self.0.get(name).map(Held::value).transpose()
+        self.0.get(name).map(|held| held.content.value()).transpose()
     }
 
     /// Which part of a variable [`Self::get`] gives, unless it is all.
@@ -122,13 +134,13 @@ impl Store {
 
     /// The type of what it holds of each variable.
     pub fn types(&self) -> BTreeMap<&str, Type> {
-        self.0.iter().map(|(name, held)| (name.as_str(), held.ty())).collect()
+        self.0.iter().map(|(name, held)| (name.as_str(), held.content.ty())).collect()
     }
 
     /// Sets a variable.
     pub fn set(&mut self, name: &str, value: Array) {
         if let Some(held) = self.0.get_mut(name) {
-            held.put_on_host(value);
+            held.content.put_on_host(value);
             held.part = None;
             held.forms.clear();
         } else {
@@ -154,22 +166,19 @@ impl Store {
     /// A copy that later runs leave alone.
     pub(crate) fn snapshot(&self) -> Result<Self> {
         let copy = |(name, held): (&String, &Held)| {
-            let content = match &held.content {
-                Content::Deferred(deferred) => Content::Deferred(deferred.clone()),
-                _ => Content::Host { array: held.value()?, room: None },
-            };
-            Ok((name.clone(), Held { content, part: held.part.clone(), forms: held.forms.clone() }))
+            let forms = held.forms.iter().map(|(name, form)| Ok((name.clone(), form.snapshot()?)));
+            let forms = forms.collect::<Result<_>>()?;
+            Ok((name.clone(), Held { content: held.content.snapshot()?, part: held.part.clone(), forms }))
         };
         self.0.iter().map(copy).collect::<Result<_>>().map(Self)
     }
 
     /// Keeps what is in the host's memory from ever being freed.
     pub(crate) fn leak(&self) {
-        for held in self.0.values() {
-            if let Content::Host { array, .. } = &held.content {
+        for content in self.0.values().flat_map(|held| held.forms.values().chain([&held.content])) {
+            if let Content::Host { array, .. } = content {
                 std::mem::forget(array.clone());
             }
-            std::mem::forget(held.forms.clone());
         }
     }
 }
@@ -209,17 +218,19 @@ impl Store {
             ),
         }
         if let Some(form) = form {
-            return held.provide_form(name, form, host);
+            let content = held.form(name, form, host)?;
+            if !content.is_resident(ty, streamed_on) {
+                content.on_host()?;
+            }
+            return Ok(());
         }
         if need.is_written {
             held.forms.clear();
         }
-        if let (Content::Resident(resident), Some(device)) = (&held.content, streamed_on)
-            && resident.suits(ty, device)
-        {
+        if held.content.is_resident(ty, streamed_on) {
             return Ok(());
         }
-        let array = held.on_host()?;
+        let array = held.content.on_host()?;
         if !array.is_of(ty) {
             ensure!(
                 !need.needs_value,
@@ -232,19 +243,24 @@ impl Store {
         Ok(())
     }
 
-    /// A variable that has been provided for a run on the host.
-    pub(crate) fn array(&mut self, variable: &Variable) -> &mut Array {
+    /// What a program reads of a variable that has been provided.
+    fn content(&mut self, variable: &Variable) -> &mut Content {
         let held = self.0.get_mut(&variable.name).expect("provided before the run");
-        match (&variable.form, &mut held.content) {
-            (Some(form), _) => held.forms.get_mut(&form.name).expect("provided before the run"),
-            (None, Content::Host { array, .. }) => array,
-            _ => unreachable!("provided before the run"),
+        match &variable.form {
+            Some(form) => held.forms.get_mut(&form.name).expect("provided before the run"),
+            None => &mut held.content,
         }
     }
 
+    /// A variable that has been provided for a run on the host.
+    pub(crate) fn array(&mut self, variable: &Variable) -> &mut Array {
+        let Content::Host { array, .. } = self.content(variable) else { unreachable!("provided before the run") };
+        array
+    }
+
     /// Moves a variable that has been provided to an accelerator, and gives its address there.
-    pub(crate) fn reside(&mut self, name: &str, device: &Arc<dyn Device>) -> Result<*mut u8> {
-        let content = &mut self.0.get_mut(name).expect("provided before the run").content;
+    pub(crate) fn reside(&mut self, variable: &Variable, device: &Arc<dyn Device>) -> Result<*mut u8> {
+        let content = self.content(variable);
         if let Content::Host { array, room } = content {
             let accelerator = device.accelerator().expect("only an accelerator has its own memory");
             let ty = array.ty();
@@ -262,13 +278,13 @@ impl Store {
 }
 
 impl Held {
-    fn provide_form(&mut self, name: &str, form: &Form, host: &dyn Device) -> Result<()> {
+    fn form(&mut self, name: &str, form: &Form, host: &dyn Device) -> Result<&mut Content> {
         if !self.forms.contains_key(&form.name) {
-            let made = evaluate(host, &*form.op, &[self.value()?]);
+            let made = evaluate(host, &*form.op, &[self.content.value()?]);
             let mut outputs =
                 made.map_err(|error| error.context(format!("cannot prepare the frozen weight {name:?}")))?;
-            self.forms.insert(form.name.clone(), outputs.remove(0));
+            self.forms.insert(form.name.clone(), Content::Host { array: outputs.remove(0), room: None });
         }
-        Ok(())
+        Ok(self.forms.get_mut(&form.name).expect("it is there now"))
     }
 }

@@ -77,7 +77,7 @@ impl Streamed {
             reserve(&mut self.results, accelerator, main.results.iter().map(|result| result.bytes).sum(), true)?;
         for used in run.variables {
             bases[Plan::variable_base(run.program, used.id)]
-                .store(scope.variables.reside(&run.program.variable(used.id).name, run.device)?, Relaxed);
+                .store(scope.variables.reside(run.program.variable(used.id), run.device)?, Relaxed);
         }
         for ((base, input), array) in bases.iter().zip(run.program.inputs()).zip(run.inputs) {
             let ticket = input.reader.as_ref().and_then(|reader| scope.reader(reader)).map(|reader| reader.ticket());
