@@ -1,15 +1,18 @@
 //! Joins elementwise ops that follow one another, also across reshapes. It changes no bit.
 //!
-//! Only neighbours are joined, so no value lives longer for it.
+//! Only neighbours are joined, once the small ops between them have gone ahead, so no value lives much longer for it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::Result;
 use crate::ir::{Block, Node, Operation, Program, Rewriter, Value};
 use crate::ops::{Formula, Fused, Link};
 
 /// Joins the chains of a compiled program.
-pub fn fuse(program: &Program) -> Result<Program> {
+pub fn fuse(mut program: Program) -> Result<Program> {
+    let nodes = std::mem::take(&mut program.main.nodes);
+    program.main.nodes = small_ops_first(&program, nodes);
+    let program = &program;
     let mut last_uses = HashMap::new();
     let mut blocks = vec![program.main()];
     while let Some(block) = blocks.pop() {
@@ -21,6 +24,49 @@ pub fn fuse(program: &Program) -> Result<Program> {
     }
     let fuser = Fuser { program, last_uses };
     program.rebuild(|rewriter| fuser.block(rewriter, program.main()))
+}
+
+/// Holds elementwise ops back while much smaller ops pass that do not need them, such as a batch norm's on its statistics.
+fn small_ops_first(program: &Program, nodes: Vec<Node>) -> Vec<Node> {
+    /// An op is small if each operand has at most one part in so many of the held ops' elements.
+    const RATIO: usize = 4;
+    let mut ordered = Vec::with_capacity(nodes.len());
+    let mut held = Vec::new();
+    let mut held_values = HashSet::new();
+    let mut held_elements = 0;
+    for node in nodes {
+        let follows = node.inputs.iter().any(|input| held_values.contains(input));
+        let is_small = |value: &Value| RATIO * program.ty(*value).elements() <= held_elements;
+        let computes_little =
+            matches!(node.operation, Operation::Compute(_)) && node.inputs.iter().chain(&node.outputs).all(is_small);
+        if !follows && (is_free(&node) || computes_little) {
+            ordered.push(node);
+            continue;
+        }
+        let elements = formula(&node).map(|_| program.ty(node.outputs[0]).elements());
+        if !node.is_view() && elements != Some(held_elements) {
+            ordered.append(&mut held);
+            held_values.clear();
+            held_elements = elements.unwrap_or(0);
+        }
+        if node.is_view() || elements.is_some() {
+            held_values.extend(node.outputs.iter().copied());
+            held.push(node);
+        } else {
+            ordered.push(node);
+        }
+    }
+    ordered.append(&mut held);
+    ordered
+}
+
+/// Whether a node takes no kernel.
+fn is_free(node: &Node) -> bool {
+    let moves_nothing = matches!(
+        node.operation,
+        Operation::Constant(_) | Operation::Input(_) | Operation::Load(_) | Operation::Store(_)
+    );
+    moves_nothing || node.is_view()
 }
 
 /// A value from outside a chain, and the runs of the chain's elements over which it repeats.
@@ -54,16 +100,10 @@ impl Fuser<'_> {
     fn block(&self, rewriter: &mut Rewriter, block: &Block) -> Result<Vec<Value>> {
         let mut chain = Chain::default();
         for (position, node) in block.nodes.iter().enumerate() {
-            let is_view = node.is_view();
-            let is_free = is_view
-                || matches!(
-                    node.operation,
-                    Operation::Constant(_) | Operation::Input(_) | Operation::Load(_) | Operation::Store(_)
-                );
             let follows = node.inputs.iter().any(|input| chain.makes(input));
-            if is_view && follows {
+            if node.is_view() && follows {
                 chain.nodes.push(node);
-            } else if is_free && !follows {
+            } else if is_free(node) && !follows {
                 self.copy(rewriter, node)?;
             } else if !self.extend(&mut chain, node) {
                 self.end(rewriter, std::mem::take(&mut chain), position)?;

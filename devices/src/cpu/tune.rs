@@ -23,7 +23,7 @@ pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Pro
         if program.contains(|node| node.op::<Standardize>().is_some() || node.op::<Reduce>().is_some()) {
             program = prune(prepare_chains(&program)?);
         }
-        program = fuse(&program)?;
+        program = fuse(program)?;
     }
     Ok(program)
 }
