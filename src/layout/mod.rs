@@ -169,7 +169,11 @@ impl Layout {
     }
 
     fn passes(&self) -> Result<Passes> {
-        Ok(Passes { bf16: self.precision == Precision::Bf16, skipped: skipped_passes()? })
+        Ok(Passes {
+            skipped: skipped_passes()?,
+            bf16: self.precision == Precision::Bf16,
+            same_bits: self.arrangement.shards.is_some(),
+        })
     }
 
     /// Has each place keep few activations, and compute the rest again in the backward pass. It changes no bit.

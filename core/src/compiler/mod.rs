@@ -156,15 +156,21 @@ impl Compiler {
         if self.passes.has(Pass::Simplify) {
             program = prune(passes::simplify(&program, &*self.host)?);
         }
+        if self.passes.bf16 {
+            program = passes::join_biases(&program)?;
+        }
         if let Some(partitioner) = &mut self.partitioner {
             program = partitioner.place(program)?;
         }
         if self.passes.bf16 {
-            program = passes::narrow_products(&program)?;
+            program = passes::mark_activations(&program)?;
         }
         if program.contains(|node| matches!(node.operation, Operation::Gradients)) {
             program = prune(passes::differentiate(&purify(program)?)?);
             program = passes::join_losses(program)?;
+        }
+        if self.passes.bf16 {
+            program = passes::narrow(&program)?;
         }
         Ok(Template { program, is_predicate, large_ops, axes })
     }

@@ -110,6 +110,27 @@ impl Standardize {
     fn resolved(self, b: &Builder) -> Self {
         Self { rows: b.axes().resolve(self.rows), ..self }
     }
+
+    fn inverse_deviation(self, b: &mut Builder, variance: Value) -> Result<Value> {
+        let variance = b.with_number(variance, Binary::Add, self.epsilon)?;
+        let deviation = b.apply(Unary::Sqrt, &[variance])?;
+        b.number_with(1.0, Binary::Div, deviation)
+    }
+}
+
+/// Has `compute` work in `f32` on inputs of `bf16`, so that only its result is rounded.
+fn widely<const N: usize>(
+    b: &mut Builder,
+    inputs: &[Value],
+    compute: impl FnOnce(&mut Builder, [Value; N]) -> Result<Value>,
+) -> Result<Option<Vec<Value>>> {
+    let dtype = b.dtype(inputs[0]);
+    let mut wide: [Value; N] = inputs.try_into().expect("the shape rule has counted them");
+    for input in wide.iter_mut().filter(|_| dtype == DType::Bf16) {
+        *input = b.cast(*input, DType::F32)?;
+    }
+    let result = compute(b, wide)?;
+    Ok(Some(vec![b.cast(result, dtype)?]))
 }
 
 impl Op for Standardize {
@@ -135,6 +156,20 @@ impl Op for Standardize {
         let all = if self.pooled { together(b, Combine(Reduction::Sum), &own)? } else { own.clone() };
         let to_x = b.apply(StandardizeGrad(*self), &[g, x, scale, mean, variance, all[0], all[1]])?;
         Ok(vec![Some(to_x), Some(own[0]), Some(own[1])])
+    }
+
+    fn can_expand(&self) -> bool {
+        true
+    }
+
+    fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        widely(b, inputs, |b, [x, scale, shift, mean, variance]| {
+            let inverse = self.inverse_deviation(b, variance)?;
+            let factor = b.mul(scale, inverse)?;
+            let centred = b.apply(Binary::Sub, &[x, mean])?;
+            let scaled = b.mul(centred, factor)?;
+            b.apply(Binary::Add, &[scaled, shift])
+        })
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {
@@ -179,6 +214,27 @@ impl Op for StandardizeGrad {
 
     fn resolve(&self, b: &Builder, _: &[Value]) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Self(self.0.resolved(b)))))
+    }
+
+    fn can_expand(&self) -> bool {
+        true
+    }
+
+    fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        let rows = self.0.rows.bound() as f64;
+        widely(b, inputs, |b, [to_y, x, scale, mean, variance, to_scale, to_shift]| {
+            let inverse = self.0.inverse_deviation(b, variance)?;
+            let factor = b.mul(scale, inverse)?;
+            let slope = b.mul(to_scale, inverse)?;
+            let slope = b.with_number(slope, Binary::Div, rows)?;
+            let offset = b.with_number(to_shift, Binary::Div, rows)?;
+
+            let centred = b.apply(Binary::Sub, &[x, mean])?;
+            let along = b.mul(centred, slope)?;
+            let rest = b.apply(Binary::Sub, &[to_y, offset])?;
+            let rest = b.apply(Binary::Sub, &[rest, along])?;
+            b.mul(rest, factor)
+        })
     }
 
     fn flops(&self, inputs: &[&Type], _: &[&Type]) -> u64 {

@@ -12,6 +12,7 @@ mod index;
 mod linear_loss;
 mod logits;
 mod matmul;
+mod mixed;
 mod movement;
 mod norm;
 mod pool;
@@ -43,6 +44,7 @@ pub use index::{Gather, ScatterAdd};
 pub use linear_loss::{LinearCrossEntropy, LinearGradients};
 pub use logits::{Logits, Squash, Squashing};
 pub use matmul::MatMul;
+pub use mixed::Mixed;
 pub use movement::{Broadcast, Identity, Reshape, Transpose};
 pub use norm::{LayerNorm, LayerNormGrad, RmsNorm, RmsNormGrad};
 pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
@@ -86,12 +88,17 @@ pub trait Op: Any + Debug + Send + Sync {
         Ok(None)
     }
 
-    /// Whether it has an [`Self::expand`].
+    /// Whether it has an [`Self::expand`] that has the same gradient, and so gives it a second derivative.
     fn is_large(&self) -> bool {
         false
     }
 
-    /// The same function in smaller ops, for a device that has no kernel for it, or for a second derivative.
+    /// Whether it has an [`Self::expand`].
+    fn can_expand(&self) -> bool {
+        self.is_large()
+    }
+
+    /// The same function in smaller ops, for a device that has no kernel for it.
     fn expand(&self, _b: &mut Builder, _inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         Ok(None)
     }

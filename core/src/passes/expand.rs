@@ -6,6 +6,7 @@ use super::prune;
 use crate::Result;
 use crate::device::Device;
 use crate::ir::{Node, Operation, Program, Value};
+use crate::ops::Mixed;
 
 fn expand(program: Program, is_declined: impl Fn(&Program, &Node) -> bool) -> Result<Program> {
     if !program.contains(|node| is_declined(&program, node)) {
@@ -19,13 +20,18 @@ fn expand(program: Program, is_declined: impl Fn(&Program, &Node) -> bool) -> Re
 }
 
 /// Expands the ops that a device has no kernel for.
-pub(crate) fn expand_unsupported(program: Program, device: &dyn Device) -> Result<Program> {
-    expand(program, |program, node| match &node.operation {
-        Operation::Compute(op) if op.is_large() => {
+pub(crate) fn expand_unsupported(mut program: Program, device: &dyn Device) -> Result<Program> {
+    let is_declined = |program: &Program, node: &Node| match &node.operation {
+        Operation::Compute(op) if op.can_expand() => {
             !device.supports(&**op, &program.types_of(&node.inputs), &program.types_of(&node.outputs))
         }
         _ => false,
-    })
+    };
+    // A mixed op first gives the op inside it.
+    if program.contains(|node| node.op::<Mixed>().is_some()) {
+        program = expand(program, |program, node| node.op::<Mixed>().is_some() && is_declined(program, node))?;
+    }
+    expand(program, is_declined)
 }
 
 /// Expands all large ops. Their gradients are single ops too, which have no gradients of their own.

@@ -24,7 +24,7 @@ pub(crate) use expand::{expand_all, expand_unsupported, has_second_derivative};
 pub use fuse::fuse;
 pub(crate) use join_losses::join_losses;
 pub(crate) use lower::{Lowered, axis_sizes, bind, lower};
-pub(crate) use precision::narrow_products;
+pub(crate) use precision::{join_biases, mark_activations, narrow};
 pub use probe::Culprit;
 pub(crate) use probe::{culprit, probe};
 pub use prune::prune;
@@ -42,7 +42,7 @@ pub enum Pass {
     Recognize,
     /// Folds constants, cancels transposes and joins slices.
     Simplify,
-    /// Has the CPU's matrix products take over the transposes, casts and biases around them.
+    /// Has products and norms take over the small ops around them, and read frozen weights in the form that suits them.
     Absorb,
     /// Joins elementwise ops.
     Fuse,
@@ -65,8 +65,10 @@ impl Pass {
 pub struct Passes {
     /// For each [`Pass`], whether it is left out.
     pub skipped: [bool; Pass::ALL.len()],
-    /// Have products take their operands in `bf16`. Only this one changes more than the last bits.
+    /// Have products take their operands in `bf16`, and activations lie in it. Only this one changes more than the last bits.
     pub bf16: bool,
+    /// Leave out what would let the layout change the order of a library's sums.
+    pub same_bits: bool,
 }
 
 impl Passes {

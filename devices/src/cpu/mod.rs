@@ -37,7 +37,7 @@ use bytemuck::Pod;
 pub use isa::Isa;
 use polyreme_core::device::{Device, Kernel, Launch};
 use polyreme_core::ir::{Program, Type};
-use polyreme_core::ops::Op;
+use polyreme_core::ops::{Mixed, Op};
 use polyreme_core::passes::Passes;
 use polyreme_core::{DType, Result, error};
 
@@ -74,6 +74,9 @@ impl Request<'_> {
 type Offer = Option<Box<dyn Kernel>>;
 
 fn offer(request: Request) -> Offer {
+    if let Some(mixed) = request.op.downcast::<Mixed>() {
+        return widen::offer(Request { op: &*mixed.op, ..request });
+    }
     let of_any_type = [movement::offer, index::offer_gather, elementwise::offer, linear_loss::offer, frozen::offer];
     if let Some(kernel) = of_any_type.iter().find_map(|f| f(request)) {
         return Some(kernel);

@@ -88,7 +88,7 @@ fn check_passes(inputs: &[Array], build: Build) {
         let inputs: Vec<Array> =
             inputs.iter().map(|x| Array::from_f64s(dtype, x.shape(), &x.to_f64s()).unwrap()).collect();
         let under = |passes: &[Pass]| {
-            let passes = Passes { skipped: Pass::ALL.map(|pass| !passes.contains(&pass)), bf16 };
+            let passes = Passes { skipped: Pass::ALL.map(|pass| !passes.contains(&pass)), bf16, same_bits: false };
             let mut executor = executor_with(isa, eager_threads(2), passes);
             let results = run_on(&mut executor, &inputs, |b, x| {
                 let y = build(b, x)?;
@@ -247,7 +247,7 @@ fn a_spelled_out_function_keeps_its_second_derivative() {
 fn random_movements_keep_every_element_in_its_place() {
     for seed in 0..300 {
         let results = [true, false].map(|skipped| {
-            let passes = Passes { skipped: [skipped; Pass::ALL.len()], bf16: false };
+            let passes = Passes { skipped: [skipped; Pass::ALL.len()], ..Passes::default() };
             run_on(&mut executor_with(Isa::best(), Engine::parallel(1), passes), &[noise(&[4, 1, 6, 2])], |b, x| {
                 let mut draws = (0..).map(|at| Key::new(seed).uniform(at));
                 let mut below = |bound: usize| (draws.next().unwrap() * bound as f32) as usize;

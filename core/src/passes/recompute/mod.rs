@@ -13,7 +13,7 @@ use segments::{ForwardPass, forward_passes};
 use super::prune;
 use crate::Result;
 use crate::ir::{Direction, Images, Node, Operation, Program, Rewriter, Value};
-use crate::ops::{Formula, Fused, LayerNorm, RmsNorm};
+use crate::ops::{Formula, Fused, LayerNorm, Mixed, RmsNorm};
 
 /// The ways to trade time for memory in one program, as levels.
 ///
@@ -90,8 +90,9 @@ impl<'a> Recomputation<'a> {
 
 fn is_cheap(node: &Node) -> bool {
     let Operation::Compute(op) = &node.operation else { return false };
-    let is_norm = node.op::<LayerNorm>().is_some() || node.op::<RmsNorm>().is_some();
-    is_norm || node.op::<Fused>().is_some() || Formula::of(&**op).is_some()
+    let op = Mixed::inner(&**op);
+    let is_norm = op.downcast::<LayerNorm>().is_some() || op.downcast::<RmsNorm>().is_some();
+    is_norm || op.downcast::<Fused>().is_some() || Formula::of(op).is_some()
 }
 
 struct Repeater<'a> {
