@@ -24,10 +24,20 @@ pub trait Device: Send + Sync {
 
     /// What [`Self::prepare`]'s kernel would take. An accelerator knows that without its driver.
     fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
-        Ok(Demand { scratch: self.prepare(op, inputs, outputs)?.scratch(), launches: 1 })
+        Ok(Demand { scratch: self.prepare(op, inputs, outputs)?.scratch(), ..Demand::of_one_pass(inputs, outputs) })
     }
 
-    /// Rewrites a compiled program for its kernels, without changing a bit. The sequential engine goes without.
+    /// A number that changes when the kernels that it has prepared so far must no longer be used.
+    fn revision(&self) -> usize {
+        0
+    }
+
+    /// Whether passes over memory take so much of its time that none is repeated unless memory is short.
+    fn spares_passes(&self) -> bool {
+        false
+    }
+
+    /// Rewrites a compiled program for its kernels. At most the order of a library's sums changes. The sequential engine goes without.
     fn tune(&self, program: Program, _passes: Passes) -> Result<Program> {
         Ok(program)
     }
@@ -45,6 +55,15 @@ pub struct Demand {
     pub scratch: usize,
     /// Calls of the device or of its libraries.
     pub launches: usize,
+    /// The bytes that those read and write.
+    pub traffic: usize,
+}
+
+impl Demand {
+    /// That of one launch, which goes through each operand once.
+    pub fn of_one_pass(inputs: &[&Type], outputs: &[&Type]) -> Self {
+        Self { scratch: 0, launches: 1, traffic: inputs.iter().chain(outputs).map(|ty| ty.bytes()).sum() }
+    }
 }
 
 /// An op made ready for fixed types. It allocates nothing, and its result does not depend on the number of workers.

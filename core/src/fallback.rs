@@ -56,6 +56,14 @@ impl Device for WithFallback {
         self.device.demand(op, inputs, outputs)
     }
 
+    fn revision(&self) -> usize {
+        self.device.revision()
+    }
+
+    fn spares_passes(&self) -> bool {
+        self.device.spares_passes()
+    }
+
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {
         self.device.tune(program, passes)
     }

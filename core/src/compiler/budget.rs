@@ -6,7 +6,7 @@ use crate::passes::{Pass, Recomputation, update_early};
 use crate::plan::{BYTES_PER_NODE, Footprint};
 use crate::{Error, Result, error};
 
-/// From so many bytes of activations on, those that cost next to nothing are computed again in any case.
+/// From so many bytes of activations on, those that cost a CPU next to nothing are computed again in any case.
 const LARGE: usize = 512 << 20;
 
 /// The memory of one place.
@@ -78,7 +78,8 @@ impl Compiler {
         if self.budget.recomputes_all {
             return attempt(enough);
         }
-        let mut too_little = usize::from(schedules && recomputation.activation_bytes() >= LARGE);
+        let drops_cheap_ones = schedules && !self.device.spares_passes() && recomputation.activation_bytes() >= LARGE;
+        let mut too_little = usize::from(drops_cheap_ones);
         let fastest = attempt(too_little)?;
         if fastest.refusal.is_none() {
             return Ok(fastest);

@@ -43,7 +43,7 @@ pub(crate) type CollectiveScratch<'a> = &'a (dyn Fn(&dyn Op, &[&Type], &[&Type])
 
 impl Footprint {
     pub(crate) fn of(program: &Program, device: &dyn Device, collective_scratch: CollectiveScratch) -> Result<Self> {
-        let dry = Dry { device, collective_scratch, launches: AtomicUsize::new(0) };
+        let dry = Dry { device, collective_scratch, launches: AtomicUsize::new(0), traffic: AtomicUsize::new(0) };
         let plan = Plan::new(program, &Preparer { device: &dry, recorder: None, communicator: Some(&dry) }, u64::MAX)?;
         let used = FxHashSet::from_iter(program.main.nodes.iter().flat_map(Node::effects).map(Effect::variable));
         let variables = used.iter().map(|&id| program.variable(id));
@@ -58,9 +58,9 @@ impl Footprint {
             activations: plan.main.arena_bytes + INPUT_COPIES * inputs.sum::<usize>() + results.sum::<usize>(),
             overhead: plan.constant_bytes(),
             launches: dry.launches.load(Relaxed),
-            traffic: 0,
+            traffic: dry.traffic.load(Relaxed),
         };
-        footprint.count(&plan.main);
+        footprint.count_copies(&plan.main);
         Ok(footprint)
     }
 
@@ -69,18 +69,20 @@ impl Footprint {
         self.variables + self.activations + self.overhead
     }
 
-    fn count(&mut self, routine: &Routine) {
+    fn count_copies(&mut self, routine: &Routine) {
         for instruction in &routine.instructions {
             match &instruction.action {
-                Action::Kernel(_) | Action::Copy => {
-                    self.launches += usize::from(matches!(instruction.action, Action::Copy));
+                Action::Copy => {
+                    self.launches += 1;
                     let operands = instruction.inputs.iter().chain(&instruction.outputs);
                     self.traffic += operands.map(|operand| operand.bytes).sum::<usize>();
                 }
-                Action::Cond(blocks) | Action::While(blocks) => blocks.iter().for_each(|block| self.count(block)),
-                Action::Rewind(blocks) => blocks.iter().for_each(|block| self.count(block)),
-                Action::Go(block) => self.count(&block.routine),
-                Action::Communicate(..) | Action::Start(_) | Action::Finish(_) => {}
+                Action::Cond(blocks) | Action::While(blocks) => {
+                    blocks.iter().for_each(|block| self.count_copies(block))
+                }
+                Action::Rewind(blocks) => blocks.iter().for_each(|block| self.count_copies(block)),
+                Action::Go(block) => self.count_copies(&block.routine),
+                Action::Kernel(_) | Action::Communicate(..) | Action::Start(_) | Action::Finish(_) => {}
             }
         }
     }
@@ -91,6 +93,7 @@ struct Dry<'a> {
     device: &'a dyn Device,
     collective_scratch: CollectiveScratch<'a>,
     launches: AtomicUsize,
+    traffic: AtomicUsize,
 }
 
 /// Stands in for a kernel or a transfer that needs so much scratch memory.
@@ -100,6 +103,7 @@ impl Device for Dry<'_> {
     fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>> {
         let demand = self.device.demand(op, inputs, outputs)?;
         self.launches.fetch_add(demand.launches, Relaxed);
+        self.traffic.fetch_add(demand.traffic, Relaxed);
         Ok(Box::new(Scratch(demand.scratch)))
     }
 }
