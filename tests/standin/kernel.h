@@ -6,6 +6,7 @@ struct Triple {
 
 struct Machine {
     Triple thread, block, block_size, grid_size;
+    unsigned char* shared_memory;
     void (*barrier)();
     // Gives what each lane of the warp has put in.
     const unsigned long long* (*exchange)(unsigned long long);
@@ -31,6 +32,9 @@ Machine* machine;
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
 #define __ffs __builtin_ffs
+
+inline unsigned char* shared_memory() { return machine->shared_memory; }
+inline unsigned __umulhi(unsigned one, unsigned other) { return (unsigned long long)one * other >> 32; }
 
 template <class X> X __shfl_sync(unsigned, X value, int lane) {
     unsigned long long bits = 0;
@@ -63,8 +67,9 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
 ONE(fabs) ONE(floor) ONE(ceil) ONE(rint) ONE(sqrt) ONE(exp) ONE(log) ONE(log1p) ONE(sin) ONE(cos) ONE(tanh) ONE(erf) ONE(erfc)
 TWO(fmod) TWO(pow)
 
-// The size of a kernel's parameter, which a real module records too, and a way to call it.
-#define STANDIN_ENTRY(name)                            \
-    extern "C" const unsigned long name##_bytes = sizeof(Words); \
-    extern "C" void name##_entry(const void* parameter) { name(*(const Words*)parameter); }
+// A way to call a kernel, and what a real module records of it too.
+#define ENTRY(entry, kernel, threads)                                  \
+    extern "C" const unsigned long entry##_bytes = sizeof(Arguments); \
+    extern "C" const unsigned entry##_threads = threads;              \
+    extern "C" void entry(const void* parameter) { kernel(*(const Arguments*)parameter); }
 #endif

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <regex>
+#include <map>
 #include <sstream>
 
 #define STANDIN_RUNTIME
@@ -26,11 +26,14 @@ struct Function {
     int device;
     void (*entry)(const void*);
     size_t bytes;
+    unsigned most_threads;
+    size_t most_shared = 48 << 10;
 };
 
 struct Module {
     int device;
     void* library;
+    std::map<std::string, Function> functions;
 };
 
 struct Fiber {
@@ -48,6 +51,7 @@ struct Meeting {
 };
 
 Machine machine;
+alignas(128) unsigned char shared_memory[100 << 10];
 jmp_buf scheduler;
 Fiber fibers[1024], *running;
 unsigned made, alive;
@@ -122,13 +126,12 @@ API nvrtcGetCUBIN(Program* program, char* code) { return program->code.copy(code
 API nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->log.size() + 1, SUCCESS; }
 API nvrtcGetProgramLog(Program* program, char* log) { return strcpy(log, program->log.c_str()), SUCCESS; }
 
+// An access that is not aligned for its type, or an overflow, is an illegal instruction.
 API nvrtcCompileProgram(Program* program, int, const char**) {
     std::string folder = scratch_folder(), source = program->source;
     if (const char* sources = getenv("STANDIN_SOURCES")) std::ofstream(sources + ("/" + std::to_string(std::hash<std::string>()(source)) + ".cu")) << source;
-    std::regex kernel("\nKERNEL\\((\\w+)\\)");
-    for (std::sregex_iterator name(program->source.begin(), program->source.end(), kernel), end; name != end; ++name) source += "STANDIN_ENTRY(" + name->str(1) + ")\n";
     std::ofstream(folder + "/kernel.cpp") << source;
-    bool failed = system(("cd '" + folder + "' && c++ -std=c++17 -O1 -pipe -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -nostdlib -include '" STANDIN_FOLDER "/kernel.h' kernel.cpp -o kernel.so 2> log").c_str());
+    bool failed = system(("cd '" + folder + "' && c++ -std=c++17 -O1 -pipe -fsanitize=alignment,signed-integer-overflow,shift,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -nostdlib -include '" STANDIN_FOLDER "/kernel.h' kernel.cpp -o kernel.so 2> log").c_str());
     std::string code = contents(folder + "/kernel.so");
     program->code = std::to_string(code.size()) + '\n' + code, program->log = contents(folder + "/log");
     return std::filesystem::remove_all(folder), failed ? 6 : SUCCESS;
@@ -148,24 +151,36 @@ API cuModuleLoadData(Module** module, const char* image) {
 
 API cuModuleGetFunction(Function** function, Module* module, const char* name) {
     auto symbol = [&](const char* suffix) { return dlsym(module->library, (name + std::string(suffix)).c_str()); };
-    require(symbol("_entry"), "the module has no such kernel");
-    return *function = new Function{module->device, (void (*)(const void*))symbol("_entry"), *(size_t*)symbol("_bytes")}, SUCCESS;
+    require(symbol(""), "the module has no such kernel");
+    LOCKED;
+    Function own{module->device, (void (*)(const void*))symbol(""), *(size_t*)symbol("_bytes"), *(unsigned*)symbol("_threads")};
+    *function = &module->functions.emplace(name, own).first->second;
+    return SUCCESS;
 }
 
-API cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y, unsigned z, unsigned, Stream* stream, void** parameters, void**) {
+API cuFuncSetAttribute(Function* function, int attribute, int value) {
+    // The least of any GPU from sm_80 on.
+    require(attribute == 8 && value <= 99 << 10, "a kernel asks for more shared memory than some GPUs have");
+    function->most_shared = value;
+    return SUCCESS;
+}
+
+API cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y, unsigned z, unsigned shared, Stream* stream, void** parameters, void**) {
     LOCKED;
     require(function->device == current, "a kernel is launched outside its module's context");
     require(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536, "the grid is empty or too large");
-    require(x && y && z && z <= 64 && x * y * z <= 1024 && function->bytes <= 4096, "the block or the parameter is empty or too large");
+    require(x && y && z && z <= 64 && x * y * z <= function->most_threads && function->bytes <= 4096, "the block or the parameter is empty or too large");
+    require(shared <= function->most_shared, "a kernel has not asked for so much shared memory");
     if (!capturing) count("kernel");
     std::vector<void*> words((void**)parameters[0], (void**)parameters[0] + function->bytes / 8);
     enqueue(stream, [=] {
         static unsigned blocks;
         for (void* word : words) require(owner(word) < 0 || owner(word) == function->device, "a kernel has an address on another device");
-        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, [] { meet(of_block, alive); }, exchange};
+        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, shared_memory, [] { meet(of_block, alive); }, exchange};
         body = [&] { function->entry(words.data()); };
         for (size_t block = size_t(gx) * gy * gz; block--;) {
             machine.block = {unsigned(block % gx), unsigned(block / gx % gy), unsigned(block / gx / gy)};
+            memset(shared_memory, -1, shared);
             run_block(x * y * z, blocks++ % 2);
         }
         return true;

@@ -46,6 +46,8 @@ extern thread_local bool capturing;
 void require(bool holds, const char* rule);
 long setting(const char* name, long otherwise);
 void count(const char* what);
+// Notes that the launch under way reads or writes so many bytes.
+void moved(size_t bytes);
 
 // Puts work on a stream of the current context, or in its capture.
 void enqueue(Stream* stream, Work work);

@@ -152,7 +152,7 @@ API cuEventQuery(Event* event) {
     return !point || point->past ? SUCCESS : NOT_READY;
 }
 
-API cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end) {
+API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
     LOCKED;
     require(start->timed && end->timed && start->point && end->point && !start->capture && !end->capture, "these events have no times");
     if (!start->point->past || !end->point->past) return NOT_READY;
