@@ -12,6 +12,7 @@ use polyreme_core::accelerator::{Allocation, Stream};
 use polyreme_core::{Result, bail, ensure, error};
 
 use super::compiler::compile;
+use super::libcuda::{api, cuda};
 
 pub(super) fn check(code: CUresult) -> Result<()> {
     if code == CUresult::CUDA_SUCCESS {
@@ -19,7 +20,7 @@ pub(super) fn check(code: CUresult) -> Result<()> {
     }
     let mut text = std::ptr::null();
     // SAFETY: the driver gives a static string, or none.
-    let text = unsafe { (sys::cuGetErrorString(code, &mut text), text.as_ref().map(|text| CStr::from_ptr(text))).1 };
+    let text = unsafe { ((cuda().error_string)(code, &mut text), text.as_ref().map(|text| CStr::from_ptr(text))).1 };
     bail!(System, "CUDA has failed with {code:?}: {}", text.unwrap_or_default().to_string_lossy())
 }
 
@@ -36,14 +37,10 @@ pub(super) unsafe fn ask<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> 
 /// The driver's version, such as 13000, and the number of GPUs that it shows.
 pub fn driver() -> Result<(i32, usize)> {
     static DRIVER: LazyLock<Result<(i32, usize)>> = LazyLock::new(|| {
-        // SAFETY: no other call is made unless the library is there.
+        api()?;
+        // SAFETY: each call gets a place of the type that it asks for.
         unsafe {
-            ensure!(
-                sys::is_culib_present(),
-                System,
-                "there is no NVIDIA driver (libcuda.so.1)\n  install it, give the container its GPUs, or use --places cpu"
-            );
-            let version = ask(|version| sys::cuDriverGetVersion(version))?;
+            let version = ask(|version| (cuda().version)(version))?;
             ensure!(
                 version >= 12000,
                 System,
@@ -51,9 +48,9 @@ pub fn driver() -> Result<(i32, usize)> {
                 version / 1000,
                 version % 1000 / 10
             );
-            match sys::cuInit(0) {
+            match (cuda().init)(0) {
                 CUresult::CUDA_ERROR_NO_DEVICE => Ok((version, 0)),
-                code => Ok((version, check(code).and_then(|()| ask(|count| sys::cuDeviceGetCount(count)))? as usize)),
+                code => Ok((version, check(code).and_then(|()| ask(|count| (cuda().device_count)(count)))? as usize)),
             }
         }
     });
@@ -102,16 +99,16 @@ impl Gpu {
         }
         // SAFETY: the driver is initialised, and each call gets a place of the type and size that it asks for.
         let gpu = unsafe {
-            let device = ask(|device| sys::cuDeviceGet(device, ordinal as i32))?;
-            let attribute = |attribute| ask(|value| sys::cuDeviceGetAttribute(value, attribute, device));
-            let model: [c_char; 256] = ask(|name: *mut [c_char; 256]| sys::cuDeviceGetName(name.cast(), 255, device))?;
+            let device = ask(|device| (cuda().device)(device, ordinal as i32))?;
+            let attribute = |attribute| ask(|value| (cuda().device_attribute)(value, attribute, device));
+            let model: [c_char; 256] = ask(|name: *mut [c_char; 256]| (cuda().device_name)(name.cast(), 255, device))?;
             Self {
                 ordinal,
                 model: CStr::from_ptr(model.as_ptr()).to_string_lossy().into_owned(),
-                identity: bytemuck::cast(ask(|identity| sys::cuDeviceGetUuid_v2(identity, device))?.bytes),
+                identity: bytemuck::cast(ask(|identity| (cuda().device_identity)(identity, device))?.bytes),
                 capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-                context: Handle(ask(|context| sys::cuDevicePrimaryCtxRetain(context, device))?),
+                context: Handle(ask(|context| (cuda().retain_context)(context, device))?),
                 modules: Mutex::default(),
                 quiet: RwLock::default(),
                 is_stuck: false.into(),
@@ -131,14 +128,14 @@ impl Gpu {
     /// Makes its context this thread's. An application may have changed that at any time.
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
-        check(unsafe { sys::cuCtxSetCurrent(self.context.0) })
+        check(unsafe { (cuda().set_context)(self.context.0) })
     }
 
     /// Its free and its total memory.
     pub fn memory(&self) -> Result<[usize; 2]> {
         let mut total = 0;
         // SAFETY: the context is bound.
-        Ok([self.bind().and_then(|()| unsafe { ask(|free| sys::cuMemGetInfo_v2(free, &mut total)) })?, total])
+        Ok([self.bind().and_then(|()| unsafe { ask(|free| (cuda().memory_info)(free, &mut total)) })?, total])
     }
 
     pub(super) fn function(&self, source: &str, name: &str) -> Result<Handle<sys::CUfunc_st>> {
@@ -150,14 +147,14 @@ impl Gpu {
         if !is_loaded {
             let code = compile(source, self.capability)?;
             // SAFETY: the code is NVRTC's, by its checksum.
-            let module = unsafe { ask(|module| sys::cuModuleLoadData(module, code.as_ptr().cast())) };
+            let module = unsafe { ask(|module| (cuda().load_module)(module, code.as_ptr().cast())) };
             let module =
                 module.map_err(|error| error.context("cannot load a kernel; is NVRTC newer than the driver?"))?;
             modules().insert(source.to_owned(), Handle(module));
         }
         let module = modules()[source];
         // SAFETY: modules are never unloaded.
-        unsafe { ask(|function| sys::cuModuleGetFunction(function, module.0, name.as_ptr())) }.map(Handle)
+        unsafe { ask(|function| (cuda().function)(function, module.0, name.as_ptr())) }.map(Handle)
     }
 
     /// Whether something of its context may be destroyed now.
@@ -179,11 +176,7 @@ impl Streams {
             // SAFETY: the context is bound. Lower numbers are more urgent, and the driver clamps them.
             unsafe {
                 ask(|stream| {
-                    sys::cuStreamCreateWithPriority(
-                        stream,
-                        sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
-                        priority,
-                    )
+                    (cuda().create_stream)(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, priority)
                 })
             }
             .map(Handle)
@@ -200,7 +193,7 @@ impl Streams {
     pub fn settle(&self) -> bool {
         // SAFETY: the streams are alive.
         self.gpu.may_free()
-            && self.handles.iter().all(|stream| unsafe { sys::cuStreamSynchronize(stream.0) } == CUresult::CUDA_SUCCESS)
+            && self.handles.iter().all(|stream| unsafe { (cuda().synchronize)(stream.0) } == CUresult::CUDA_SUCCESS)
     }
 }
 
@@ -208,7 +201,7 @@ impl Drop for Streams {
     fn drop(&mut self) {
         for stream in self.handles.iter().filter(|_| self.gpu.may_free()) {
             // SAFETY: nothing else has it.
-            unsafe { sys::cuStreamDestroy_v2(stream.0) };
+            unsafe { (cuda().destroy_stream)(stream.0) };
         }
     }
 }
@@ -228,9 +221,9 @@ impl Buffer {
         // SAFETY: the context is bound. Neither call takes a length of 0.
         let code = unsafe {
             if pinned {
-                sys::cuMemHostAlloc(&mut host, len.max(1), 0)
+                (cuda().allocate_pinned)(&mut host, len.max(1), 0)
             } else {
-                sys::cuMemAlloc_v2(&mut device, len.max(1))
+                (cuda().allocate)(&mut device, len.max(1))
             }
         };
         if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
@@ -268,9 +261,9 @@ impl Drop for Buffer {
             // SAFETY: no work that could use it is left.
             let _ = unsafe {
                 if self.pinned {
-                    sys::cuMemFreeHost(self.start.0.cast())
+                    (cuda().free_pinned)(self.start.0.cast())
                 } else {
-                    sys::cuMemFree_v2(self.start.0.addr() as u64)
+                    (cuda().free)(self.start.0.addr() as u64)
                 }
             };
         }
@@ -288,24 +281,25 @@ impl Event {
         streams.gpu.bind()?;
         let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
         // SAFETY: the context is bound.
-        Ok(Self { streams: streams.clone(), handle: Handle(unsafe { ask(|event| sys::cuEventCreate(event, flags)) }?) })
+        let handle = unsafe { ask(|event| (cuda().create_event)(event, flags)) }?;
+        Ok(Self { streams: streams.clone(), handle: Handle(handle) })
     }
 
     /// Makes it the point after all that a stream has been given so far.
     pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: both are alive, and of one context.
-        check(unsafe { sys::cuEventRecord(self.handle.0, self.streams.get(stream)?) })
+        check(unsafe { (cuda().record_event)(self.handle.0, self.streams.get(stream)?) })
     }
 
     /// Holds a stream's later work back until the point that it is now.
     pub fn hold(&self, stream: Stream) -> Result<()> {
         // SAFETY: both are alive.
-        check(unsafe { sys::cuStreamWaitEvent(self.streams.get(stream)?, self.handle.0, 0) })
+        check(unsafe { (cuda().wait_for_event)(self.streams.get(stream)?, self.handle.0, 0) })
     }
 
     pub(super) fn is_past(&self) -> Result<bool> {
         // SAFETY: it is alive.
-        match unsafe { sys::cuEventQuery(self.handle.0) } {
+        match unsafe { (cuda().query_event)(self.handle.0) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             code => check(code).map(|()| true),
         }
@@ -315,6 +309,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing else has it. The driver keeps what unfinished work needs.
-        let _ = self.streams.gpu.may_free().then(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+        let _ = self.streams.gpu.may_free().then(|| unsafe { (cuda().destroy_event)(self.handle.0) });
     }
 }

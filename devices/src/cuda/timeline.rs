@@ -12,6 +12,7 @@ use polyreme_core::accelerator::Stream;
 use polyreme_profiler::{LabelId, Track};
 
 use super::driver::{Event, Streams, ask, check};
+use super::libcuda::cuda;
 
 /// Some work between two events. A graph keeps those that it has, and they are recorded at each replay.
 pub(super) struct Span {
@@ -61,7 +62,7 @@ impl Timeline {
     fn mark(&self, event: &Event, stream: Stream) -> Result<()> {
         let flags = if self.is_capturing { sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32 } else { 0 };
         // SAFETY: both are alive, and of one context.
-        check(unsafe { sys::cuEventRecordWithFlags(event.handle.0, self.streams.get(stream)?, flags) })
+        check(unsafe { (cuda().record_event_with_flags)(event.handle.0, self.streams.get(stream)?, flags) })
     }
 
     /// Records the spans that have ended, given that the anchor has just passed.
@@ -69,7 +70,7 @@ impl Timeline {
         let time = |event: &Event| {
             // SAFETY: both events are timed, and past.
             let milliseconds = f64::from(unsafe {
-                ask(|elapsed| sys::cuEventElapsedTime_v2(elapsed, event.handle.0, self.anchor.handle.0))
+                ask(|elapsed| (cuda().elapsed_time)(elapsed, event.handle.0, self.anchor.handle.0))
             }?);
             Ok(now - Duration::from_secs_f64(milliseconds.max(0.0) / 1e3))
         };
