@@ -11,10 +11,10 @@ use polyreme_core::{DType, Result, ensure, error};
 
 use super::driver::{Buffer, Handle, Streams};
 use super::libraries::load_toolkit;
-use super::recipes::Product;
+use super::recipes::{Matrices, Product};
 
 /// What cuBLAS asks for on Hopper. With its own workspace, it allocates nothing in a graph, and gives the same bits each time.
-const WORKSPACE: usize = 32 << 20;
+pub(super) const WORKSPACE: usize = 32 << 20;
 
 crate::functions! {
     load_toolkit("cuBLAS", "libcublas", "nvidia-cublas"), "cuBLAS is too old ({}); install 12 or later";
@@ -34,11 +34,12 @@ pub(super) struct Blas {
     api: &'static Api,
     streams: Arc<Streams>,
     handle: Handle<sys::cublasContext>,
-    _workspace: Buffer,
-    tf32: bool,
+    /// cuBLASLt has it too, on the same stream.
+    pub workspace: Buffer,
+    pub tf32: bool,
 }
 
-fn check(status: cublasStatus_t) -> Result<()> {
+pub(super) fn check(status: cublasStatus_t) -> Result<()> {
     ensure!(status == cublasStatus_t::CUBLAS_STATUS_SUCCESS, System, "cuBLAS has failed with {status:?}");
     Ok(())
 }
@@ -49,9 +50,9 @@ pub fn find() -> Result<()> {
 }
 
 /// cuBLAS counts in ints.
-pub(super) fn check_sizes(Product { sizes, count, operands, .. }: &Product) -> Result<()> {
-    let largest =
-        sizes.iter().chain([count]).chain(operands.iter().map(|matrices| &matrices.row)).max().copied().unwrap_or(0);
+pub(super) fn check_sizes(product: &Product) -> Result<()> {
+    let Product { rows, columns, inner, count, left, right, result, .. } = *product;
+    let largest = [rows, columns, inner, count, left.row, right.row, result.row].into_iter().fold(0, usize::max);
     i32::try_from(largest).map(drop).map_err(|_| {
         error!(Invalid, "cuBLAS takes at most 2^31 - 1 rows, columns and matrices, not {largest}; use a smaller batch")
     })
@@ -69,7 +70,7 @@ impl Blas {
             check((api.set_workspace)(handle, workspace.address().cast(), WORKSPACE))?;
             check((api.set_math_mode)(handle, sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))?;
         }
-        Ok(Self { api, streams: streams.clone(), handle: Handle(handle), _workspace: workspace, tf32 })
+        Ok(Self { api, streams: streams.clone(), handle: Handle(handle), workspace, tf32 })
     }
 
     /// A row-major matrix is its own transpose in column-major order, so the operands change places.
@@ -77,59 +78,64 @@ impl Blas {
     /// # Safety
     /// The context is bound, and `addresses` are those of the operands, which last until the stream has passed this.
     pub unsafe fn multiply(&self, product: &Product, addresses: [*mut u8; 3]) -> Result<()> {
-        let &Product { dtype, sizes: [rows, columns, inner], count, operands: [left, right, result], adds } = product;
-        let (wide, narrow) = ([1.0, f64::from(adds)], [1.0, f32::from(adds)]);
-        let factor = |index: usize| {
-            if dtype == DType::F64 {
-                (&raw const wide[index]).cast::<c_void>()
-            } else {
-                (&raw const narrow[index]).cast()
-            }
+        let Product { rows, columns, inner, count, left, right, result, adds } = *product;
+        let [left_address, right_address, result_address] = addresses.map(<*mut u8>::cast::<c_void>);
+        let dtype = left.start.dtype;
+        let wide = [1.0, f64::from(adds)];
+        let narrow = [1.0, f32::from(adds)];
+        let [of_product, of_result] = match dtype {
+            DType::F64 => wide.each_ref().map(|factor| std::ptr::from_ref(factor).cast::<c_void>()),
+            _ => narrow.each_ref().map(|factor| std::ptr::from_ref(factor).cast()),
         };
-        let (data, compute) = match dtype {
-            DType::F64 => (cudaDataType::CUDA_R_64F, Compute::CUBLAS_COMPUTE_64F),
-            DType::Bf16 => (cudaDataType::CUDA_R_16BF, Compute::CUBLAS_COMPUTE_32F),
-            _ => (
-                cudaDataType::CUDA_R_32F,
-                if self.tf32 { Compute::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Compute::CUBLAS_COMPUTE_32F },
-            ),
-        };
-        let [turn_left, turn_right] = [left, right]
-            .map(|matrices| if matrices.transposed { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N });
-        let [a, b, c] = [(right, 1), (left, 0), (result, 2)].map(|(matrices, operand)| {
-            (addresses[operand].cast::<c_void>(), matrices.row as i32, matrices.stride as i64)
-        });
-        let (m, n, k, algorithm) =
-            (columns as i32, rows as i32, inner as i32, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT);
         // SAFETY: the caller's promise. The factors are read before it returns.
         check(unsafe {
             (self.api.multiply)(
                 self.handle.0,
-                turn_right,
-                turn_left,
-                m,
-                n,
-                k,
-                factor(0),
-                a.0,
-                data,
-                a.1,
-                a.2,
-                b.0,
-                data,
-                b.1,
-                b.2,
-                factor(1),
-                c.0,
-                data,
-                c.1,
-                c.2,
+                operation(right),
+                operation(left),
+                columns as i32,
+                rows as i32,
+                inner as i32,
+                of_product,
+                right_address,
+                data_type(dtype),
+                right.row as i32,
+                right.stride as i64,
+                left_address,
+                data_type(dtype),
+                left.row as i32,
+                left.stride as i64,
+                of_result,
+                result_address,
+                data_type(result.start.dtype),
+                result.row as i32,
+                result.stride as i64,
                 count as i32,
-                compute,
-                algorithm,
+                self.compute_type(dtype),
+                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         })
     }
+
+    pub fn compute_type(&self, operands: DType) -> Compute {
+        match operands {
+            DType::F64 => Compute::CUBLAS_COMPUTE_64F,
+            DType::F32 if self.tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => Compute::CUBLAS_COMPUTE_32F,
+        }
+    }
+}
+
+pub(super) fn data_type(dtype: DType) -> cudaDataType {
+    match dtype {
+        DType::F64 => cudaDataType::CUDA_R_64F,
+        DType::Bf16 => cudaDataType::CUDA_R_16BF,
+        _ => cudaDataType::CUDA_R_32F,
+    }
+}
+
+pub(super) fn operation(matrices: Matrices) -> Operation {
+    if matrices.transposed { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N }
 }
 
 impl Drop for Blas {
