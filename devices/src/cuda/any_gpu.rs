@@ -2,11 +2,16 @@
 
 use polyreme_core::device::{Demand, Device, Kernel};
 use polyreme_core::ir::{Program, Type};
-use polyreme_core::ops::{Binary, Conv, MatMul, Op};
-use polyreme_core::passes::{Pass, Passes, fuse};
+use polyreme_core::ops::Op;
+use polyreme_core::passes::Passes;
 use polyreme_core::{Result, bail};
 
-use super::recipes::Recipe;
+use super::Task;
+use super::paths::{Limits, Paths, Target};
+use super::recipes::{Recipe, Step};
+
+/// A recent GPU with all libraries.
+const TARGET: Target = Target { paths: Paths::ALL, limits: Limits::REAL };
 
 /// A device for which programs can be compiled and measured, but not run.
 pub struct AnyGpu;
@@ -17,28 +22,30 @@ impl Device for AnyGpu {
     }
 
     fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
-        Recipe::of(op, inputs, outputs, 0).is_ok()
+        Recipe::of(op, inputs, outputs, TARGET, 0).is_ok()
     }
 
-    /// An op that is left to the host takes a copy of each operand.
     fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
-        Ok(match Recipe::of(op, inputs, outputs, 0) {
-            Ok(recipe) => Demand { scratch: recipe.scratch, launches: recipe.steps.len() },
-            Err(_) => Demand { scratch: 0, launches: inputs.len() + outputs.len() },
-        })
+        Ok(demand(Task { op, inputs, outputs }, TARGET))
     }
 
-    /// cuBLAS adds no bias, so that joins the chain after the product.
+    fn spares_passes(&self) -> bool {
+        true
+    }
+
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {
-        if !passes.has(Pass::Fuse) {
-            return Ok(program);
-        }
-        fuse(&program.rewrite(|b, node, inputs| match inputs {
-            &[left, right, bias] if node.op::<MatMul>().is_some() || node.op::<Conv>().is_some() => {
-                let product = b.add(node.operation.clone(), &[left, right], Vec::new())?[0];
-                b.apply_all(Binary::Add, &[product, bias]).map(Some)
-            }
-            _ => Ok(None),
-        })?)
+        super::tune::tune(program, passes)
+    }
+}
+
+pub(super) fn demand(Task { op, inputs, outputs }: Task, target: Target) -> Demand {
+    let Ok(recipe) = Recipe::of(op, inputs, outputs, target, 0) else {
+        // An op that is left to the host takes a copy of each operand.
+        return Demand { launches: inputs.len() + outputs.len(), ..Demand::of_one_pass(inputs, outputs) };
+    };
+    Demand {
+        scratch: recipe.scratch,
+        launches: recipe.steps.len(),
+        traffic: recipe.steps.iter().map(Step::traffic).sum(),
     }
 }
