@@ -1,14 +1,12 @@
 //! Compiles kernels with NVRTC, and keeps them on the disk.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Write;
-use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
 use cudarc::nvrtc::sys::nvrtcProgram as Program;
 use polyreme_core::{Result, error};
 
+use super::cache::Entry;
 use super::libraries::load_toolkit;
 
 crate::functions! {
@@ -35,34 +33,14 @@ pub fn version() -> Result<[i32; 2]> {
 pub fn compile(source: &str, capability: i32) -> Result<Vec<u8>> {
     // Without contraction, a chain of ops has the same bits fused and apart.
     let options = [format!("--gpu-architecture=sm_{capability}"), "--std=c++17".to_owned(), "--fmad=false".to_owned()];
-    // A file holds all that it was made from, then the code, then a checksum.
-    let (key, mut hasher) = (format!("{:?} {options:?}\n{source}\0", version()?), DefaultHasher::new());
-    key.hash(&mut hasher);
-    let path = cache().map(|folder| folder.join(format!("{:016x}", hasher.finish())));
-    let kept = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-    let whole = kept.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
-    if let Some(code) = whole.and_then(|(body, _)| body.strip_prefix(key.as_bytes())) {
-        return Ok(code.to_vec());
+    let key = format!("{:?} {options:?}\n{source}", version()?);
+    let entry = Entry::new("kernels", &key);
+    if let Some(code) = entry.read() {
+        return Ok(code);
     }
     let code = run_nvrtc(source, &options)?;
-    let keep = |path: PathBuf| {
-        let (folder, body) = (path.parent().expect("it is in a folder"), [key.as_bytes(), &code].concat());
-        let mut draft = std::fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder))?;
-        draft.write_all(&[&body[..], &crc32fast::hash(&body).to_le_bytes()].concat())?;
-        draft.persist(&path).map_err(|refused| refused.error)
-    };
-    // Without a cache, the next start is only slower.
-    let _ = path.map(keep);
+    entry.write(&code);
     Ok(code)
-}
-
-fn cache() -> Option<PathBuf> {
-    let home = || std::env::home_dir().map(|home| home.join(".cache"));
-    std::env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute())
-        .or_else(home)
-        .map(|cache| cache.join("polyreme/kernels"))
 }
 
 fn run_nvrtc(source: &str, options: &[String]) -> Result<Vec<u8>> {
