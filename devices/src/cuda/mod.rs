@@ -1,16 +1,23 @@
 //! An NVIDIA GPU as a device. Its libraries are loaded when it is first asked for, so a build needs none of them.
 //!
-//! Products go to cuBLAS, and all else to kernels in `kernels/`, which NVRTC compiles. No sum uses atomics, and each
+//! Products go to cuBLAS, convolutions to cuDNN, and all else to kernels in `kernels/`, which NVRTC compiles. No sum uses atomics, and each
 //! has an order that follows from the shapes.
 
 mod any_gpu;
 mod blas;
+mod blas_lt;
+mod cache;
 mod compiler;
 mod driver;
+mod joined;
 mod kernel;
+mod libcuda;
 mod libraries;
+mod paths;
+mod proof;
 mod recipes;
 mod timeline;
+mod tune;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
@@ -22,16 +29,22 @@ use cudarc::driver::sys;
 pub use driver::{Event, Gpu, Handle, driver};
 pub use kernel::Loaded;
 pub use libraries::load;
+pub use paths::{Limits, Path, Paths};
 use polyreme_core::accelerator::{Accelerator, Allocation, Replay, Stream};
 use polyreme_core::device::{Demand, Device, Kernel};
 use polyreme_core::ir::{Program, Type};
 use polyreme_core::ops::Op;
 use polyreme_core::passes::Passes;
-use polyreme_core::{Result, bail, ensure};
+use polyreme_core::{Result, bail};
 use polyreme_profiler::{LabelId, Track};
 
 use blas::Blas;
+use blas_lt::BlasLt;
 use driver::{Buffer, Streams, ask, check};
+use libcuda::cuda;
+use paths::Target;
+use proof::Trust;
+use recipes::Fault;
 use timeline::{Span, Timeline};
 
 /// A fault is three words: the kernel's number or 0, the element, and the position that it holds.
@@ -44,11 +57,14 @@ pub struct Cuda(Arc<Place>);
 struct Place {
     streams: Arc<Streams>,
     blas: Blas,
+    blas_lt: Option<BlasLt>,
+    limits: Limits,
+    trust: Mutex<Trust>,
     /// Where kernels note a fault, and where the host reads that.
     fault: Buffer,
     fault_seen: Buffer,
-    /// For each kernel that can have one: its op, and the texts of its recipe.
-    faults: Mutex<Vec<(String, [String; 2])>>,
+    /// For each kernel that can have one: its op, and what it means.
+    faults: Mutex<Vec<(String, Fault)>>,
     /// For joining two streams. A wait keeps the point that it had then, so one does for all.
     joint: Event,
     /// What the host waits for.
@@ -56,13 +72,48 @@ struct Place {
     timeline: Mutex<Option<Timeline>>,
 }
 
+/// An op, with the types of its operands.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    op: &'a dyn Op,
+    inputs: &'a [&'a Type],
+    outputs: &'a [&'a Type],
+}
+
+impl Place {
+    fn trust(&self) -> MutexGuard<'_, Trust> {
+        self.trust.lock().expect("nothing panics under it")
+    }
+
+    fn target(&self, paths: Paths) -> Target {
+        Target { paths, limits: self.limits }
+    }
+}
+
 impl Cuda {
     /// With `tf32`, products of `f32` round their operands to 10 bits, and run on tensor cores.
     pub fn new(gpu: &'static Gpu, tf32: bool) -> Result<Self> {
+        Self::with_limits(gpu, tf32, Limits::REAL)
+    }
+
+    /// The same, with other thresholds.
+    pub fn with_limits(gpu: &'static Gpu, tf32: bool, limits: Limits) -> Result<Self> {
         nvrtc_version()?;
         let streams = Streams::new(gpu)?;
+        let blas = Blas::new(&streams, tf32)?;
+        let blas_lt = BlasLt::new(&streams).ok();
+        let mut paths = Paths::ALL;
+        if blas_lt.is_none() {
+            paths = paths.without(Path::Epilogues);
+        }
+        if gpu.capability < 80 {
+            paths = paths.without(Path::Attention);
+        }
         let place = Self(Arc::new(Place {
-            blas: Blas::new(&streams, tf32)?,
+            blas,
+            blas_lt,
+            limits,
+            trust: Mutex::new(Trust::new(paths)),
             fault: Buffer::new(&streams, FAULT_BYTES, false)?,
             fault_seen: Buffer::new(&streams, FAULT_BYTES, true)?,
             faults: Mutex::default(),
@@ -89,9 +140,24 @@ impl Cuda {
         Event::new(&self.0.streams, false)
     }
 
-    /// As [`Device::prepare`], for a caller that chooses the stream.
+    /// The plain kernel of an op, for a caller that chooses the stream, and whose operands need not be aligned.
     pub fn load(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Loaded> {
-        Loaded::new(&self.0, op, inputs, outputs)
+        Loaded::plain(&self.0, Task { op, inputs, outputs })
+    }
+
+    /// The fast paths that it takes.
+    pub fn paths(&self) -> Paths {
+        self.0.trust().paths
+    }
+
+    /// Has it take no other fast paths than these from now on.
+    pub fn restrict(&self, paths: Paths) {
+        self.0.trust().paths.0 &= paths.0;
+    }
+
+    /// Why it has given up fast paths, since the last call.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.trust().warnings)
     }
 
     fn timeline(&self) -> MutexGuard<'_, Option<Timeline>> {
@@ -101,14 +167,14 @@ impl Cuda {
     fn clear_fault(&self) -> Result<()> {
         // SAFETY: the buffer has these bytes.
         check(unsafe {
-            sys::cuMemsetD8Async(self.0.fault.address().addr() as u64, 0, FAULT_BYTES, self.stream(Stream::Compute)?)
+            (cuda().set_bytes)(self.0.fault.address().addr() as u64, 0, FAULT_BYTES, self.stream(Stream::Compute)?)
         })
     }
 }
 
 impl Device for Cuda {
     fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>> {
-        Ok(Box::new(self.load(op, inputs, outputs)?))
+        Ok(Box::new(proof::load_proven(&self.0, Task { op, inputs, outputs })?))
     }
 
     fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
@@ -116,7 +182,15 @@ impl Device for Cuda {
     }
 
     fn demand(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Demand> {
-        AnyGpu.demand(op, inputs, outputs)
+        Ok(any_gpu::demand(Task { op, inputs, outputs }, self.0.target(self.paths())))
+    }
+
+    fn revision(&self) -> usize {
+        self.paths().0.into()
+    }
+
+    fn spares_passes(&self) -> bool {
+        AnyGpu.spares_passes()
     }
 
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {
@@ -139,12 +213,7 @@ impl Accelerator for Cuda {
         }
         // SAFETY: the caller's promise. Addresses are unified, so the driver tells the direction from them.
         check(unsafe {
-            sys::cuMemcpyAsync(
-                to.expose_provenance() as u64,
-                from.expose_provenance() as u64,
-                bytes,
-                self.stream(stream)?,
-            )
+            (cuda().copy)(to.expose_provenance() as u64, from.expose_provenance() as u64, bytes, self.stream(stream)?)
         })
     }
 
@@ -164,7 +233,7 @@ impl Accelerator for Cuda {
         self.timeline().iter_mut().try_for_each(|timeline| timeline.resolve(Instant::now()))?;
         // SAFETY: the copy is done, and pinned memory is aligned.
         let [kernel, element, position] = unsafe { fault_seen.address().cast::<[i64; 3]>().read() };
-        let Some((op, [what, why])) =
+        let Some((op, Fault { what, why })) =
             faults.lock().expect("nothing panics under it").get((kernel as usize).wrapping_sub(1)).cloned()
         else {
             return Ok(());
@@ -174,11 +243,6 @@ impl Accelerator for Cuda {
     }
 
     fn trace(&self, tracks: [Track; 3]) -> Result<()> {
-        ensure!(
-            driver()?.0 >= 12080,
-            System,
-            "tracing a GPU needs a driver for CUDA 12.8 or later; install one, or train without a trace"
-        );
         *self.timeline() = Some(Timeline::new(&self.0.streams, tracks)?);
         Ok(())
     }
@@ -200,12 +264,12 @@ impl Accelerator for Cuda {
         };
         // SAFETY: only this thread uses the streams, and a capture that has begun is ended whatever `work` does.
         unsafe {
-            check(sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+            check((cuda().begin_capture)(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
             let (earlier, worked) = (mode(true, Vec::new()), work());
-            let (spans, graph) = (mode(false, earlier), ask(|graph| sys::cuStreamEndCapture(stream, graph)));
+            let (spans, graph) = (mode(false, earlier), ask(|graph| (cuda().end_capture)(stream, graph)));
             let graph = graph.or_else(|error| worked.clone().and(Err(error)))?;
-            let handle = worked.and_then(|()| ask(|handle| sys::cuGraphInstantiateWithFlags(handle, graph, 0)));
-            sys::cuGraphDestroy(graph);
+            let handle = worked.and_then(|()| ask(|handle| (cuda().instantiate_graph)(handle, graph, 0)));
+            (cuda().destroy_graph)(graph);
             Ok(Box::new(Graph { place: self.clone(), handle: Handle(handle?), spans }))
         }
     }
@@ -221,13 +285,13 @@ impl Replay for Graph {
     unsafe fn launch(&self) -> Result<()> {
         self.place.timeline().iter_mut().for_each(|timeline| timeline.open.extend(self.spans.iter().cloned()));
         // SAFETY: the caller's promise.
-        check(unsafe { sys::cuGraphLaunch(self.handle.0, self.place.stream(Stream::Compute)?) })
+        check(unsafe { (cuda().launch_graph)(self.handle.0, self.place.stream(Stream::Compute)?) })
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: nothing else has it, and its work is done.
-        let _ = self.place.0.streams.settle().then(|| unsafe { sys::cuGraphExecDestroy(self.handle.0) });
+        let _ = self.place.0.streams.settle().then(|| unsafe { (cuda().destroy_instance)(self.handle.0) });
     }
 }

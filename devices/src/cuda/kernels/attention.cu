@@ -3,28 +3,10 @@
 
 constexpr int TILE = WIDTH * sizeof(A) > 1024 ? 8 : 16;
 
-struct Arguments {
-    const T *queries, *keys, *values, *bias;
-    const i64 *bounds, *marks;
-    const unsigned* seeds;
-    // Outputs of the forward pass, and inputs of the backward pass.
-    T* results;
-    A* statistics;
-    const T* to_results;
-    T *to_queries, *to_keys, *to_values, *to_scores;
-    // For each row, the dot product of its result and that's gradient.
-    A* dots;
-    u64 query_count, key_count, heads, key_heads, width, value_width;
-    u64 bias_samples, bias_heads, bias_rows, bias_columns;
-    u64 bound_samples, bound_heads, conditions, replaces;
-    f64 scale, hidden_score, dropout;
-};
-
-#define ARGUMENTS const Arguments& a = *(const Arguments*)&words
 #define FEATURES(d) _Pragma("unroll") for (int d = 0; d < WIDTH; ++d)
 
 // One head of queries of one sample.
-struct Head {
+template <class Arguments> struct Head {
     const Arguments& a;
     u64 sample, head;
 
@@ -35,9 +17,11 @@ struct Head {
     __device__ u64 row(u64 query) const { return (sample * a.heads + head) * a.query_count + query; }
 
     __device__ bool sees(u64 query, u64 key) const {
-        const u64 first = (sample % a.bound_samples * a.bound_heads + head % a.bound_heads) * a.conditions;
-        for (u64 condition = first; condition < first + a.conditions; ++condition)
-            if (a.marks[condition * a.key_count + key] > a.bounds[condition * a.query_count + query]) return false;
+        if constexpr (Arguments::has_bounds) {
+            const u64 first = (sample % a.bound_samples * a.bound_heads + head % a.bound_heads) * a.conditions;
+            for (u64 condition = first; condition < first + a.conditions; ++condition)
+                if (a.marks[condition * a.key_count + key] > a.bounds[condition * a.query_count + query]) return false;
+        }
         return true;
     }
 
@@ -46,7 +30,7 @@ struct Head {
 
     __device__ A score(A product, u64 query, u64 key) const {
         A score = product * (A)a.scale;
-        if (a.bias) {
+        if constexpr (Arguments::has_bias) {
             const u64 matrix = sample % a.bias_samples * a.bias_heads + head % a.bias_heads;
             score += wide(a.bias[(matrix * a.bias_rows + query % a.bias_rows) * a.bias_columns + key % a.bias_columns]);
         }
@@ -56,15 +40,18 @@ struct Head {
 
     // What dropout multiplies a weight by.
     __device__ A kept(u64 query, u64 key) const {
-        if (!a.seeds) return 1;
-        const unsigned* draws = a.seeds + 2 * (sample * a.heads + head);
-        const u64 seed = bits((u64)draws[0] << 32 | draws[1], 0);
-        return uniform(seed, query * a.key_count + key) >= (f32)a.dropout ? (A)(1 / (1 - a.dropout)) : (A)0;
+        if constexpr (Arguments::has_seeds) {
+            const f32* draws = a.seeds + 2 * (sample * a.heads + head);
+            const u64 seed = bits((u64)__float_as_uint(draws[0]) << 32 | __float_as_uint(draws[1]), 0);
+            return uniform(seed, query * a.key_count + key) >= (f32)a.dropout ? (A)(1 / (1 - a.dropout)) : (A)0;
+        } else {
+            return 1;
+        }
     }
 
     // Whether a pair adds anything to a gradient.
     __device__ bool matters(u64 query, u64 key) const {
-        return a.to_scores || sees(query, key) || weighs_hidden(a.statistics[2 * row(query)]);
+        return KEEPS_SCORES || sees(query, key) || weighs_hidden(a.statistics[2 * row(query)]);
     }
 
     // The gradient of a score, and its weight after dropout.
@@ -76,12 +63,12 @@ struct Head {
     }
 };
 
-FUNCTION void load(A* to, const T* from, u64 width, bool is_there) {
+template <class T> FUNCTION void load_features(A* to, const T* from, u64 width, bool is_there) {
     FEATURES(d) to[d] = is_there && (u64)d < width ? wide(from[d]) : (A)0;
 }
 
-FUNCTION void store(T* to, const A* from, u64 width, A factor) {
-    FEATURES(d) if ((u64)d < width) to[d] = STORED(from[d] * factor);
+template <class T> FUNCTION void store_features(T* to, const A* from, u64 width, A factor) {
+    FEATURES(d) if ((u64)d < width) put(to + d, from[d] * factor);
 }
 
 FUNCTION A dot_product(const A* left, const A* right) {
@@ -91,7 +78,7 @@ FUNCTION A dot_product(const A* left, const A* right) {
 }
 
 // Has the block load `count` rows that are `across` apart.
-FUNCTION void load_tile(A (*tile)[WIDTH], const T* from, u64 across, u64 width, int count) {
+template <class T> FUNCTION void load_tile(A (*tile)[WIDTH], const T* from, u64 across, u64 width, int count) {
     for (int at = threadIdx.x; at < count * WIDTH; at += blockDim.x)
         tile[at / WIDTH][at % WIDTH] = (u64)(at % WIDTH) < width ? wide(from[at / WIDTH * across + at % WIDTH]) : (A)0;
 }
@@ -116,14 +103,13 @@ FUNCTION u64 own_position(u64 count, u64& head) {
 }
 
 KERNEL(attention) {
-    ARGUMENTS;
     __shared__ A keys[TILE][WIDTH], values[TILE][WIDTH];
     u64 number;
     const u64 query = own_position(a.query_count, number);
-    const Head head{a, number / a.heads, number % a.heads};
+    const Head<Arguments> head{a, number / a.heads, number % a.heads};
     const bool is_there = query < a.query_count;
     A features[WIDTH], result[WIDTH], top, total;
-    load(features, a.queries + head.of_query(query, a.width), a.width, is_there);
+    load_features(features, a.queries + head.of_query(query, a.width), a.width, is_there);
     // A second round takes in the hidden keys, if they have weight in some row.
     for (bool skips_hidden = true;; skips_hidden = false) {
         top = -INFINITE;
@@ -155,23 +141,22 @@ KERNEL(attention) {
     }
     if (!is_there) return;
     const A inverse_sum = total == 0 ? (A)0 : (A)1 / total;
-    store(a.results + head.of_query(query, a.value_width), result, a.value_width, inverse_sum);
+    store_features(a.results + head.of_query(query, a.value_width), result, a.value_width, inverse_sum);
     a.statistics[2 * head.row(query)] = top == -INFINITE ? (A)0 : top;
     a.statistics[2 * head.row(query) + 1] = inverse_sum;
 }
 
 // It also writes the rows' dot products, and the gradient of all scores if that is asked for.
 KERNEL(attention_to_queries) {
-    ARGUMENTS;
     __shared__ A keys[TILE][WIDTH], values[TILE][WIDTH];
     u64 number;
     const u64 query = own_position(a.query_count, number);
-    const Head head{a, number / a.heads, number % a.heads};
+    const Head<Arguments> head{a, number / a.heads, number % a.heads};
     const bool is_there = query < a.query_count;
     A features[WIDTH], to_result[WIDTH], sums[WIDTH];
-    load(features, a.queries + head.of_query(query, a.width), a.width, is_there);
-    load(to_result, a.to_results + head.of_query(query, a.value_width), a.value_width, is_there);
-    load(sums, a.results + head.of_query(query, a.value_width), a.value_width, is_there);
+    load_features(features, a.queries + head.of_query(query, a.width), a.width, is_there);
+    load_features(to_result, a.to_results + head.of_query(query, a.value_width), a.value_width, is_there);
+    load_features(sums, a.results + head.of_query(query, a.value_width), a.value_width, is_there);
     const A dot = dot_product(sums, to_result);
     FEATURES(d) sums[d] = 0;
     for (u64 first = 0; first < a.key_count; first += TILE) {
@@ -186,35 +171,34 @@ KERNEL(attention_to_queries) {
             A weight;
             const A product = dot_product(features, keys[at]), to_weight = dot_product(to_result, values[at]);
             const A to_score = head.to_score(product, to_weight, dot, query, first + at, weight);
-            if (a.to_scores) a.to_scores[head.row(query) * a.key_count + first + at] = STORED(to_score);
+            if constexpr (Arguments::has_to_scores) put(a.to_scores + head.row(query) * a.key_count + first + at, to_score);
             FEATURES(d) sums[d] += to_score * keys[at][d];
         }
     }
     if (!is_there) return;
-    store(a.to_queries + head.of_query(query, a.width), sums, a.width, (A)a.scale);
+    store_features(a.to_queries + head.of_query(query, a.width), sums, a.width, (A)a.scale);
     a.dots[head.row(query)] = dot;
 }
 
 // The gradients of a key and its value, summed over the heads that share them, in order.
 KERNEL(attention_to_keys) {
-    ARGUMENTS;
     __shared__ A queries[TILE][WIDTH], to_results[TILE][WIDTH];
     u64 number;
     const u64 key = own_position(a.key_count, number), group = a.heads / a.key_heads;
-    const Head lead{a, number / a.key_heads, number % a.key_heads * group};
+    const Head<Arguments> lead{a, number / a.key_heads, number % a.key_heads * group};
     const bool is_there = key < a.key_count;
     A features[WIDTH], value[WIDTH], to_key[WIDTH], to_value[WIDTH];
-    load(features, a.keys + lead.of_key(key, a.width), a.width, is_there);
-    load(value, a.values + lead.of_key(key, a.value_width), a.value_width, is_there);
+    load_features(features, a.keys + lead.of_key(key, a.width), a.width, is_there);
+    load_features(value, a.values + lead.of_key(key, a.value_width), a.value_width, is_there);
     FEATURES(d) to_key[d] = to_value[d] = 0;
     for (u64 own = 0; own < group; ++own) {
-        const Head head{a, lead.sample, lead.head + own};
+        const Head<Arguments> head{a, lead.sample, lead.head + own};
         for (u64 first = 0; first < a.query_count; first += TILE) {
             const int count = tile_size(first, a.query_count);
             bool is_needed = false;
             for (int at = 0; is_there && !is_needed && at < count; ++at) is_needed = head.matters(first + at, key);
             if (!any_thread(is_needed)) continue;
-            const T* gradients = a.to_results + head.of_query(first, a.value_width);
+            const auto* gradients = a.to_results + head.of_query(first, a.value_width);
             load_tile(queries, a.queries + head.of_query(first, a.width), a.heads * a.width, a.width, count);
             load_tile(to_results, gradients, a.heads * a.value_width, a.value_width, count);
             __syncthreads();
@@ -228,6 +212,6 @@ KERNEL(attention_to_keys) {
         }
     }
     if (!is_there) return;
-    store(a.to_keys + lead.of_key(key, a.width), to_key, a.width, (A)a.scale);
-    store(a.to_values + lead.of_key(key, a.value_width), to_value, a.value_width, (A)1);
+    store_features(a.to_keys + lead.of_key(key, a.width), to_key, a.width, (A)a.scale);
+    store_features(a.to_values + lead.of_key(key, a.value_width), to_value, a.value_width, (A)1);
 }

@@ -1,26 +1,38 @@
-// Any function of elements, and any copy: each of OPERANDS tensors is walked by its own strides, and BODY says what
-// happens at each position. The words are the addresses, the count, the rank, the sizes from the fastest axis on, the
-// strides of each operand, and BODY's own.
+// Any function of elements, and any copy. Each of INPUTS and OUTPUTS is walked by its own strides, a pack at a time, and
+// BODY says what happens in each lane. The fastest axis comes first.
 
-#define AT(type, operand) ADDRESS(type, operand)[offsets[operand]]
-#define EXTRA (OPERANDS + 2 + AXES * (1 + OPERANDS))
+FUNCTION OFFSET offset_of(const I (&position)[AXES], const i64 (&strides)[AXES]) {
+    OFFSET offset = 0;
+    UNROLLED for (int axis = 0; axis < AXES; ++axis) offset += (OFFSET)position[axis] * (OFFSET)strides[axis];
+    return offset;
+}
+
+template <bool REPEATS, class Y, class X> FUNCTION void read(Y (&to)[LANES], const X* from, I left) {
+    if constexpr (REPEATS) {
+        const Y repeated = as<Y>(*from);
+        EACH_LANE(lane) to[lane] = repeated;
+    } else {
+        load(to, from, left);
+    }
+}
+
+#define READ(name, type, repeats) \
+    type name[LANES];             \
+    read<repeats>(name, a.name + offset_of(position, a.name##_strides), left);
+#define DECLARE(name, type) type name[LANES];
+#define WRITE(name, type) store(a.name + offset_of(position, a.name##_strides), name, left);
 
 KERNEL(map) {
-    const int rank = (int)words.at[OPERANDS + 1];
-    EACH(i, COUNT(OPERANDS)) {
-        OFFSET offsets[OPERANDS] = {};
-        I rest = i;
-#pragma unroll
-        for (int axis = 0; axis < AXES; ++axis) {
-            if (axis < rank) {
-                const I size = COUNT(OPERANDS + 2 + axis), above = axis + 1 < rank ? rest / size : 0;
-                const OFFSET position = (OFFSET)(rest - above * size);
-                rest = above;
-#pragma unroll
-                for (int operand = 0; operand < OPERANDS; ++operand)
-                    offsets[operand] += position * (OFFSET)words.at[OPERANDS + 2 + AXES * (1 + operand) + axis];
-            }
-        }
-        BODY
+    EACH(pack, a.packs) {
+        const I left = a.count - pack * LANES;
+        I position[AXES];
+        I rest = pack;
+        UNROLLED for (int axis = 0; axis + 1 < AXES; ++axis) position[axis] = a.sizes[axis].take_from(rest);
+        position[AXES - 1] = rest;
+
+        INPUTS(READ)
+        OUTPUTS(DECLARE)
+        EACH_LANE(lane) { BODY }
+        OUTPUTS(WRITE)
     }
 }

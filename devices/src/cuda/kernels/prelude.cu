@@ -1,122 +1,133 @@
-// What all kernels share. Before it come T, the type in memory; A, the type that is computed in; and I, that of indices.
-// No header is included, because NVRTC has none without a toolkit.
+// What all kernels share. No header is included, because NVRTC has none without a toolkit.
 
-#ifndef WORDS
-#define WORDS 48
-#endif
-
-// A kernel's addresses and then its numbers, a word each. Shapes are among the numbers, so one build serves all.
-struct Words {
-    u64 at[WORDS];
-};
-
-#define KERNEL(name) extern "C" __global__ void name(const __grid_constant__ Words words)
-#define FUNCTION static __device__ __forceinline__
-#define ADDRESS(type, word) ((type*)words.at[word])
-#define COUNT(word) ((I)words.at[word])
-#define REAL(word) __longlong_as_double((i64)words.at[word])
-#define EACH(i, count) \
-    for (I i = (I)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += (I)gridDim.x * blockDim.x)
-#define INFINITE __uint_as_float(0x7f800000u)
-
+typedef float f32;
+typedef double f64;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned long long u64;
 struct bf16 {
     unsigned short bits;
 };
 
-template <class X> constexpr bool is_float = (X)0.5 != (X)0;
+// The type that is computed in, and those of an index and of a difference of two.
+typedef COMPUTED A;
+typedef INDEX I;
+typedef SIGNED_INDEX OFFSET;
+
+#define FUNCTION static __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define INFINITE __uint_as_float(0x7f800000u)
+
+// A kernel's arguments are the fields of `a`. Shapes are among them, so one build serves all.
+#define KERNEL(name) template <class Arguments> FUNCTION void name(const Arguments& a)
+
+#ifndef ENTRY
+#define ENTRY(entry, kernel, threads) \
+    extern "C" __global__ void __launch_bounds__(threads) entry(const __grid_constant__ Arguments a) { kernel(a); }
+
+FUNCTION u8* shared_memory() {
+    extern __shared__ __align__(128) u8 memory[];
+    return memory;
+}
+#endif
+
+// Has the threads of the grid go through so many items.
+#define EACH(i, count) \
+    for (I i = (I)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += (I)gridDim.x * blockDim.x)
+#define EACH_LANE(lane) UNROLLED for (int lane = 0; lane < LANES; ++lane)
 
 template <class X> FUNCTION X wide(X x) { return x; }
 FUNCTION f32 wide(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 
-template <class To> struct Narrow {
-    template <class X> FUNCTION To of(X x) { return (To)x; }
+template <class To> struct Convert {
+    template <class X> FUNCTION To of(X x) { return (To)wide(x); }
 };
-template <> struct Narrow<bf16> {
+template <> struct Convert<bf16> {
+    FUNCTION bf16 of(bf16 x) { return x; }
+
     // To the nearest, and on a tie to the even one. A NaN stays one.
     template <class X> FUNCTION bf16 of(X x) {
+#if __CUDA_ARCH__ >= 800
+        bf16 rounded;
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"((f32)x));
+        return rounded;
+#else
         unsigned bits = __float_as_uint((f32)x);
         bits = x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u);
         return bf16{(unsigned short)(bits >> 16)};
+#endif
     }
 };
-#define STORED(x) Narrow<T>::of(x)
 
-// Integers wrap, and dividing one by zero gives zero, as on the CPU.
-template <class X> FUNCTION X plus(X a, X b) {
-    if constexpr (is_float<X>) return a + b; else return (X)((u64)a + (u64)b);
-}
-template <class X> FUNCTION X minus(X a, X b) {
-    if constexpr (is_float<X>) return a - b; else return (X)((u64)a - (u64)b);
-}
-template <class X> FUNCTION X times(X a, X b) {
-    if constexpr (is_float<X>) return a * b; else return (X)((u64)a * (u64)b);
-}
-template <class X> FUNCTION X negated(X a) {
-    if constexpr (is_float<X>) return -a; else return minus((X)0, a);
-}
-template <class X> FUNCTION X magnitude(X a) {
-    if constexpr (is_float<X>) return fabs(a); else return (i64)a < 0 ? negated(a) : a;
-}
-template <class X> FUNCTION X over(X a, X b) {
-    if constexpr (is_float<X>) return a / b; else return b == 0 ? (X)0 : (i64)b == -1 ? negated(a) : (X)(a / b);
-}
-template <class X> FUNCTION X left_over(X a, X b) {
-    if constexpr (is_float<X>) return fmod(a, b); else return b == 0 || (i64)b == -1 ? (X)0 : (X)(a % b);
-}
-template <class X> FUNCTION X power(X a, X b) {
-    if constexpr (is_float<X>) {
-        return pow(a, b);
+template <class To, class X> FUNCTION To as(X x) { return Convert<To>::of(x); }
+template <class To, class X> FUNCTION void put(To* to, X x) { *to = as<To>(x); }
+// A number as it would come back from memory of this type.
+template <class To, class X> FUNCTION auto as_stored_in(const To*, X x) { return wide(as<To>(x)); }
+
+// So many bytes, which move in the widest accesses that there are.
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bytes {
+    unsigned words[BYTES / 4];
+};
+template <> struct Bytes<2> {
+    unsigned short word;
+};
+template <> struct Bytes<1> {
+    u8 word;
+};
+
+template <class X> union Pack {
+    Bytes<LANES * sizeof(X)> bytes;
+    X lanes[LANES];
+};
+
+// Reads a thread's LANES elements, of which only `left` may exist. With PACKED, the address is aligned for them all.
+template <class Y, class X> FUNCTION void load(Y (&to)[LANES], const X* from, I left = LANES) {
+    if (PACKED && (!RAGGED || left >= LANES)) {
+        Pack<X> pack;
+        pack.bytes = *(const decltype(pack.bytes)*)from;
+        EACH_LANE(lane) to[lane] = as<Y>(pack.lanes[lane]);
     } else {
-        if ((u64)(i64)b >> 32) return a == 1 || (i64)a == -1 ? (b & 1 ? a : (X)1) : (X)0;
-        X result = 1;
-        for (; b; b /= 2, a = times(a, a)) result = b & 1 ? times(result, a) : result;
-        return result;
+        EACH_LANE(lane) to[lane] = !RAGGED || (I)lane < left ? as<Y>(from[lane]) : as<Y>(0);
     }
 }
-template <class X> FUNCTION X larger(X a, X b) { return a > b || a != a ? a : b; }
-template <class X> FUNCTION X smaller(X a, X b) { return a < b || a != a ? a : b; }
-template <class X> FUNCTION X sign_of(X x) { return x > (X)0 ? (X)1 : (f64)x < 0 ? (X)-1 : x; }
-template <class X> FUNCTION X gated(X value, X gate) { return gate <= (X)0 ? (X)0 : value; }
-template <class X> FUNCTION X sigmoid(X x) { return (X)1 / ((X)1 + exp(-x)); }
-template <class X> FUNCTION X silu(X x) { return x * sigmoid(x); }
-template <class X> FUNCTION X silu_slope(X x) {
-    X gate = sigmoid(x);
-    return gate + x * gate * ((X)1 - gate);
-}
-template <class X> FUNCTION X swiglu(X gate, X x) { return silu(gate) * x; }
-template <class X> FUNCTION X softplus(X x) { return larger(x, (X)0) + log1p(exp(-fabs(x))); }
-template <class X> FUNCTION X normal_share(X x) { return (X)0.5 * erfc(x * (X)-0.7071067811865476); }
-template <class X> FUNCTION X gelu(X x) { return x * normal_share(x); }
-template <class X> FUNCTION X gelu_slope(X x) { return normal_share(x) + x * (X)0.3989422804014327 * exp(x * x * (X)-0.5); }
-template <class X> FUNCTION X gelu_cubic(X x, f64 weight) {
-    return (X)1.5957691216057308 + (X)(1.5957691216057308 * 0.044715 * weight) * x * x;
-}
-template <class X> FUNCTION X gelu_tanh(X x) { return x * sigmoid(x * gelu_cubic(x, 1)); }
-template <class X> FUNCTION X gelu_tanh_slope(X x) {
-    X gate = sigmoid(x * gelu_cubic(x, 1));
-    return gate + x * gate * ((X)1 - gate) * gelu_cubic(x, 3);
-}
-template <class X> FUNCTION X inverse_deviation(X variance, f64 epsilon) { return (X)1 / sqrt(variance + (X)epsilon); }
 
-// A float as an integer: NaN is 0, and what is too large is the nearest that fits.
-template <class To> FUNCTION To saturated(f64 x, To lowest, To highest) {
-    return x != x ? (To)0 : x <= (f64)lowest ? lowest : x >= (f64)highest ? highest : (To)x;
+template <class X, class Y> FUNCTION void store(X* to, const Y (&from)[LANES], I left = LANES) {
+    if (PACKED && (!RAGGED || left >= LANES)) {
+        Pack<X> pack;
+        EACH_LANE(lane) pack.lanes[lane] = as<X>(from[lane]);
+        *(decltype(pack.bytes)*)to = pack.bytes;
+    } else {
+        EACH_LANE(lane) if (!RAGGED || (I)lane < left) put(to + lane, from[lane]);
+    }
 }
 
-// Notes a position that is out of range, for the host to find after the step. The first to get here is heard.
-FUNCTION void fault(u64* record, u64 kernel, u64 element, i64 position) {
-    if (atomicCAS(record, 0ull, kernel) == 0ull) {
+// Divides an index by a size that is only known at run time, with a multiplication.
+struct Divisor {
+    u64 size;
+    unsigned factor, shift;
+
+    __device__ __forceinline__ I quotient(I index) const {
+        if constexpr (sizeof(I) == 8) return index / size;
+        return (__umulhi((unsigned)index, factor) + index) >> shift;
+    }
+
+    // Gives the remainder, and leaves the quotient in `index`.
+    __device__ __forceinline__ I take_from(I& index) const {
+        const I whole = index;
+        index = quotient(whole);
+        return whole - index * (I)size;
+    }
+};
+
+struct Faults {
+    u64* record;
+    u64 kernel;
+
+    // Notes a position that is out of range, for the host to find after the step. The first to get here is heard.
+    __device__ __forceinline__ void note(u64 element, i64 position) const {
+        if (atomicCAS(record, 0ull, kernel) != 0ull) return;
         record[1] = element;
         record[2] = (u64)position;
     }
-}
-
-// The same draws as on the CPU: SplitMix64 of a key and a position.
-FUNCTION u64 bits(u64 key, u64 position) {
-    u64 x = key + (position + 1) * 0x9e3779b97f4a7c15ull;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-    return x ^ x >> 31;
-}
-
-FUNCTION f32 uniform(u64 key, u64 position) { return (f32)(i32)(bits(key, position) >> 40) / 16777216.0f; }
+};

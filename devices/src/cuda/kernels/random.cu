@@ -1,16 +1,14 @@
-// Random tensors. A draw follows from its position in the whole batch.
+// Random tensors. A draw follows from its position in the whole batch, of which this tensor has runs.
 
-// Words 2 to 7: the count, the stream, whether they are normal, a run's length, what lies before the first, and between two.
 KERNEL(random_draws) {
-    const u64* state = ADDRESS(const u64, 0);
-    const u64 key = bits(bits(bits(state[0], 0), state[1]), words.at[3]);
-    EACH(i, COUNT(2)) {
-        const u64 position = i + words.at[6] + i / COUNT(5) * words.at[7];
-        f32 draw = uniform(key, position);
-        if (words.at[4]) {
+    const u64 key = bits(bits(bits((u64)a.state[0], 0), (u64)a.state[1]), (u64)a.stream);
+    EACH(i, a.count) {
+        const u64 position = i + (u64)a.before + a.run.quotient(i) * (u64)a.between;
+        if constexpr (IS_NORMAL) {
             const f64 radius = uniform(key, 2 * position), angle = uniform(key, 2 * position + 1);
-            draw = (f32)(sqrt(-2 * log(1 - radius)) * cos(6.283185307179586 * angle));
+            a.draws[i] = (f32)(sqrt(-2 * log(1 - radius)) * cos(6.283185307179586 * angle));
+        } else {
+            a.draws[i] = uniform(key, position);
         }
-        ADDRESS(f32, 1)[i] = draw;
     }
 }

@@ -1,56 +1,79 @@
-// Optimizer steps. The addresses are the weight and two states, as they were and as they will be; the gradient; the
-// rate, the gradient's factor and the step; and the alarm of a guarded step. The step is read here, so that a replayed
-// graph sees each one's.
+// Optimizer steps. The settings are read from memory, so that a replayed graph sees each step's.
 
-#define OLD(number) wide(ADDRESS(const T, number)[i])
-#define NEW(number) ADDRESS(T, 3 + number)[i]
-#define GRADIENT OLD(6)
-#define SETTINGS ADDRESS(const f64, 7)
-#define ALARM ADDRESS(T, 8)
-#define LENGTH COUNT(9)
+struct Settings {
+    f64 rate, gradient_factor, step;
+};
 
-// Under a guard, a gradient that is not finite leaves so many tensors as they were, and raises the alarm.
-FUNCTION bool is_held_back(const Words& words, I i, A gradient, int tensors) {
-    if (ALARM == nullptr || gradient * (A)0 == (A)0) return false;
-    for (int tensor = 0; tensor < tensors; tensor++) NEW(tensor) = ADDRESS(const T, tensor)[i];
-    *ALARM = STORED(gradient * (A)0);
-    return true;
+// Has the grid go through the packs of the weight.
+#define EACH_PACK                                                                                       \
+    for (I at = ((I)blockIdx.x * blockDim.x + threadIdx.x) * LANES, left = a.count - at; at < a.count; \
+         at += (I)gridDim.x * blockDim.x * LANES, left = a.count - at)
+#define PACK(name) \
+    A name[LANES]; \
+    load(name, a.name + at, left)
+
+// Under a guard, a gradient that is not finite leaves its element as it was, and raises the alarm.
+template <class Arguments> FUNCTION bool is_held_back(const Arguments& a, A gradient) {
+    if constexpr (Arguments::has_alarm) {
+        if (gradient * (A)0 == (A)0) return false;
+        put(a.alarm, gradient * (A)0);
+    }
+    return Arguments::has_alarm;
 }
 
-// Words 10 and 11: the momentum and the decay.
 KERNEL(sgd) {
-    const A rate = (A)SETTINGS[0], scale = (A)SETTINGS[1], momentum = (A)REAL(10), decay = (A)REAL(11);
-    const bool has_velocity = REAL(10) != 0;
-    EACH(i, LENGTH) {
-        if (is_held_back(words, i, GRADIENT * scale, 1 + has_velocity)) continue;
-        const A weight = OLD(0);
-        A step = GRADIENT * scale + decay * weight;
-        if (has_velocity) {
-            step = momentum * OLD(1) + step;
-            NEW(1) = STORED(step);
+    const Settings settings = *(const Settings*)a.settings;
+    const A rate = (A)settings.rate, factor = (A)settings.gradient_factor, momentum = (A)a.momentum, decay = (A)a.decay;
+    EACH_PACK {
+        PACK(weight);
+        PACK(gradient);
+        A velocity[LANES];
+        if constexpr (Arguments::has_velocity) load(velocity, a.velocity + at, left);
+        EACH_LANE(lane) {
+            if (is_held_back(a, gradient[lane] * factor)) continue;
+            A step = gradient[lane] * factor + decay * weight[lane];
+            if constexpr (Arguments::has_velocity) step = velocity[lane] = momentum * velocity[lane] + step;
+            weight[lane] -= rate * step;
         }
-        NEW(0) = STORED(weight - rate * step);
+        store(a.new_weight + at, weight, left);
+        if constexpr (Arguments::has_velocity) store(a.new_velocity + at, velocity, left);
     }
 }
 
-// Words 10 to 14: the betas, epsilon, the decay, and whether that is decoupled.
+// The power of a number by a whole one, in a few registers.
+FUNCTION f64 raised(f64 base, u64 exponent) {
+    f64 result = 1;
+    for (; exponent; exponent /= 2, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+}
+
 KERNEL(adam) {
     __shared__ A corrections[2];
-    const f64* settings = SETTINGS;
+    const Settings settings = *(const Settings*)a.settings;
     if (threadIdx.x == 0) {
-        corrections[0] = (A)(settings[0] / (1 - pow(REAL(10), settings[2])));
-        corrections[1] = (A)(1 / sqrt(1 - pow(REAL(11), settings[2])));
+        corrections[0] = (A)(settings.rate / (1 - raised(a.mean_beta, (u64)settings.step)));
+        corrections[1] = (A)(1 / sqrt(1 - raised(a.square_beta, (u64)settings.step)));
     }
     __syncthreads();
-    const A stride = corrections[0], unbias = corrections[1], scale = (A)settings[1], epsilon = (A)REAL(12);
-    const A shrink = (A)(words.at[14] ? 1 - settings[0] * REAL(13) : 1), decay = (A)(words.at[14] ? 0 : REAL(13));
-    const A kept[2] = {(A)REAL(10), (A)REAL(11)}, added[2] = {(A)(1 - REAL(10)), (A)(1 - REAL(11))};
-    EACH(i, LENGTH) {
-        if (is_held_back(words, i, GRADIENT * scale, 3)) continue;
-        const A weight = OLD(0), g = GRADIENT * scale + decay * weight;
-        const A mean = kept[0] * OLD(1) + added[0] * g, square = kept[1] * OLD(2) + added[1] * g * g;
-        NEW(0) = STORED(weight * shrink - stride * mean / (sqrt(square) * unbias + epsilon));
-        NEW(1) = STORED(mean);
-        NEW(2) = STORED(square);
+    const A stride = corrections[0], unbias = corrections[1];
+    const A factor = (A)settings.gradient_factor, epsilon = (A)a.epsilon;
+    const A shrink = (A)(a.is_decoupled ? 1 - settings.rate * a.decay : 1), decay = (A)(a.is_decoupled ? 0 : a.decay);
+    const A mean_kept = (A)a.mean_beta, mean_added = (A)(1 - a.mean_beta);
+    const A square_kept = (A)a.square_beta, square_added = (A)(1 - a.square_beta);
+    EACH_PACK {
+        PACK(weight);
+        PACK(gradient);
+        PACK(mean);
+        PACK(square);
+        EACH_LANE(lane) {
+            if (is_held_back(a, gradient[lane] * factor)) continue;
+            const A g = gradient[lane] * factor + decay * weight[lane];
+            mean[lane] = mean_kept * mean[lane] + mean_added * g;
+            square[lane] = square_kept * square[lane] + square_added * g * g;
+            weight[lane] = weight[lane] * shrink - stride * mean[lane] / (sqrt(square[lane]) * unbias + epsilon);
+        }
+        store(a.new_weight + at, weight, left);
+        store(a.new_mean + at, mean, left);
+        store(a.new_square + at, square, left);
     }
 }

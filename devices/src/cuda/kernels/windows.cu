@@ -1,11 +1,10 @@
 // Pooling, and the patches through which a convolution is a product. Images are channels-last, with three axes, of
 // which some may have one position. Each thread makes one element, so gradients gather and need no atomics.
 
-// After three addresses come the count, the channels and a flag, and then these for each axis.
 struct Axis {
     i64 image, windows, size, stride, dilation, before, after;
 };
-#define AXIS(number) (((const Axis*)&words.at[6])[number])
+#define AXIS(number) (((const Axis*)a.axes)[number])
 
 // A channel of a pixel, or of a window.
 struct Spot {
@@ -13,10 +12,10 @@ struct Spot {
     OFFSET at[3];
 };
 
-FUNCTION Spot spot(const Words& words, I index, bool of_windows) {
+template <class Arguments> FUNCTION Spot spot(const Arguments& a, I index, bool of_windows) {
     Spot spot;
-    spot.channel = index % COUNT(4);
-    index /= COUNT(4);
+    spot.channel = index % a.channels;
+    index /= a.channels;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
         const I size = (I)(of_windows ? AXIS(axis).windows : AXIS(axis).image);
@@ -27,12 +26,12 @@ FUNCTION Spot spot(const Words& words, I index, bool of_windows) {
     return spot;
 }
 
-FUNCTION I index_of(const Words& words, const Spot& spot, OFFSET d, OFFSET h, OFFSET w, bool of_windows) {
+template <class Arguments> FUNCTION I index_of(const Arguments& a, const Spot& spot, OFFSET d, OFFSET h, OFFSET w, bool of_windows) {
     const OFFSET at[3] = {d, h, w};
     I index = spot.image;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) index = index * (I)(of_windows ? AXIS(axis).windows : AXIS(axis).image) + (I)at[axis];
-    return index * COUNT(4) + spot.channel;
+    return index * a.channels + spot.channel;
 }
 
 // The pixel under a window's tap, or -1.
@@ -61,53 +60,53 @@ FUNCTION OFFSET window_of(const Axis& axis, OFFSET pixel, int tap) {
 
 // A row for each window, with each channel's taps side by side, as the weights have them.
 KERNEL(patches) {
-    EACH(index, COUNT(3)) {
-        const Spot window = spot(words, index / ALL_TAPS, true);
+    EACH(index, a.count) {
+        const Spot window = spot(a, index / ALL_TAPS, true);
         const int tap = (int)(index % ALL_TAPS), high = (int)AXIS(1).size, broad = (int)AXIS(2).size;
         const OFFSET d = pixel_of(AXIS(0), window.at[0], tap / broad / high);
         const OFFSET h = pixel_of(AXIS(1), window.at[1], tap / broad % high), w = pixel_of(AXIS(2), window.at[2], tap % broad);
-        ADDRESS(T, 1)[index] = (d | h | w) < 0 ? STORED(0) : ADDRESS(const T, 0)[index_of(words, window, d, h, w, false)];
+        put(a.y + index, (d | h | w) < 0 ? (A)0 : wide(a.x[index_of(a, window, d, h, w, false)]));
     }
 }
 
 KERNEL(patches_grad) {
-    EACH(index, COUNT(3)) {
-        const Spot pixel = spot(words, index, false);
+    EACH(index, a.count) {
+        const Spot pixel = spot(a, index, false);
         A sum = 0;
-        TAPS(window_of, pixel) sum += wide(ADDRESS(const T, 0)[index_of(words, pixel, d, h, w, true) * ALL_TAPS + TAP]);
-        ADDRESS(T, 1)[index] = STORED(sum);
+        TAPS(window_of, pixel) sum += wide(a.x[index_of(a, pixel, d, h, w, true) * ALL_TAPS + TAP]);
+        put(a.y + index, sum);
     }
 }
 
 KERNEL(max_pool) {
-    EACH(index, COUNT(3)) {
-        const Spot window = spot(words, index, true);
+    EACH(index, a.count) {
+        const Spot window = spot(a, index, true);
         A best = -INFINITE;
         i32 winner = -1;
         TAPS(pixel_of, window) {
-            const A x = wide(ADDRESS(const T, 0)[index_of(words, window, d, h, w, false)]);
+            const A x = wide(a.x[index_of(a, window, d, h, w, false)]);
             winner = winner < 0 || x > best || x != x ? (i32)TAP : winner;
             best = larger(x, best);
         }
-        ADDRESS(T, 1)[index] = STORED(best);
-        ADDRESS(i32, 2)[index] = winner;
+        put(a.y + index, best);
+        a.winners[index] = winner;
     }
 }
 
 KERNEL(max_pool_grad) {
-    EACH(index, COUNT(3)) {
-        const Spot pixel = spot(words, index, false);
+    EACH(index, a.count) {
+        const Spot pixel = spot(a, index, false);
         A sum = 0;
         TAPS(window_of, pixel) {
-            const I window = index_of(words, pixel, d, h, w, true);
-            if (ADDRESS(const i32, 1)[window] == TAP) sum += wide(ADDRESS(const T, 0)[window]);
+            const I window = index_of(a, pixel, d, h, w, true);
+            if (a.winners[window] == TAP) sum += wide(a.x[window]);
         }
-        ADDRESS(T, 2)[index] = STORED(sum);
+        put(a.y + index, sum);
     }
 }
 
 // How many of a window's taps count: those on the image and, with the flag, on its padding.
-FUNCTION A counted(const Words& words, OFFSET d, OFFSET h, OFFSET w) {
+template <class Arguments> FUNCTION A counted(const Arguments& a, OFFSET d, OFFSET h, OFFSET w) {
     const OFFSET at[3] = {d, h, w};
     A count = 1;
 #pragma unroll
@@ -118,25 +117,25 @@ FUNCTION A counted(const Words& words, OFFSET d, OFFSET h, OFFSET w) {
             return room <= 0 ? 0 : smaller((room + axis.dilation - 1) / axis.dilation, axis.size);
         };
         const i64 end = axis.before + axis.image;
-        count *= (A)(words.at[5] ? before(end + axis.after) : before(end) - before(axis.before));
+        count *= (A)(a.counts_padding ? before(end + axis.after) : before(end) - before(axis.before));
     }
     return count;
 }
 
 KERNEL(avg_pool) {
-    EACH(index, COUNT(3)) {
-        const Spot window = spot(words, index, true);
+    EACH(index, a.count) {
+        const Spot window = spot(a, index, true);
         A sum = 0;
-        TAPS(pixel_of, window) sum += wide(ADDRESS(const T, 0)[index_of(words, window, d, h, w, false)]);
-        ADDRESS(T, 1)[index] = STORED(sum / counted(words, window.at[0], window.at[1], window.at[2]));
+        TAPS(pixel_of, window) sum += wide(a.x[index_of(a, window, d, h, w, false)]);
+        put(a.y + index, sum / counted(a, window.at[0], window.at[1], window.at[2]));
     }
 }
 
 KERNEL(avg_pool_grad) {
-    EACH(index, COUNT(3)) {
-        const Spot pixel = spot(words, index, false);
+    EACH(index, a.count) {
+        const Spot pixel = spot(a, index, false);
         A sum = 0;
-        TAPS(window_of, pixel) sum += wide(ADDRESS(const T, 0)[index_of(words, pixel, d, h, w, true)]) / counted(words, d, h, w);
-        ADDRESS(T, 1)[index] = STORED(sum);
+        TAPS(window_of, pixel) sum += wide(a.x[index_of(a, pixel, d, h, w, true)]) / counted(a, d, h, w);
+        put(a.y + index, sum);
     }
 }

@@ -1,237 +1,166 @@
-//! Elementwise ops, their fused chains and all copies, as generated bodies of one strided kernel.
+//! The one strided kernel that elementwise ops and copies are bodies of.
 
 use std::fmt::Write;
 
 use polyreme_core::DType;
-use polyreme_core::ir::Type;
-use polyreme_core::ops::{
-    Binary, Broadcast, Compare, Concat, Formula, Fused, Op, Slice, Split, Standardize, StandardizeGrad, Transpose,
-    Unary, Unslice,
-};
 
-use super::{At, Recipe, computed, each, stored};
+use super::{Call, Lanes, Path, Recipe, Tensor, computed, stored};
 
 /// How a kernel walks a tensor: where it starts, and its stride along each axis of the walk.
+#[derive(Clone)]
 pub(super) struct View {
-    at: At,
-    strides: Vec<isize>,
+    pub start: Tensor,
+    pub strides: Vec<isize>,
 }
 
-fn strides(sizes: &[usize]) -> Vec<isize> {
+pub(super) fn strides(sizes: &[usize]) -> Vec<isize> {
     (0..sizes.len()).map(|axis| sizes[axis + 1..].iter().product::<usize>() as isize).collect()
 }
 
 impl View {
-    /// A dense tensor of type `ty`, repeated to `sizes`.
-    pub fn of(at: At, ty: &Type, sizes: &[usize]) -> Self {
-        let own = [vec![1; sizes.len() - ty.rank()], ty.shape.sizes()].concat();
-        Self {
-            at,
-            strides: strides(&own)
-                .into_iter()
-                .zip(own)
-                .map(|(stride, size)| if size == 1 { 0 } else { stride })
-                .collect(),
-        }
+    pub fn dense(start: Tensor, sizes: &[usize]) -> Self {
+        Self { start, strides: strides(sizes) }
     }
 
-    fn sliced(at: At, ty: &Type, Slice { axis, start, len, step }: Slice) -> Self {
-        let start = start.size();
-        let len = len.size();
-        let mut strides = strides(&ty.shape.sizes());
-        let at = at.plus(if len > 0 { start * strides[axis] as usize * ty.dtype.size() } else { 0 });
-        strides[axis] *= if len > 1 { step } else { 1 };
-        Self { at, strides }
+    /// A dense tensor of the sizes `own`, repeated to a walk of `rank` axes.
+    pub fn repeated(start: Tensor, own: &[usize], rank: usize) -> Self {
+        let mut all = vec![0; rank - own.len()];
+        all.extend(strides(own).into_iter().zip(own).map(|(stride, &size)| if size == 1 { 0 } else { stride }));
+        Self { start, strides: all }
+    }
+
+    /// The same walk, from so many elements further on.
+    pub fn from(&self, elements: usize) -> Self {
+        Self { start: self.start.part(elements, 0), strides: self.strides.clone() }
+    }
+}
+
+/// What happens at each position of a walk.
+pub(super) struct Map<'a> {
+    pub sizes: &'a [usize],
+    pub inputs: &'a [View],
+    pub outputs: &'a [View],
+    /// It reads `x0[lane]`, `x1[lane]` and so on, widened, and sets `y0[lane]` and so on. Without one, it is a copy.
+    pub body: Option<&'a str>,
+}
+
+/// An axis of a walk, with the stride of each operand.
+struct Axis {
+    size: usize,
+    strides: Vec<isize>,
+}
+
+/// Axes that all operands walk as one are one. The fastest comes first, and there is at least one.
+fn joined_axes(sizes: &[usize], views: &[&View]) -> Vec<Axis> {
+    let mut axes: Vec<Axis> = Vec::new();
+    for (axis, &size) in sizes.iter().enumerate().rev().filter(|&(_, &size)| size != 1) {
+        let strides = Vec::from_iter(views.iter().map(|view| view.strides[axis]));
+        let continues =
+            |inner: &Axis| inner.strides.iter().zip(&strides).all(|(own, next)| own * inner.size as isize == *next);
+        match axes.last_mut() {
+            Some(inner) if continues(inner) => inner.size *= size,
+            _ => axes.push(Axis { size, strides }),
+        }
+    }
+    if axes.is_empty() {
+        axes.push(Axis { size: 1, strides: vec![0; views.len()] });
+    }
+    axes
+}
+
+/// Whether each pack of an operand is aligned, or is one element that repeats.
+fn has_packs(axes: &[Axis], operand: usize, view: &View, lanes: usize) -> bool {
+    let starts_aligned = view.start.at.offset.is_multiple_of(lanes * view.start.dtype.size());
+    let stays_aligned = axes[1..].iter().all(|axis| axis.strides[operand] % lanes as isize == 0);
+    match axes[0].strides[operand] {
+        0 => true,
+        1 => starts_aligned && stays_aligned,
+        _ => false,
     }
 }
 
 impl Recipe<'_> {
-    /// Runs `body` at each position of `sizes`. It reaches operand `n` as `AT(type, n)`, and `extra` as `REAL(EXTRA + n)`.
-    pub(super) fn map(&mut self, dtype: DType, sizes: &[usize], views: &[View], body: &str, extra: &[f64]) {
-        // Axes that all operands walk as one are one, which spares a division each. The fastest comes first.
-        let mut axes: Vec<(usize, Vec<isize>)> = Vec::new();
-        for (axis, &size) in sizes.iter().enumerate().rev().filter(|&(_, &size)| size != 1) {
-            let strides: Vec<isize> = views.iter().map(|view| view.strides[axis]).collect();
-            match axes.last_mut() {
-                Some((inner, own))
-                    if own.iter().zip(&strides).all(|(own, stride)| own * *inner as isize == *stride) =>
-                {
-                    *inner *= size
-                }
-                _ => axes.push((size, strides)),
-            }
+    pub(super) fn map(&mut self, map: Map) {
+        let count: usize = map.sizes.iter().product();
+        if count == 0 {
+            return;
         }
-        let (count, room) = (sizes.iter().product::<usize>(), axes.len().max(5));
-        let mut numbers = vec![count as u64, axes.len() as u64];
-        numbers.extend((0..room).map(|axis| axes.get(axis).map_or(1, |(size, _)| *size as u64)));
-        numbers.extend(
-            (0..views.len() * room).map(|at| axes.get(at % room).map_or(0, |(_, strides)| strides[at / room] as u64)),
-        );
-        numbers.extend(extra.iter().map(|real| real.to_bits()));
-        let defines = format!(
-            "#define OPERANDS {}\n#define AXES {room}\n#define WORDS {}\n#define BODY {body}",
-            views.len(),
-            views.len() + numbers.len()
-        );
-        let addresses: Vec<At> = views.iter().map(|view| view.at).collect();
-        self.call(
-            self.source(dtype, &defines, include_str!("../kernels/map.cu")),
-            "map",
-            each(count),
-            &addresses,
-            &numbers,
-        );
-    }
+        let views = Vec::from_iter(map.inputs.iter().chain(map.outputs));
+        let mut axes = joined_axes(map.sizes, &views);
+        let lanes = self.lanes_of_walk(&axes, &views, count);
+        axes[0].size = axes[0].size.div_ceil(lanes.count);
 
-    fn copy(&mut self, sizes: &[usize], from: View, to: View) {
-        let word = match self.outputs[0].dtype.size() {
-            1 => DType::U8,
-            2 => DType::Bf16,
-            4 => DType::I32,
-            _ => DType::I64,
+        // Only a few ranks are compiled.
+        let rank = match axes.len() {
+            rank @ ..=2 if count >= self.limits.packed_elements => rank,
+            rank => rank.max(5),
         };
-        self.map(word, sizes, &[from, to], "AT(T, 1) = AT(T, 0);", &[]);
-    }
+        axes.resize_with(rank, || Axis { size: 1, strides: vec![0; views.len()] });
+        let sizes = Vec::from_iter(axes.iter().map(|axis| axis.size));
+        let packs = sizes.iter().product();
+        let mut call = Call::new("map", include_str!("../kernels/map.cu"))
+            .computes_in(DType::F32)
+            .lanes(lanes)
+            .constant("AXES", rank)
+            .define("BODY", map.body.unwrap_or("y0[lane] = x0[lane];"))
+            .count("count", count)
+            .count("packs", packs)
+            .divisors("sizes", &sizes)
+            .each(packs);
 
-    /// All inputs and outputs, each repeated to the shape of the first output.
-    fn elementwise(&mut self, dtype: DType, body: &str, extra: &[f64]) {
-        let sizes = self.outputs[0].shape.sizes();
-        let views: Vec<View> = self
-            .inputs
-            .iter()
-            .chain(self.outputs)
-            .enumerate()
-            .map(|(index, ty)| View::of(At(index, 0), ty, &sizes))
-            .collect();
-        self.map(dtype, &sizes, &views, body, extra);
-    }
-
-    /// All loads come before all stores, so an output may be an input.
-    fn fused(&mut self, Fused { links, results, .. }: &Fused) {
-        let (mut dtypes, mut body): (Vec<DType>, _) = (self.inputs.iter().map(|ty| ty.dtype).collect(), String::new());
-        for (index, &dtype) in dtypes.iter().enumerate() {
-            let _ = write!(body, "const {} v{index} = wide(AT({}, {index})); ", computed(dtype), stored(dtype));
+        let mut inputs = String::new();
+        let mut outputs = String::new();
+        for (operand, view) in views.iter().enumerate() {
+            let touched = map.sizes.iter().zip(&view.strides).filter(|&(_, &stride)| stride != 0);
+            let tensor = view.start.part(0, touched.map(|(&size, _)| size).product());
+            let name = if let Some(output) = operand.checked_sub(map.inputs.len()) {
+                let name = format!("y{output}");
+                let ty = if map.body.is_some() { computed(tensor.dtype) } else { stored(tensor.dtype) };
+                let _ = write!(outputs, "each({name}, {ty}) ");
+                call = call.writes(&name, tensor);
+                name
+            } else {
+                let name = format!("x{operand}");
+                let ty = if map.body.is_some() { computed(tensor.dtype) } else { stored(map.outputs[0].start.dtype) };
+                let repeats = lanes.are_packed && axes[0].strides[operand] == 0;
+                let _ = write!(inputs, "each({name}, {ty}, {repeats}) ");
+                call = call.reads(&name, tensor);
+                name
+            };
+            let mut strides = Vec::from_iter(axes.iter().map(|axis| axis.strides[operand] as i64));
+            strides[0] *= lanes.count as i64;
+            call = call.integers(&format!("{name}_strides"), &strides);
         }
-        for link in links {
-            let formula = expression(
-                link.formula,
-                &link.operands.iter().map(|operand| format!("v{operand}")).collect::<Vec<_>>(),
-                dtypes[link.operands[0]],
-                link.dtype,
-            );
-            // Each link rounds as its own op would, so the bits do not depend on where a chain was cut.
-            let _ = write!(
-                body,
-                "const {} v{} = wide(Narrow<{}>::of({formula})); ",
-                computed(link.dtype),
-                dtypes.len(),
-                stored(link.dtype)
-            );
-            dtypes.push(link.dtype);
-        }
-        for (operand, &result) in (self.inputs.len()..).zip(results) {
-            let _ = write!(body, "AT({0}, {operand}) = Narrow<{0}>::of(v{result}); ", stored(dtypes[result]));
-        }
-        self.elementwise(DType::F32, &body, &[]);
+        self.launch(call.define("INPUTS(each)", &inputs).define("OUTPUTS(each)", &outputs));
     }
-}
 
-fn expression(formula: Formula, x: &[String], from: DType, to: DType) -> String {
-    let function = match formula {
-        Formula::Unary(Unary::Neg) => "negated",
-        Formula::Unary(Unary::Abs) => "magnitude",
-        Formula::Unary(Unary::Sign) => "sign_of",
-        Formula::Unary(Unary::Relu) => return format!("gated({0}, {0})", x[0]),
-        Formula::Unary(Unary::Round) => "rint",
-        Formula::Unary(ref op) => op.name(),
-        Formula::Binary(Binary::Add) => "plus",
-        Formula::Binary(Binary::Sub) => "minus",
-        Formula::Binary(Binary::Mul) => "times",
-        Formula::Binary(Binary::Div) => "over",
-        Formula::Binary(Binary::Rem) => "left_over",
-        Formula::Binary(Binary::Pow) => "power",
-        Formula::Binary(Binary::Max) => "larger",
-        Formula::Binary(Binary::Min) => "smaller",
-        Formula::Binary(Binary::ReluGrad) => "gated",
-        Formula::Binary(Binary::SwiGlu) => "swiglu",
-        Formula::Compare(Compare::Equal) => return x.join(" == "),
-        Formula::Compare(Compare::NotEqual) => return x.join(" != "),
-        Formula::Compare(Compare::Less) => return x.join(" < "),
-        Formula::Compare(Compare::LessEqual) => return x.join(" <= "),
-        Formula::Select => return format!("{} ? {} : {}", x[0], x[1], x[2]),
-        Formula::Cast if to == DType::Bool => return format!("{} != 0", x[0]),
-        Formula::Cast if from.is_float() && !to.is_float() => {
-            return format!("saturated<{to}>({}, {})", x[0], bounds(to).join(", "));
+    fn lanes_of_walk(&mut self, axes: &[Axis], views: &[&View], count: usize) -> Lanes {
+        let walked = views.iter().zip(&axes[0].strides).filter(|&(_, &stride)| stride == 1);
+        let dtypes = walked.map(|(view, _)| view.start.dtype);
+        // Truth values come along in narrower accesses.
+        let Some(narrowest) = dtypes.min_by_key(|&dtype| (dtype == DType::Bool, dtype.size())) else {
+            return Lanes::ONE;
+        };
+        let mut lanes = Lanes::packed(narrowest);
+        lanes.are_ragged = !axes[0].size.is_multiple_of(lanes.count);
+        let are_aligned = views.iter().enumerate().all(|(operand, view)| has_packs(axes, operand, view, lanes.count));
+        let fits = are_aligned && (axes.len() == 1 || !lanes.are_ragged) && count >= self.limits.packed_elements;
+        if fits && self.takes(Path::Vectors) { lanes } else { Lanes::ONE }
+    }
+
+    /// It converts between float types.
+    pub(super) fn copy(&mut self, sizes: &[usize], from: View, to: View) {
+        self.map(Map { sizes, inputs: &[from], outputs: &[to], body: None });
+    }
+
+    /// The tensor, or a copy of it, in this type.
+    pub(super) fn converted(&mut self, tensor: Tensor, dtype: DType) -> Tensor {
+        if tensor.dtype == dtype {
+            return tensor;
         }
-        Formula::Cast => return x[0].clone(),
-    };
-    format!("{function}({})", x.join(", "))
-}
-
-/// The lowest and the highest value of a type, in CUDA.
-pub(super) fn bounds(dtype: DType) -> [&'static str; 2] {
-    match dtype {
-        DType::Bool => ["0", "1"],
-        DType::U8 => ["0", "255"],
-        DType::I32 => ["(-2147483647 - 1)", "2147483647"],
-        DType::I64 => ["(-9223372036854775807ll - 1)", "9223372036854775807ll"],
-        _ => ["-INFINITE", "INFINITE"],
+        let copy = self.reserve(dtype, tensor.elements);
+        let sizes = [tensor.elements];
+        self.copy(&sizes, View::dense(tensor, &sizes), View::dense(copy, &sizes));
+        copy
     }
-}
-
-pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
-    let (inputs, outputs) = (recipe.inputs, recipe.outputs);
-    let (sizes, first) = (outputs[0].shape.sizes(), recipe.output(0));
-    let whole = |at: At, ty: &Type| View::of(at, ty, &ty.shape.sizes());
-    if let Some(fused) = op
-        .downcast::<Fused>()
-        .cloned()
-        .or_else(|| Fused::of_one(op, inputs.len(), outputs[0]).filter(|_| op.downcast::<Broadcast>().is_none()))
-    {
-        recipe.fused(&fused);
-    } else if op.downcast::<Broadcast>().is_some() {
-        recipe.copy(&sizes, View::of(At(0, 0), inputs[0], &sizes), whole(first, outputs[0]));
-    } else if let Some(Transpose { axes }) = op.downcast() {
-        let own = strides(&inputs[0].shape.sizes());
-        recipe.copy(
-            &sizes,
-            View { at: At(0, 0), strides: axes.iter().map(|&axis| own[axis]).collect() },
-            whole(first, outputs[0]),
-        );
-    } else if let Some(&slice) = op.downcast() {
-        recipe.copy(&sizes, View::sliced(At(0, 0), inputs[0], slice), whole(first, outputs[0]));
-    } else if let Some(&Unslice { slice, .. }) = op.downcast() {
-        recipe.zero(0);
-        recipe.copy(&inputs[0].shape.sizes(), whole(At(0, 0), inputs[0]), View::sliced(first, outputs[0], slice));
-    } else if let Some(&Concat { axis }) = op.downcast() {
-        inputs.iter().enumerate().fold(0, |start, (index, ty)| {
-            let part = ty.shape.sizes();
-            recipe.copy(
-                &part,
-                whole(At(index, 0), ty),
-                View::sliced(first, outputs[0], Slice::run(axis, start, part[axis])),
-            );
-            start + part[axis]
-        });
-    } else if let Some(&Split { axis, .. }) = op.downcast() {
-        outputs.iter().enumerate().fold(0, |start, (index, ty)| {
-            let part = ty.shape.sizes();
-            recipe.copy(
-                &part,
-                View::sliced(At(0, 0), inputs[0], Slice::run(axis, start, part[axis])),
-                whole(recipe.output(index), ty),
-            );
-            start + part[axis]
-        });
-    } else if let Some(Standardize { epsilon, .. }) = op.downcast() {
-        let body = "AT(T, 5) = STORED((wide(AT(T, 0)) - wide(AT(T, 3))) * (wide(AT(T, 1)) * inverse_deviation(wide(AT(T, 4)), REAL(EXTRA))) + wide(AT(T, 2)));";
-        recipe.elementwise(inputs[0].dtype, body, &[*epsilon]);
-    } else {
-        let StandardizeGrad(Standardize { epsilon, rows, .. }) = op.downcast()?;
-        let body = "const A inverse = inverse_deviation(wide(AT(T, 4)), REAL(EXTRA)), rows = (A)REAL(EXTRA + 1); \
-                    const A slope = wide(AT(T, 5)) * inverse / rows, offset = wide(AT(T, 6)) / rows; \
-                    AT(T, 7) = STORED((wide(AT(T, 0)) - offset - (wide(AT(T, 1)) - wide(AT(T, 3))) * slope) * (wide(AT(T, 2)) * inverse));";
-        recipe.elementwise(inputs[0].dtype, body, &[*epsilon, rows.bound() as f64]);
-    }
-    Some(())
 }

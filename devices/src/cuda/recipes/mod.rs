@@ -1,177 +1,228 @@
 //! What each op is on a GPU: a list of launches, with their source. Nothing here needs a GPU.
+//!
+//! Each operand has an element type of its own, so a recipe serves an op of `f32` whichever operands lie in `bf16`.
 
 mod attention;
 mod axis;
+mod call;
+mod elementwise;
+mod logits;
 mod map;
+mod norms;
 mod product;
 mod reduce;
-mod rows;
+mod trial;
 mod update;
 mod windows;
 
+pub(super) use call::{Call, Word};
+use call::{Lanes, THREADS};
 use polyreme_core::ir::Type;
-use polyreme_core::ops::Op;
+use polyreme_core::ops::{Mixed, Op};
 use polyreme_core::{DType, Result, error};
+pub(super) use product::{Epilogue, Matrices, Product};
 
-/// An address: so many bytes into an input, an output or the scratch memory, which are numbered in that order.
+use super::paths::{Limits, Path, Paths, Target};
+
+/// An address. The operands are the inputs, the outputs and the scratch memory, in that order, and each is aligned.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct At(pub usize, pub usize);
+pub(super) struct At {
+    pub operand: usize,
+    pub offset: usize,
+}
 
 impl At {
-    /// The record in which kernels note a position that is out of range.
-    pub const FAULT: Self = Self(usize::MAX, 0);
-    /// For a word that this kernel does not use.
-    pub const NOTHING: Self = Self(usize::MAX - 1, 0);
-
-    fn plus(self, bytes: usize) -> Self {
-        Self(self.0, self.1 + bytes)
-    }
+    /// The record in which kernels note a position that is out of range. It is none of the operands.
+    pub const FAULT: Self = Self { operand: usize::MAX, offset: 0 };
 }
 
-/// One kernel of ours.
-pub(super) struct Call {
-    pub source: String,
-    pub name: &'static str,
-    pub grid: [usize; 2],
-    pub block: [usize; 3],
-    pub addresses: Vec<At>,
-    /// The words after the addresses, up to the end of the kernel's parameter.
-    pub numbers: Vec<u64>,
-}
-
-/// A stack of row-major matrices.
-#[derive(Clone, Copy)]
-pub(super) struct Matrices {
+/// Some elements in a row.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tensor {
     pub at: At,
-    pub transposed: bool,
-    /// The elements from one stored row to the next, and from one matrix to the next.
-    pub row: usize,
-    pub stride: usize,
+    pub dtype: DType,
+    pub elements: usize,
 }
 
-/// `count` products of cuBLAS.
-#[derive(Clone, Copy)]
-pub(super) struct Product {
-    pub dtype: DType,
-    /// The rows and columns of the result, and the inner size.
-    pub sizes: [usize; 3],
-    pub count: usize,
-    /// Left, right and result.
-    pub operands: [Matrices; 3],
-    /// Whether it adds to what the result holds.
-    pub adds: bool,
+impl Tensor {
+    pub fn bytes(self) -> usize {
+        self.elements * self.dtype.size()
+    }
+
+    fn part(self, start: usize, elements: usize) -> Self {
+        Self { at: At { offset: self.at.offset + start * self.dtype.size(), ..self.at }, elements, ..self }
+    }
 }
 
 pub(super) enum Step {
     Call(Call),
     Product(Product),
-    Zero(At, usize),
+    /// A product through cuBLASLt.
+    Finished(Product, Epilogue),
+    Zero(Tensor),
+}
+
+impl Step {
+    /// The bytes that it reads and writes, each counted once.
+    pub fn traffic(&self) -> usize {
+        match self {
+            Self::Call(call) => call.traffic,
+            Self::Product(product) => product.traffic(),
+            Self::Finished(product, epilogue) => product.traffic() + epilogue.traffic(),
+            Self::Zero(tensor) => tensor.bytes(),
+        }
+    }
+}
+
+/// What it means if a kernel notes a position: "<what> <position> (element <element> <why>".
+#[derive(Clone)]
+pub(super) struct Fault {
+    pub what: &'static str,
+    pub why: String,
 }
 
 /// The steps of one op, as they are put together.
 pub(super) struct Recipe<'a> {
     inputs: &'a [&'a Type],
     outputs: &'a [&'a Type],
-    /// What tells this kernel's faults from those of others.
+    allowed: Paths,
+    limits: Limits,
+    /// What tells this kernel's faults from those of others. With 0 they are not noted.
     number: u64,
+    /// The bytes of scratch memory that are in use.
+    reserved: usize,
     pub steps: Vec<Step>,
+    /// The most that those have been.
     pub scratch: usize,
-    /// What a fault means: the texts before its position, and after its element.
-    pub fault: Option<[String; 2]>,
+    pub fault: Option<Fault>,
+    /// The fast paths that its steps take.
+    pub taken: Paths,
 }
-
-/// The words of a kernel's parameter, unless its source says otherwise.
-const WORDS: usize = 48;
-const THREADS: usize = 256;
 
 fn stored(dtype: DType) -> String {
     if dtype == DType::Bool { DType::U8 } else { dtype }.to_string()
 }
 
+fn widened(dtype: DType) -> DType {
+    if dtype == DType::Bf16 { DType::F32 } else { dtype }
+}
+
 fn computed(dtype: DType) -> String {
-    stored(if dtype == DType::Bf16 { DType::F32 } else { dtype })
+    stored(widened(dtype))
 }
 
 impl<'a> Recipe<'a> {
-    pub fn of(op: &dyn Op, inputs: &'a [&'a Type], outputs: &'a [&'a Type], number: u64) -> Result<Self> {
-        let mut recipe = Self { inputs, outputs, number, steps: Vec::new(), scratch: 0, fault: None };
+    pub fn of(
+        op: &dyn Op,
+        inputs: &'a [&'a Type],
+        outputs: &'a [&'a Type],
+        target: Target,
+        number: u64,
+    ) -> Result<Self> {
+        let mut recipe = Self { number, ..Self::empty(inputs, outputs, target) };
         let families = [
-            map::offer,
+            elementwise::offer,
             product::offer,
             attention::offer,
             reduce::offer,
-            rows::offer,
+            norms::offer,
+            logits::offer,
             windows::offer,
             axis::offer,
             update::offer,
         ];
         families
             .iter()
-            .find_map(|family| family(&mut recipe, op))
+            .find_map(|family| family(&mut recipe, Mixed::inner(op)))
             .ok_or_else(|| error!(Invalid, "CUDA has no kernel for it"))?;
         Ok(recipe)
     }
 
-    fn input(&self, index: usize) -> At {
-        At(index, 0)
+    fn empty(inputs: &'a [&'a Type], outputs: &'a [&'a Type], target: Target) -> Self {
+        Self {
+            inputs,
+            outputs,
+            allowed: target.paths,
+            limits: target.limits,
+            number: 0,
+            reserved: 0,
+            steps: Vec::new(),
+            scratch: 0,
+            fault: None,
+            taken: Paths::NONE,
+        }
     }
 
-    fn output(&self, index: usize) -> At {
-        At(self.inputs.len() + index, 0)
+    fn input(&self, index: usize) -> Tensor {
+        let ty = self.inputs[index];
+        Tensor { at: At { operand: index, offset: 0 }, dtype: ty.dtype, elements: ty.elements() }
     }
 
-    fn reserve(&mut self, bytes: usize) -> At {
-        let at = At(self.inputs.len() + self.outputs.len(), self.scratch);
-        self.scratch += bytes.next_multiple_of(256);
-        at
+    fn output(&self, index: usize) -> Tensor {
+        let ty = self.outputs[index];
+        Tensor { at: At { operand: self.inputs.len() + index, offset: 0 }, dtype: ty.dtype, elements: ty.elements() }
     }
 
-    fn zero(&mut self, output: usize) {
-        self.steps.push(Step::Zero(self.output(output), self.outputs[output].bytes()));
+    /// Some scratch memory.
+    fn reserve(&mut self, dtype: DType, elements: usize) -> Tensor {
+        let at = At { operand: self.inputs.len() + self.outputs.len(), offset: self.reserved };
+        self.reserved += (elements * dtype.size()).next_multiple_of(256);
+        self.scratch = self.scratch.max(self.reserved);
+        Tensor { at, dtype, elements }
     }
 
-    /// A file of kernels for one element type. Indices have 32 bits unless some operand needs more.
-    fn source(&self, dtype: DType, defines: &str, file: &str) -> String {
-        let largest = self.inputs.iter().chain(self.outputs).map(|ty| ty.elements()).chain([self.scratch]).max();
-        let (index, offset) = if largest < Some(1 << 30) { ("unsigned", "int") } else { ("u64", "i64") };
-        format!(
-            "typedef float f32; typedef double f64; typedef int i32; typedef long long i64; typedef unsigned char u8;\n\
-             typedef unsigned long long u64; struct bf16;\n\
-             typedef {} T; typedef {} A; typedef {index} I; typedef {offset} OFFSET;\n{defines}\n{}\n{file}",
-            stored(dtype),
-            computed(dtype),
-            include_str!("../kernels/prelude.cu"),
-        )
+    /// Whether a fast path is allowed. Ask it last, because the answer yes counts as taking the path.
+    fn takes(&mut self, path: Path) -> bool {
+        if self.allowed.has(path) {
+            self.taken = self.taken.with(path);
+        }
+        self.allowed.has(path)
     }
 
-    fn call(
-        &mut self,
-        source: String,
-        name: &'static str,
-        (grid, block): ([usize; 2], [usize; 3]),
-        addresses: &[At],
-        numbers: &[u64],
-    ) {
-        let mut numbers = numbers.to_vec();
-        numbers.resize(numbers.len().max(WORDS.saturating_sub(addresses.len())), 0);
-        self.steps.extend(
-            (grid[0] > 0)
-                .then(|| Step::Call(Call { source, name, grid, block, addresses: addresses.to_vec(), numbers })),
-        );
+    /// The lanes for a kernel that goes through `main` in runs of `run` elements, from aligned addresses.
+    fn lanes(&mut self, main: Tensor, run: usize) -> Lanes {
+        let lanes = Lanes::packed(main.dtype);
+        let fits = run.is_multiple_of(lanes.count) && main.elements >= self.limits.packed_elements;
+        if fits && self.takes(Path::Vectors) { lanes } else { Lanes::ONE }
+    }
+
+    fn zero(&mut self, tensor: Tensor) {
+        if tensor.elements > 0 {
+            self.steps.push(Step::Zero(tensor));
+        }
+    }
+
+    fn launch(&mut self, mut call: Call) {
+        let operands = self.inputs.iter().chain(self.outputs).map(|ty| ty.elements());
+        call.has_wide_indices = operands.chain([self.scratch / 2]).any(|count| count >= self.limits.wide_indices);
+        call.computed.get_or_insert(self.inputs.first().map_or(DType::F32, |ty| ty.dtype));
+        if call.grid[0] > 0 {
+            self.steps.push(Step::Call(call));
+        }
     }
 }
 
-/// A grid for a kernel that strides over `count` elements. Beyond what fills any GPU, threads take several each.
-fn each(count: usize) -> ([usize; 2], [usize; 3]) {
-    ([count.div_ceil(THREADS).min(4096), 1], [THREADS, 1, 1])
+/// A tensor as a stack of matrices.
+#[derive(Clone, Copy)]
+struct Stack {
+    matrices: usize,
+    rows: usize,
+    width: usize,
 }
 
-fn words<const N: usize>(numbers: [usize; N]) -> [u64; N] {
-    numbers.map(|number| number as u64)
-}
+impl Stack {
+    /// With `axes` as the rows.
+    fn new(ty: &Type, axes: std::ops::Range<usize>) -> Self {
+        let sizes = ty.shape.sizes();
+        Self {
+            matrices: sizes[..axes.start].iter().product(),
+            rows: sizes[axes.clone()].iter().product(),
+            width: sizes[axes.end..].iter().product(),
+        }
+    }
 
-/// A tensor as a stack of matrices whose rows are `axes`: how many, their rows, and their columns.
-fn stack(ty: &Type, axes: std::ops::Range<usize>) -> [usize; 3] {
-    let sizes = ty.shape.sizes();
-    [&sizes[..axes.start], &sizes[axes.clone()], &sizes[axes.end..]].map(|sizes| sizes.iter().product())
+    /// One matrix, with the last axis as its columns.
+    fn of_rows(ty: &Type) -> Self {
+        Self::new(ty, 0..ty.rank().saturating_sub(1))
+    }
 }

@@ -5,10 +5,7 @@ use polyreme_core::ops::{
     AvgPool, AvgPoolGrad, Conv, ConvInputGrad, ConvWeightGrad, MaxPool, MaxPoolGrad, Op, Window, WindowAxis,
 };
 
-use super::{At, Matrices, Product, Recipe, Step, each, words};
-
-/// Patches are made for as many images at a time as fit in this, or for one.
-const PATCH_BYTES: usize = 256 << 20;
+use super::{Call, Epilogue, Matrices, Product, Recipe, Tensor};
 
 /// The sizes of a batch of images, and of what a window makes of it.
 struct Geometry<'a> {
@@ -22,24 +19,23 @@ impl<'a> Geometry<'a> {
         Self { window, image: image.shape.sizes(), windows: windows.shape.sizes() }
     }
 
-    fn call(&self, recipe: &mut Recipe, name: &'static str, addresses: [At; 3], count: usize, flag: bool) {
+    /// A kernel with a thread for each element of `y`.
+    fn call(&self, name: &'static str, x: Tensor, y: Tensor) -> Call {
         let axis = |axis: Option<usize>| {
             let (WindowAxis { size, stride, dilation, padding }, image, windows) = axis
                 .map_or((WindowAxis::POINT, 1, 1), |axis| {
                     (self.window.axes[axis], self.image[axis + 1], self.windows[axis + 1])
                 });
-            words([image, windows, size, stride, dilation, padding[0], padding[1]])
+            [image, windows, size, stride, dilation, padding[0], padding[1]].map(|number| number as i64)
         };
         let axes = (0..3).flat_map(|number| axis((number + self.window.axes.len()).checked_sub(3)));
-        let numbers: Vec<u64> =
-            words([count, self.image[self.image.len() - 1], flag.into()]).into_iter().chain(axes).collect();
-        recipe.call(
-            recipe.source(recipe.inputs[0].dtype, "", include_str!("../kernels/windows.cu")),
-            name,
-            each(count),
-            &addresses,
-            &numbers,
-        );
+        Call::new(name, include_str!("../kernels/windows.cu"))
+            .reads("x", x)
+            .writes("y", y)
+            .count("count", y.elements)
+            .count("channels", self.image[self.image.len() - 1])
+            .integers("axes", &Vec::from_iter(axes))
+            .each(y.elements)
     }
 }
 
@@ -55,7 +51,7 @@ enum Made {
 fn convolve(recipe: &mut Recipe, conv: &Conv, made: Made, operands: [usize; 3]) {
     let [image, weights, output] = operands.map(|operand| *recipe.inputs.get(operand).unwrap_or(&recipe.outputs[0]));
     if [image, weights, output].iter().any(|ty| ty.elements() == 0) {
-        return recipe.zero(0);
+        return recipe.zero(recipe.output(0));
     }
     let (geometry, dtype, groups) = (Geometry::new(&conv.window, image, output), image.dtype, conv.groups);
     let (images, filters) = (geometry.image[0], weights.shape.sizes()[0] / groups);
@@ -63,72 +59,57 @@ fn convolve(recipe: &mut Recipe, conv: &Conv, made: Made, operands: [usize; 3]) 
     // With one tap on each pixel, the image is its own matrix of patches.
     let is_plain = conv.window.axes.iter().all(|axis| WindowAxis { dilation: 1, ..*axis } == WindowAxis::POINT);
     let patch_bytes = windows * groups * depth * dtype.size();
-    let together = if is_plain { images } else { (PATCH_BYTES / patch_bytes).clamp(1, images) };
-    let scratch = recipe.reserve(if is_plain { 0 } else { together * patch_bytes });
+    let together = if is_plain { images } else { (recipe.limits.patch_bytes / patch_bytes).clamp(1, images) };
+    let tensors =
+        operands.map(|operand| if operand < recipe.inputs.len() { recipe.input(operand) } else { recipe.output(0) });
+    let scratch = recipe.reserve(dtype, if is_plain { 0 } else { together * windows * groups * depth });
     for first in (0..images).step_by(together) {
-        let (count, from) = (together.min(images - first), |operand: usize, ty: &Type| {
-            At(operands[operand], first * (ty.bytes() / images))
-        });
+        let count = together.min(images - first);
+        let own = |tensor: Tensor| tensor.part(first * (tensor.elements / images), count * (tensor.elements / images));
         let rows = count * windows;
-        let patches = Matrices {
-            at: if is_plain { from(0, image) } else { scratch },
-            transposed: false,
-            row: groups * depth,
-            stride: depth,
-        };
-        let filtered = Matrices { at: from(2, output), transposed: false, row: groups * filters, stride: filters };
-        let weights = Matrices { at: At(operands[1], 0), transposed: false, row: depth, stride: filters * depth };
-        let (sizes, operands) = match made {
-            Made::Output => ([rows, filters, depth], [patches, Matrices { transposed: true, ..weights }, filtered]),
-            Made::Image => ([rows, depth, filters], [filtered, weights, patches]),
-            Made::Weights => ([filters, depth, rows], [Matrices { transposed: true, ..filtered }, patches, weights]),
+        let start = if is_plain { own(tensors[0]) } else { scratch.part(0, rows * groups * depth) };
+        let patches = Matrices { start, transposed: false, row: groups * depth, stride: depth };
+        let filtered = Matrices { start: own(tensors[2]), transposed: false, row: groups * filters, stride: filters };
+        let weights = Matrices { start: tensors[1], transposed: false, row: depth, stride: filters * depth };
+        let product = match made {
+            Made::Output => Product::one([rows, filters, depth], patches, weights.turned(), filtered),
+            Made::Image => Product::one([rows, depth, filters], filtered, weights, patches),
+            Made::Weights => Product::one([filters, depth, rows], filtered.turned(), patches, weights),
         };
         if !is_plain && made != Made::Image {
-            geometry.call(recipe, "patches", [from(0, image), scratch, At::NOTHING], rows * groups * depth, false);
+            recipe.launch(geometry.call("patches", own(tensors[0]), start));
         }
-        recipe.steps.push(Step::Product(Product {
-            dtype,
-            sizes,
-            count: groups,
-            operands,
-            adds: made == Made::Weights && first > 0,
-        }));
+        recipe.product(Product { count: groups, adds: made == Made::Weights && first > 0, ..product });
         if !is_plain && made == Made::Image {
-            geometry.call(
-                recipe,
-                "patches_grad",
-                [scratch, from(0, image), At::NOTHING],
-                count * (image.elements() / images),
-                false,
-            );
+            recipe.launch(geometry.call("patches_grad", start, own(tensors[0])));
         }
     }
 }
 
 pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
-    let (given, made, all) = (*recipe.inputs.first()?, recipe.outputs[0], [At(0, 0), At(1, 0), At(2, 0)]);
+    let given = *recipe.inputs.first()?;
+    let made = recipe.outputs[0];
+    let x = recipe.input(0);
+    let y = recipe.output(0);
     if let Some(conv) = op.downcast() {
         convolve(recipe, conv, Made::Output, [0, 1, recipe.inputs.len()]);
-        (2..recipe.inputs.len()).for_each(|bias| recipe.add_bias(bias));
+        let bias = (recipe.inputs.len() > 2).then(|| recipe.input(2));
+        recipe.finish(Epilogue { bias, activation: None, before_activation: None });
     } else if let Some(ConvInputGrad { conv, .. }) = op.downcast() {
         convolve(recipe, conv, Made::Image, [2, 1, 0]);
     } else if let Some(ConvWeightGrad { conv, .. }) = op.downcast() {
         convolve(recipe, conv, Made::Weights, [0, 2, 1]);
     } else if let Some(MaxPool { window }) = op.downcast() {
-        Geometry::new(window, given, made).call(recipe, "max_pool", all, made.elements(), false);
+        recipe.launch(Geometry::new(window, given, made).call("max_pool", x, y).writes("winners", recipe.output(1)));
     } else if let Some(MaxPoolGrad { pool, .. }) = op.downcast() {
-        Geometry::new(&pool.window, made, given).call(recipe, "max_pool_grad", all, made.elements(), false);
+        let call = Geometry::new(&pool.window, made, given).call("max_pool_grad", x, y);
+        recipe.launch(call.reads("winners", recipe.input(1)));
     } else if let Some(AvgPool { window, count_padding }) = op.downcast() {
-        Geometry::new(window, given, made).call(recipe, "avg_pool", all, made.elements(), *count_padding);
+        recipe.launch(Geometry::new(window, given, made).call("avg_pool", x, y).flag("counts_padding", *count_padding));
     } else {
         let AvgPoolGrad { pool, .. } = op.downcast()?;
-        Geometry::new(&pool.window, made, given).call(
-            recipe,
-            "avg_pool_grad",
-            all,
-            made.elements(),
-            pool.count_padding,
-        );
+        let call = Geometry::new(&pool.window, made, given).call("avg_pool_grad", x, y);
+        recipe.launch(call.flag("counts_padding", pool.count_padding));
     }
     Some(())
 }
