@@ -118,8 +118,8 @@ impl Team {
             Setting,
             "the sequential executor takes one GPU in a process; use the parallel one, or a rank for each GPU"
         );
-        let clique =
-            (all > 1 && is_uniform && !gpus.is_empty()).then(|| Clique::join(job, &gpus, first, all)).transpose()?;
+        let needs_nccl = all > 1 && is_uniform && !gpus.is_empty();
+        let clique = needs_nccl.then(|| Clique::join(job, network.watch, &gpus, first, all)).transpose()?;
         for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
             let seat = Seat::new(&network.places, place, arrangement, circles)?;
             let recorder =

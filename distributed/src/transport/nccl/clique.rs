@@ -1,79 +1,42 @@
-//! NCCL itself, and the communicators that it gives the GPUs of one process.
+//! The communicators that NCCL gives the GPUs of one process, from their start to their end.
+//!
+//! NCCL allows an abort only of a non-blocking communicator, and only while no thread is inside a call. So every wait for
+//! it is a poll with a timeout. The two calls that may still block, to abort and to destroy, get threads of their own.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::c_int;
+use std::io::Write;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, RwLock};
-use std::time::{Duration, Instant};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use cudarc::nccl::sys::{cudaStream_t, ncclComm, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
-use polyreme_core::{Result, bail, ensure};
-use polyreme_devices::cuda::{Gpu, Handle, load};
+use cudarc::nccl::sys::{ncclComm, ncclComm_t, ncclUniqueId};
+use polyreme_core::{Result, ensure};
+use polyreme_devices::cuda::{Gpu, Handle};
 
+use super::api::{Api, Config, IN_PROGRESS, api};
 use crate::Job;
+use crate::job::{Activity, Watch};
 
-/// How long NCCL gets to end, and after that the process.
+/// How long NCCL gets to abort or to destroy, and after an abort that sticks, the process to end.
 const DEADLINE: Duration = Duration::from_secs(3);
 
-polyreme_devices::functions! {
-    load("NCCL", &["libnccl.so.2"], "nvidia-nccl-cu13 (-cu12 for a CUDA 12 driver)"), "NCCL is too old ({}); install 2.13 or later";
-    version = ncclGetVersion(*mut c_int) -> c_int;
-    unique_id = ncclGetUniqueId(*mut ncclUniqueId) -> c_int;
-    init = ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_int;
-    destroy = ncclCommDestroy(ncclComm_t) -> c_int;
-    abort = ncclCommAbort(ncclComm_t) -> c_int;
-    async_error = ncclCommGetAsyncError(ncclComm_t, *mut c_int) -> c_int;
-    error_text = ncclGetErrorString(c_int) -> *const c_char;
-    last_error = ncclGetLastError(ncclComm_t) -> *const c_char;
-    group_start = ncclGroupStart() -> c_int;
-    group_end = ncclGroupEnd() -> c_int;
-    all_reduce = ncclAllReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t) -> c_int;
-    reduce = ncclReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, cudaStream_t) -> c_int;
-    broadcast = ncclBroadcast(*const c_void, *mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> c_int;
-    send = ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> c_int;
-    receive = ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> c_int;
-}
+/// The longest wait for NCCL to finalize. That may need other ranks, which this one may be about to tell of an error.
+const FINALIZING: Duration = Duration::from_secs(10);
 
-/// NCCL's version, such as 22705.
-pub fn version() -> Result<i32> {
-    let (api, mut version) = (api()?, 0);
-    // SAFETY: it is a place for an int.
-    api.check(unsafe { (api.version)(&mut version) }).map(|()| version)
-}
-
-impl Api {
-    pub fn check(&self, code: c_int) -> Result<()> {
-        if code == ncclResult_t::ncclSuccess as c_int {
-            return Ok(());
-        }
-        // SAFETY: both give static strings, and the second ignores its communicator.
-        let [text, detail] = unsafe {
-            [(self.error_text)(code), (self.last_error)(std::ptr::null_mut())]
-                .map(|text| CStr::from_ptr(text).to_string_lossy())
-        };
-        bail!(
-            System,
-            "NCCL has failed: {text}\n  {}",
-            if detail.is_empty() { "NCCL_DEBUG=WARN shows more" } else { detail.trim() }
-        )
-    }
-
-    /// Makes one launch of the calls of `work`, which then cannot wait for one another.
-    pub fn group(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        // SAFETY: they take nothing, and come in a pair.
-        unsafe {
-            self.check((self.group_start)())?;
-            let worked = work();
-            worked.and(self.check((self.group_end)()))
-        }
-    }
+#[derive(Clone, Copy)]
+struct Member {
+    gpu: &'static Gpu,
+    handle: Handle<ncclComm>,
 }
 
 pub(crate) struct Clique {
     pub(super) api: &'static Api,
-    members: Vec<(&'static Gpu, Handle<ncclComm>)>,
+    watch: &'static Watch,
+    members: Vec<Member>,
     is_ended: AtomicBool,
-    /// Held for reading while a communicator is in use, so that it is not freed under a call that is about to return.
+    /// Held for reading by each thread that is inside a call.
     in_use: RwLock<()>,
     /// How often its places have been ready to launch a run.
     pub(super) arrivals: AtomicUsize,
@@ -81,21 +44,53 @@ pub(crate) struct Clique {
 
 impl Clique {
     /// Joins the `all` GPUs of a job, of which these are the numbers from `first` on.
-    pub fn join(job: &Job, gpus: &[&'static Gpu], first: usize, all: usize) -> Result<Arc<Self>> {
-        let (api, mut id) = (api()?, ncclUniqueId { internal: [0; 128] });
-        // SAFETY: it is a place for an id.
-        (job.rank() == 0).then(|| api.check(unsafe { (api.unique_id)(&mut id) })).transpose()?;
-        let ids = job.all_gather("NCCL's id", &id.internal.to_vec())?;
-        id.internal.copy_from_slice(&ids[0]);
+    pub fn join(
+        job: &Job,
+        watch: &'static Watch,
+        gpus: &[&'static Gpu],
+        first: usize,
+        all: usize,
+    ) -> Result<Arc<Self>> {
+        let api = api()?;
+        let id = shared_id(api, job)?;
+        let mut config = Config::NON_BLOCKING;
         let mut handles = vec![std::ptr::null_mut(); gpus.len()];
-        api.group(|| {
-            gpus.iter().zip(&mut handles).zip(first..).try_for_each(|((gpu, handle), number)| {
-                // SAFETY: the GPU's context is bound, and the handle's place outlives the group.
-                gpu.bind().and_then(|()| api.check(unsafe { (api.init)(handle, all as c_int, id, number as c_int) }))
-            })
-        })?;
-        let members = gpus.iter().copied().zip(handles.into_iter().map(Handle)).collect();
-        Ok(Arc::new(Self { api, members, is_ended: false.into(), in_use: RwLock::new(()), arrivals: 0.into() }))
+        let begun = api.group(|| {
+            for (local, (gpu, handle)) in gpus.iter().zip(&mut handles).enumerate() {
+                gpu.bind()?;
+                // SAFETY: the GPU's context is bound, and the handle's place and the settings outlive the wait below.
+                api.check(unsafe { (api.init)(handle, all as c_int, id, (first + local) as c_int, &mut config) })?;
+            }
+            Ok(())
+        });
+
+        let members = gpus.iter().zip(&handles).map(|(&gpu, &handle)| Member { gpu, handle: Handle(handle) });
+        let clique = Self {
+            api,
+            watch,
+            members: members.filter(|member| !member.handle.0.is_null()).collect(),
+            is_ended: false.into(),
+            in_use: RwLock::new(()),
+            arrivals: 0.into(),
+        };
+        // The wait has its own timeout, whose error says more than the watchdog's would.
+        if let Err(error) = begun.and_then(|()| job.excused(|| clique.await_peers(all))) {
+            clique.abort();
+            return Err(error);
+        }
+        Ok(Arc::new(clique))
+    }
+
+    fn await_peers(&self, all: usize) -> Result<()> {
+        let timeout = self.watch.timeout();
+        ensure!(
+            self.is_ready_within(timeout)?,
+            Peer,
+            "NCCL has not connected the job's {all} GPUs within {} s\n  NCCL_DEBUG=INFO shows how far it gets; between hosts, \
+             check NCCL_SOCKET_IFNAME and the firewall. If it is only slow, raise the timeout",
+            timeout.as_secs_f64()
+        );
+        Ok(())
     }
 
     pub(super) fn len(&self) -> usize {
@@ -105,49 +100,143 @@ impl Clique {
     pub(super) fn with<T>(&self, member: usize, work: impl FnOnce(ncclComm_t) -> Result<T>) -> Result<T> {
         let _in_use = self.in_use.read().expect("nothing panics under it");
         ensure!(!self.is_ended.load(SeqCst), Cancelled, "NCCL was stopped after an error; make a new executor");
-        work(self.members[member].1.0)
+        work(self.members[member].handle.0)
     }
 
-    /// Ends all its communicators, each on a thread, since one may wait for the next. False if that sticks.
-    fn end(&self, how: unsafe extern "C" fn(ncclComm_t) -> c_int) -> bool {
-        let (start, wait) = (Instant::now(), || std::thread::sleep(Duration::from_millis(1)));
-        if self.is_ended.swap(true, SeqCst) {
-            return true;
-        }
-        // A call that has not returned by then waits for a peer, and only the abort can end it.
-        while self.in_use.try_write().is_err() && start.elapsed() < DEADLINE / 3 {
-            wait();
-        }
-        // SAFETY: this is the handle's last use.
-        let end = move |(gpu, handle): (&Gpu, Handle<ncclComm>)| gpu.bind().map(|()| unsafe { how(handle.0) });
-        let threads: Vec<_> =
-            self.members.iter().map(|&member| std::thread::Builder::new().spawn(move || end(member))).collect();
-        let has_ended = || threads.iter().all(|thread| thread.as_ref().is_ok_and(|thread| thread.is_finished()));
-        while !has_ended() && start.elapsed() < DEADLINE {
-            wait();
-        }
-        has_ended()
+    /// Whether a member's last call is still in progress. An error that NCCL has had since then shows here.
+    pub(super) fn is_busy(&self, member: usize) -> Result<bool> {
+        let mut state = 0;
+        // SAFETY: the communicator is alive, and the other is a place for a code.
+        self.with(member, |handle| self.api.check(unsafe { (self.api.async_error)(handle, &mut state) }))?;
+        self.api.check(state)?;
+        Ok(state == IN_PROGRESS)
+    }
+
+    fn is_ready_within(&self, timeout: Duration) -> Result<bool> {
+        poll(timeout, || {
+            self.watch.check()?;
+            let mut is_ready = true;
+            // One that waits must not hide the error of the next.
+            for member in 0..self.len() {
+                is_ready &= !self.is_busy(member)?;
+            }
+            Ok(is_ready)
+        })
     }
 
     /// If NCCL does not stop, its kernels may never end, and nor may anything that waits for them, such as an exit.
     pub(super) fn abort(&self) {
-        if !self.end(self.api.abort) {
-            self.members.iter().for_each(|(gpu, _)| gpu.is_stuck.store(true, Relaxed));
-            let _ = std::thread::Builder::new().spawn(|| {
-                std::thread::sleep(DEADLINE);
-                let _ = std::io::Write::write_all(
-                    &mut std::io::stderr(),
-                    b"NCCL does not stop after an error, so the process ends\n",
-                );
-                // SAFETY: it ends the process without running anything that could wait for the GPU.
-                unsafe { libc::_exit(1) }
-            });
+        if self.is_ended.swap(true, SeqCst) {
+            return;
+        }
+        let is_unused = happens_in_time(|| self.in_use.try_write().is_ok());
+        if is_unused && self.free(self.api.abort) {
+            return;
+        }
+        self.mark_stuck();
+        let _ = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(DEADLINE);
+            let _ = writeln!(std::io::stderr(), "NCCL does not stop after an error, so the process ends");
+            // SAFETY: it ends the process without running anything that could wait for the GPU.
+            unsafe { libc::_exit(1) }
+        });
+    }
+
+    fn finalize(&self) -> Result<()> {
+        self.api.group(|| {
+            for member in &self.members {
+                member.gpu.bind()?;
+                // SAFETY: the communicator is alive, and no call on it is in progress.
+                self.api.check(unsafe { (self.api.finalize)(member.handle.0) })?;
+            }
+            Ok(())
+        })?;
+        let timeout = self.watch.timeout().min(FINALIZING);
+        ensure!(
+            self.is_ready_within(timeout)?,
+            Peer,
+            "NCCL has not finalized within {} s; all ranks should drop an executor together",
+            timeout.as_secs_f64()
+        );
+        Ok(())
+    }
+
+    /// Aborts or destroys all communicators, each on a thread, since one may wait for the next. False if that sticks.
+    fn free(&self, how: unsafe extern "C" fn(ncclComm_t) -> c_int) -> bool {
+        let mut threads = Vec::new();
+        for &member in &self.members {
+            threads.push(std::thread::Builder::new().spawn(move || member.free(how)));
+        }
+        happens_in_time(|| threads.iter().all(|thread| thread.as_ref().is_ok_and(JoinHandle::is_finished)))
+    }
+
+    fn mark_stuck(&self) {
+        for member in &self.members {
+            member.gpu.is_stuck.store(true, Relaxed);
         }
     }
 }
 
+impl Member {
+    fn free(self, how: unsafe extern "C" fn(ncclComm_t) -> c_int) {
+        // NCCL binds the context itself where it needs it.
+        let _ = self.gpu.bind();
+        // SAFETY: no thread is inside a call, and this is the handle's last use.
+        unsafe { how(self.handle.0) };
+    }
+}
+
+/// All runs have succeeded, or it would have been aborted. So no kernel is left, and the process can go on.
 impl Drop for Clique {
     fn drop(&mut self) {
-        self.end(self.api.destroy);
+        if *self.is_ended.get_mut() {
+            return;
+        }
+        let mut how = self.api.destroy;
+        if let Err(error) = self.finalize() {
+            how = self.api.abort;
+            // Once the job has failed, one rank tells why.
+            if self.watch.check().is_ok() {
+                let _ = writeln!(std::io::stderr(), "warning: {error}\n  it is aborted instead");
+            }
+        }
+        if !self.free(how) {
+            self.mark_stuck();
+            let _ = writeln!(
+                std::io::stderr(),
+                "warning: NCCL has not ended within {} s, so the GPUs' memory stays taken until the process ends\n  \
+                 NCCL_DEBUG=INFO shows how far it gets",
+                DEADLINE.as_secs()
+            );
+        }
     }
+}
+
+/// Rank 0's name for the communicator.
+fn shared_id(api: &Api, job: &Job) -> Result<ncclUniqueId> {
+    let mut id = ncclUniqueId { internal: [0; 128] };
+    if job.rank() == 0 {
+        // SAFETY: it is a place for an id.
+        api.check(unsafe { (api.unique_id)(&mut id) })?;
+    }
+    let ids = job.all_gather("NCCL's id", &id.internal.to_vec())?;
+    id.internal.copy_from_slice(&ids[0]);
+    Ok(id)
+}
+
+/// Whether something comes to hold within a timeout. Time in which the process was suspended does not count.
+fn poll(timeout: Duration, holds: impl Fn() -> Result<bool>) -> Result<bool> {
+    let clock = Activity::default();
+    let awaited = "NCCL".into();
+    while !holds()? {
+        if clock.wait(&awaited, None) > timeout {
+            return Ok(false);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(true)
+}
+
+fn happens_in_time(holds: impl Fn() -> bool) -> bool {
+    matches!(poll(DEADLINE, || Ok(holds())), Ok(true))
 }

@@ -3,6 +3,7 @@
 //! NCCL chooses the order of its sums. Where that is prescribed, or only some GPUs take part, the collective runs the
 //! same schedule as on the host, with NCCL's sends and receives and our own additions.
 
+mod api;
 mod clique;
 
 use std::ffi::c_int;
@@ -11,8 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+pub use api::version;
 pub(crate) use clique::Clique;
-pub use clique::version;
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 use polyreme_core::accelerator::{Accelerator, Stream};
 use polyreme_core::communicator::{Communicator, Transfer};
@@ -64,6 +65,8 @@ struct Queued {
     /// What a reduction adds.
     dtype: DType,
     done: Event,
+    /// What the host waits for while NCCL connects to peers and enqueues it.
+    starting: Arc<str>,
     label: Option<LabelId>,
 }
 
@@ -92,6 +95,38 @@ impl Nccl {
 
     fn member(&self) -> usize {
         self.network.places[self.place].local
+    }
+
+    /// Waits until the last group of calls is on its stream. NCCL first connects to any peer that is new.
+    fn await_enqueued(&self, starting: &Arc<str>) -> Result<()> {
+        let since = Instant::now();
+        while self.clique.is_busy(self.member())? {
+            self.wait(starting, since)?;
+        }
+        self.activity.resume(None);
+        Ok(())
+    }
+
+    /// Spends a moment in a wait for other GPUs, and fails if that is in vain.
+    fn wait(&self, doing: &Arc<str>, since: Instant) -> Result<()> {
+        if since.elapsed() < Duration::from_millis(50) {
+            std::thread::yield_now();
+            return Ok(());
+        }
+        let watch = self.network.watch;
+        self.clique.is_busy(self.member())?;
+        watch.check()?;
+        let waited = self.activity.wait(doing, None);
+        // Among ranks, the watchdog keeps the time.
+        ensure!(
+            self.network.wire.is_some() || waited <= watch.timeout(),
+            Peer,
+            "{} has waited {} s for the other GPUs, in {doing}\n  is a data source or a GPU stuck? If a step is only slow, raise the timeout",
+            self.network.places[self.place].name,
+            watch.timeout().as_secs_f64()
+        );
+        std::thread::sleep(Duration::from_micros(50));
+        Ok(())
     }
 }
 
@@ -182,6 +217,7 @@ impl Communicator for Nccl {
             scratch,
             dtype,
             done: self.device.event()?,
+            starting: format!("NCCL's start of {collective:?}").into(),
             label,
         }))
     }
@@ -205,24 +241,7 @@ impl Communicator for Nccl {
     }
 
     fn idle(&self, since: Instant) -> Result<()> {
-        if since.elapsed() < Duration::from_millis(50) {
-            std::thread::yield_now();
-            return Ok(());
-        }
-        let (api, watch, mut state) = (self.clique.api, self.network.watch, 0);
-        // SAFETY: the communicator is alive, and the other is a place for a code.
-        self.clique.with(self.member(), |handle| api.check(unsafe { (api.async_error)(handle, &mut state) }))?;
-        api.check(state)?;
-        watch.check()?;
-        let (waited, name) = (self.activity.wait(&self.doing, None), &self.network.places[self.place].name);
-        ensure!(
-            self.network.wire.is_some() || waited <= watch.timeout(),
-            Peer,
-            "{name} has waited {} s for the other GPUs\n  is a data source or a GPU stuck? If a step is only slow, raise the timeout",
-            watch.timeout().as_secs_f64()
-        );
-        std::thread::sleep(Duration::from_micros(50));
-        Ok(())
+        self.wait(&self.doing, since)
     }
 
     fn abandon(&self) -> bool {
@@ -276,9 +295,12 @@ impl Queued {
                 }
             };
             match step {
-                Step::Group(calls) => clique.with(self.nccl.member(), |handle| {
-                    api.group(|| calls.iter().try_for_each(|own| api.check(call(handle, own))))
-                }),
+                Step::Group(calls) => {
+                    clique.with(self.nccl.member(), |handle| {
+                        api.group(|| calls.iter().try_for_each(|own| api.check(call(handle, own))))
+                    })?;
+                    self.nccl.await_enqueued(&self.starting)
+                }
                 Step::Copy(from, to) => device.copy(Stream::Communication, at(*from), at(*to), to.bytes),
                 Step::Add(from, to, add) => add.launch(Stream::Communication, &[at(*to), at(*from), at(*to)]),
             }
