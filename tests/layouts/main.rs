@@ -12,6 +12,7 @@ mod language;
 mod launchers;
 mod memory;
 mod metrics;
+mod nccl;
 #[cfg(feature = "mpi")]
 mod network;
 #[cfg(feature = "mpi")]

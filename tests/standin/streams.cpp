@@ -6,7 +6,7 @@
 #include <map>
 #include <random>
 
-#include "standin.h"
+#include "nccl.h"
 
 namespace standin {
 
@@ -54,6 +54,7 @@ static void note(Stream* stream, std::function<void(Launching&)> call) {
 
 void enqueue(Stream* stream, Work work) {
     require(stream && stream->device == current, "a stream is used outside its context");
+    require_enqueued(stream);
     if (stream->capture) return note(stream, [=](Launching& own) { own.lanes[stream]->queue.push_back(work); });
     require(!capturing, "work on a stream that has not joined the capture would be missing from the graph");
     stream->queue.push_back(work);
@@ -109,6 +110,7 @@ API cuStreamDestroy_v2(Stream* stream) {
 
 API cuStreamSynchronize(Stream* stream) {
     LOCKED;
+    require_enqueued(stream);
     return drain(stream, held), SUCCESS;
 }
 
@@ -118,6 +120,7 @@ API cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
 API cuEventRecordWithFlags(Event* event, Stream* stream, unsigned external) {
     LOCKED;
     require(stream->device == current && (!external || stream->capture), "an event is recorded outside its context, or as external outside a capture");
+    require_enqueued(stream);
     if (external) return note(stream, [=](Launching& own) { event->capture = nullptr, event->point = mark(own.lanes[stream]); }), SUCCESS;
     event->role = stream->role, event->capture = stream->capture;
     if (!stream->capture) return event->point = mark(stream), SUCCESS;
@@ -130,6 +133,7 @@ API cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(
 
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     LOCKED;
+    require_enqueued(stream);
     bool ignored = setting("STANDIN_IGNORE_WAIT", -1) == 10 * event->role + stream->role;
     require(event->capture ? capturing : !stream->capture, "a wait cannot cross the border of a capture");
     if (!event->capture) return enqueue(stream, [=, point = event->point] { return ignored || !point || point->past; }), SUCCESS;
