@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::Result;
+use crate::accelerator::Replay;
 use crate::cancel::Canceller;
 use crate::device::Launch;
 use crate::ir::Type;
@@ -23,6 +24,11 @@ pub trait Communicator: Send + Sync {
     /// Lets the places of one process begin again in step, after all have given up a run.
     fn reset(&self);
 
+    /// Its means to put collectives into an accelerator's captures. All places have them, or none.
+    fn joint_captures(&self) -> Option<&dyn JointCaptures> {
+        None
+    }
+
     /// Called when an accelerator has all that a run needs, before it launches anything.
     fn begin(&self, _canceller: &Canceller) -> Result<()> {
         Ok(())
@@ -33,6 +39,32 @@ pub trait Communicator: Send + Sync {
         std::thread::yield_now();
         self.progress()
     }
+}
+
+/// The most captures of one plan. Each holds addresses, and inputs take turns in two slots, so this is enough for two scopes.
+pub const CAPTURES: usize = 4;
+
+/// The name that all places have for a capture that they have made together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CaptureId(pub u64);
+
+/// What a place could do in the run that begins.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    /// Whether its plan can be captured yet.
+    pub may_capture: bool,
+    /// The joint captures of the plan that hold this run's addresses.
+    pub fitting: [Option<CaptureId>; CAPTURES],
+}
+
+/// Captures that hold collectives. All places make one in the same run, and replay it in the same runs.
+pub trait JointCaptures {
+    /// The capture for this run: one that all have offered, or else a new one. `None` if some place may not capture.
+    /// All places call it before each run.
+    fn agree(&self, offer: Offer, canceller: &Canceller) -> Result<Option<CaptureId>>;
+
+    /// Takes charge of a part of such a capture, which must be destroyed if the transfers are abandoned.
+    fn keep(&self, replay: Box<dyn Replay>) -> Box<dyn Replay>;
 }
 
 /// A collective made ready for fixed types. Places that share collectives start them in the same order.

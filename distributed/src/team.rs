@@ -129,13 +129,14 @@ impl Team {
             let communicator: Option<Arc<dyn Communicator>> = match (gpu.clone(), &clique) {
                 _ if all == 1 => None,
                 (Some(device), Some(clique)) => Some(Nccl::new(
+                    job,
                     clique,
                     &network,
                     place,
                     device,
                     activity.clone(),
                     recorder.clone().map(|(recorder, _)| recorder),
-                )),
+                )?),
                 (Some(device), None) => Some(Arc::new(Staged { endpoint: endpoint(), device })),
                 (None, _) => Some(endpoint()),
             };

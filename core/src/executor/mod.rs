@@ -2,6 +2,7 @@
 
 mod binding;
 mod cache;
+mod captures;
 mod channels;
 mod concurrent;
 mod fibers;

@@ -1,24 +1,19 @@
 //! The engine for an accelerator: one thread puts a plan's instructions on its streams, in order, and waits once.
 //!
-//! From a plan's second run on, each stretch of kernels is replayed as a whole. Branches, loops and collectives lie
-//! between stretches. NCCL could be captured too, but only if all ranks did so at the same run, and it could then not be
-//! aborted until every capture was gone.
+//! From a plan's second run on, it replays a [capture](super::captures) of them.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use polyreme_profiler::LabelId;
 
+use super::captures::Captures;
 use super::frame::Frame;
 use super::uploads::Uploads;
 use super::{Preparer, Run, Workers, concurrent};
-use crate::accelerator::{Accelerator, Allocation, Replay, Stream};
+use crate::accelerator::{Accelerator, Allocation, Stream};
 use crate::ir::Program;
-use crate::plan::{Action, Instruction, Plan, Routine};
+use crate::plan::{Action, Plan, Routine};
 use crate::{Array, Result, Scope};
-
-/// A capture holds addresses, and inputs take turns in two slots. These are enough for two scopes.
-const CAPTURES: usize = 4;
 
 pub(super) struct Streamed {
     /// Shared by all plans, and as large as the largest needs.
@@ -29,13 +24,10 @@ pub(super) struct Streamed {
     download: Option<LabelId>,
 }
 
-/// Some instructions, and their replay if they are kernels and copies.
-type Stretch = (Range<usize>, Option<Box<dyn Replay>>);
-
 /// A plan, with its captures.
 pub(super) struct Issued {
-    /// The bases of each capture, and its stretches.
-    captures: Vec<(Vec<usize>, Vec<Stretch>)>,
+    /// They go before the plan, which keeps alive the communicator that they may hold.
+    captures: Captures,
     pub plan: Plan,
     /// Libraries load and connect at their first call, which a capture does not allow.
     has_run: bool,
@@ -43,7 +35,7 @@ pub(super) struct Issued {
 
 impl Issued {
     pub fn new(program: &Program, preparer: &Preparer) -> Result<Self> {
-        Ok(Self { captures: Vec::new(), plan: Plan::new(program, preparer, u64::MAX)?, has_run: false })
+        Ok(Self { captures: Captures::default(), plan: Plan::new(program, preparer, u64::MAX)?, has_run: false })
     }
 }
 
@@ -89,22 +81,15 @@ impl Streamed {
             );
         }
         let frame = Frame { bases, workers: Workers::ALONE, track: run.tracks.first(), run };
-        let addresses = || bases.iter().map(|base| base.load(Relaxed).addr());
-        let mut capture = captures.iter().position(|(captured, _)| addresses().eq(captured.iter().copied()));
-        if capture.is_none() && *has_run && !plan.concurrent {
-            captures.drain(..captures.len().saturating_sub(CAPTURES - 1));
-            captures.push((addresses().collect(), stretches(accelerator, &frame, main)?));
-            capture = Some(captures.len() - 1);
-        }
+        let capture = captures.choose(&frame, main, *has_run && !plan.concurrent)?;
         accelerator.order(Stream::Copy, Stream::Compute)?;
-        run.communicator.iter().try_for_each(|communicator| communicator.begin(run.canceller))?;
+        if let Some(communicator) = run.communicator {
+            communicator.begin(run.canceller)?;
+        }
         match capture {
-            _ if plan.concurrent => concurrent::run(plan, run, None)?,
-            Some(capture) => captures[capture].1.iter().try_for_each(|(instructions, replay)| match replay {
-                // SAFETY: it was captured with these very addresses, which are bound for this run.
-                Some(replay) => unsafe { replay.launch() }.and_then(|()| run.progress()),
-                None => frame.run(main, instructions.clone()),
-            })?,
+            // SAFETY: it was chosen for this frame.
+            Some(capture) => unsafe { capture.replay(&frame, main) }?,
+            None if plan.concurrent => concurrent::run(plan, run, None)?,
             None => first_run(accelerator, &frame, main)?,
         }
         *has_run = true;
@@ -152,21 +137,4 @@ fn first_run(accelerator: &dyn Accelerator, frame: &Frame, main: &Routine) -> Re
         }
     }
     Ok(())
-}
-
-fn stretches(accelerator: &dyn Accelerator, frame: &Frame, main: &Routine) -> Result<Vec<Stretch>> {
-    let (is_queued, mut end) = (
-        |instruction: &Instruction| {
-            matches!(&instruction.action, Action::Kernel(kernel) if !kernel.waits())
-                || matches!(instruction.action, Action::Copy)
-        },
-        0,
-    );
-    let stretch = |instructions: &[Instruction]| {
-        end += instructions.len();
-        let range = end - instructions.len()..end;
-        let replay = is_queued(&instructions[0]).then(|| accelerator.capture(&mut || frame.run(main, range.clone())));
-        Ok((range, replay.transpose()?))
-    };
-    main.instructions.chunk_by(|a, b| is_queued(a) == is_queued(b)).map(stretch).collect()
 }

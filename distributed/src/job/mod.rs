@@ -47,7 +47,8 @@ pub struct Job {
     /// Each rank's host and cores.
     processes: Vec<(String, Cores)>,
     endpoint: Arc<Endpoint>,
-    group: Arc<Group>,
+    /// All ranks.
+    pub(crate) group: Arc<Group>,
 }
 
 impl Job {

@@ -16,6 +16,7 @@ use polyreme_core::{Result, ensure};
 use polyreme_devices::cuda::{Gpu, Handle};
 
 use super::api::{Api, Config, IN_PROGRESS, api};
+use super::graphs::Graphs;
 use crate::Job;
 use crate::job::{Activity, Watch};
 
@@ -24,6 +25,8 @@ const DEADLINE: Duration = Duration::from_secs(3);
 
 /// The longest wait for NCCL to finalize. That may need other ranks, which this one may be about to tell of an error.
 const FINALIZING: Duration = Duration::from_secs(10);
+
+pub(super) const STOPPED: &str = "NCCL was stopped after an error; make a new executor";
 
 #[derive(Clone, Copy)]
 struct Member {
@@ -38,6 +41,7 @@ pub(crate) struct Clique {
     is_ended: AtomicBool,
     /// Held for reading by each thread that is inside a call.
     in_use: RwLock<()>,
+    pub(super) graphs: Graphs,
     /// How often its places have been ready to launch a run.
     pub(super) arrivals: AtomicUsize,
 }
@@ -71,6 +75,7 @@ impl Clique {
             members: members.filter(|member| !member.handle.0.is_null()).collect(),
             is_ended: false.into(),
             in_use: RwLock::new(()),
+            graphs: Graphs::default(),
             arrivals: 0.into(),
         };
         // The wait has its own timeout, whose error says more than the watchdog's would.
@@ -99,7 +104,7 @@ impl Clique {
 
     pub(super) fn with<T>(&self, member: usize, work: impl FnOnce(ncclComm_t) -> Result<T>) -> Result<T> {
         let _in_use = self.in_use.read().expect("nothing panics under it");
-        ensure!(!self.is_ended.load(SeqCst), Cancelled, "NCCL was stopped after an error; make a new executor");
+        ensure!(!self.is_ended.load(SeqCst), Cancelled, "{STOPPED}");
         work(self.members[member].handle.0)
     }
 
@@ -167,6 +172,9 @@ impl Clique {
         for &member in &self.members {
             threads.push(std::thread::Builder::new().spawn(move || member.free(how)));
         }
+        // NCCL waits until the graphs are gone, and they wait for their kernels, which only its abort may end.
+        let graphs = self.graphs.take_all();
+        threads.push(std::thread::Builder::new().spawn(move || drop(graphs)));
         happens_in_time(|| threads.iter().all(|thread| thread.as_ref().is_ok_and(JoinHandle::is_finished)))
     }
 

@@ -2,21 +2,26 @@
 //!
 //! NCCL chooses the order of its sums. Where that is prescribed, or only some GPUs take part, the collective runs the
 //! same schedule as on the host, with NCCL's sends and receives and our own additions.
+//!
+//! Collectives are captured in graphs only where each process has one GPU. With more, NCCL warns that the launch of a
+//! graph may block, and so deadlock.
 
 mod api;
 mod clique;
+mod graphs;
+mod vote;
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 pub use api::version;
 pub(crate) use clique::Clique;
 use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
-use polyreme_core::accelerator::{Accelerator, Stream};
-use polyreme_core::communicator::{Communicator, Transfer};
+use polyreme_core::accelerator::{Accelerator, Replay, Stream};
+use polyreme_core::communicator::{CaptureId, Communicator, JointCaptures, Offer, Transfer};
 use polyreme_core::device::Launch;
 use polyreme_core::executor::Canceller;
 use polyreme_core::ir::Type;
@@ -24,9 +29,11 @@ use polyreme_core::ops::{Binary, Op, Reduction};
 use polyreme_core::{DType, Result, ensure};
 use polyreme_devices::cuda::{Cuda, Event, Loaded};
 use polyreme_profiler::{LabelId, Recorder};
+use vote::Vote;
 
-use super::Network;
 use super::schedule::{Move, Schedule, Span};
+use super::{Endpoint, Network};
+use crate::Job;
 use crate::collective::{Collective, Cuts, Kind, Sum};
 use crate::job::Activity;
 
@@ -40,6 +47,8 @@ pub(crate) struct Nccl {
     /// The host cannot see in which of a step's collectives a GPU is.
     doing: Arc<str>,
     runs: AtomicUsize,
+    /// `None` if collectives stay out of graphs.
+    vote: Option<Mutex<Vote>>,
     recorder: Option<Recorder>,
 }
 
@@ -72,25 +81,31 @@ struct Queued {
 
 impl Nccl {
     pub fn new(
+        job: &Job,
         clique: &Arc<Clique>,
         network: &Arc<Network>,
         place: usize,
         device: Cuda,
         activity: Arc<Activity>,
         recorder: Option<Recorder>,
-    ) -> Arc<Self> {
-        let (clique, network, doing) = (clique.clone(), network.clone(), "a step's NCCL collectives".into());
-        Arc::new_cyclic(|own| Self {
+    ) -> Result<Arc<Self>> {
+        let mut vote = None;
+        if network.places.len() == job.ranks() {
+            let endpoint = Endpoint::new(network, place, activity.clone(), None);
+            vote = Some(Mutex::new(Vote::new(&endpoint, &job.group)?));
+        }
+        Ok(Arc::new_cyclic(|own| Self {
             own: own.clone(),
-            clique,
-            network,
+            clique: clique.clone(),
+            network: network.clone(),
             place,
             device,
             activity,
-            doing,
+            doing: "a step's NCCL collectives".into(),
             runs: 0.into(),
+            vote,
             recorder,
-        })
+        }))
     }
 
     fn member(&self) -> usize {
@@ -222,6 +237,10 @@ impl Communicator for Nccl {
         }))
     }
 
+    fn joint_captures(&self) -> Option<&dyn JointCaptures> {
+        self.vote.is_some().then_some(self)
+    }
+
     /// Allocating or loading on one GPU can wait for another's kernels, and those of NCCL wait for this GPU in turn. So
     /// no place launches until all of its process have what they need.
     fn begin(&self, canceller: &Canceller) -> Result<()> {
@@ -250,6 +269,17 @@ impl Communicator for Nccl {
     }
 
     fn reset(&self) {}
+}
+
+impl JointCaptures for Nccl {
+    fn agree(&self, offer: Offer, canceller: &Canceller) -> Result<Option<CaptureId>> {
+        let vote = self.vote.as_ref().expect("only then does it make joint captures");
+        vote.lock().expect("nothing panics under it").hold(offer, canceller)
+    }
+
+    fn keep(&self, replay: Box<dyn Replay>) -> Box<dyn Replay> {
+        self.clique.graphs.keep(replay)
+    }
 }
 
 impl Queued {
