@@ -97,3 +97,68 @@ fn gpus_that_are_slow_to_part_warn_and_succeed() {
         assert_eq!(ended.count("aborted"), aborts);
     }
 }
+
+#[cfg(feature = "mpi")]
+mod in_graphs {
+    use super::*;
+    use crate::started::{GPT, saved};
+
+    /// One process keeps its collectives out of its graphs.
+    #[test]
+    #[ignore = "needs the stand-in"]
+    fn a_step_on_the_gpus_of_two_ranks_is_one_graph_each_with_the_same_bits() {
+        let sandbox = sandbox();
+        for layout in ["", "--shards 4", "--stages 2 --micro-batches 2", "--tensor-parallel 2", "--shard-weights"] {
+            let job = format!("$P {GPT} --drop-last {layout}");
+            let on_ranks = |steps: usize| {
+                let line = format!("$MPIRUN -np 2 {job} --places cuda --steps {steps} --save ranks.safetensors");
+                let ended = Ended::run(&sandbox, "", &line);
+                assert_eq!(ended.code, Some(0), "{}", ended.log);
+                ["graph", "collective", "kernel", "allocation"].map(|what| ended.count(what))
+            };
+            let mut expected = on_ranks(3);
+            expected[0] += 2 * 2;
+            assert_eq!(on_ranks(5), expected, "{layout}");
+            let in_one_process = saved(&sandbox, &format!("{job} --places cuda:0,cuda:1 --steps 5"));
+            assert!(sandbox.read("ranks.safetensors") == in_one_process, "{layout}");
+        }
+    }
+
+    /// The middle stage reads no input, so its addresses never change, while those of the others take turns. Short
+    /// batches and evaluation bring more plans.
+    #[test]
+    #[ignore = "needs the stand-in"]
+    fn gpus_capture_together_though_only_some_need_to() {
+        let sandbox = sandbox();
+        let job = format!("$P {MLP} --stages 3 --eval-data images.npz --steps 12");
+        let on_ranks = saved(&sandbox, &format!("$MPIRUN -np 3 {job} --places cuda"));
+        assert!(on_ranks == saved(&sandbox, &format!("{job} --places cuda:0,cuda:1,cuda:2")));
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in"]
+    fn gpus_trace_the_collectives_in_their_graphs() {
+        let sandbox = sandbox();
+        let line = format!("$MPIRUN -np 2 $P {MLP} --places cuda --drop-last --steps 5 --trace trace.json");
+        Started::new(&sandbox, &line).succeed();
+        let trace: serde_json::Value = serde_json::from_slice(&sandbox.read("trace.json")).unwrap();
+        let mut collectives = Vec::new();
+        for event in trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["pid"] == 0) {
+            if event["cat"] == "step" {
+                collectives.push(0);
+            } else if event["args"]["among"].is_string() {
+                *collectives.last_mut().unwrap() += 1;
+            }
+        }
+        assert!(collectives[0] > 0 && collectives == [collectives[0]; 5], "{collectives:?}");
+    }
+
+    #[test]
+    #[ignore = "needs the stand-in"]
+    fn gpus_that_hang_in_a_graph_time_out() {
+        let line = format!("$MPIRUN -np 2 $P {MLP} --places cuda --drop-last --steps 9999 --timeout 3");
+        let ended = Ended::run(&sandbox(), "STANDIN_NCCL_HANG=30", &line);
+        assert!(ended.code == Some(1) && ended.log.contains("wait in a step's NCCL collectives"), "{}", ended.log);
+        assert!(ended.count("graph") > 0 && ended.count("aborted") > 0);
+    }
+}

@@ -3,13 +3,15 @@
 //
 // A call that needs other ranks blocks, or on a non-blocking communicator stays in progress until it is polled.
 //   STANDIN_NCCL_FAIL=n    NCCL reports an error at its nth launch
+//   STANDIN_NCCL_HANG=n    that launch never ends, and NCCL reports nothing
 //   STANDIN_NCCL_STALL=w   rank 1 never gets through w: init, connect or finalize, or the blocking calls group or destroy
-//   STANDIN_COUNTS         also gets a line for each communicator that has been aborted or destroyed
+//   STANDIN_COUNTS         also gets a line for each launch outside a graph, and each communicator that is aborted or destroyed
 #include "nccl.h"
 
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -46,6 +48,10 @@ struct Comm {
     int inside = 0;
     std::set<std::string> links;
     std::map<int, long> sent, received;
+    // The messages that have been captured, for each peer.
+    std::map<int, long> captured_sends, captured_receives;
+    // Each graph that holds the communicator has a copy.
+    std::shared_ptr<int> graphs = std::make_shared<int>();
     long groups = 0, launches = 0;
     bool failed = false, finalized = false, ended = false;
 };
@@ -60,6 +66,8 @@ struct Call {
     size_t count;
     int type, how;
     std::vector<int> targets, sources;
+    // In a graph: for each of those, the number of this message among those that the two have captured.
+    std::map<int, long> target_captures, source_captures;
 };
 
 thread_local int depth;
@@ -117,6 +125,9 @@ void finish(const Call& call, const std::vector<std::string>& messages) {
     size_t bytes = call.count * size_of(call.type);
     for (size_t index = messages.size(); index--;) {
         std::string message = (std::stringstream() << std::ifstream(messages[index]).rdbuf()).str();
+        long capture = call.source_captures.empty() ? 0 : call.source_captures.at(call.sources[index]);
+        require(message.starts_with(std::to_string(capture) + " "), "ranks must capture a collective together, and launch the graphs of that capture");
+        message.erase(0, message.find(' ') + 1);
         require(message.size() == call.what.size() + bytes && message.starts_with(call.what), "the ranks' NCCL calls do not match");
         require_on(call.comm->device, call.to, bytes);
         auto add = std::map<int, decltype(&combine<float>)>{{1, combine<uint8_t>}, {2, combine<int32_t>}, {4, combine<int64_t>}, {7, combine<float>}, {8, combine<double>}, {9, combine<uint16_t>}}.at(call.type);
@@ -143,21 +154,35 @@ bool connect(Comm* comm, const std::vector<Call>& calls) {
     return connected;
 }
 
-void launch(Comm* comm, const std::vector<Call>& calls) {
-    require(!capturing, "a captured collective would keep its communicator from being aborted");
+// Gives what keeps the communicator for as long as the graph lives.
+std::shared_ptr<int> capture(Comm* comm, std::vector<Call>& calls) {
+    for (Comm* other : comms) require(other == comm || other->folder != comm->folder, "graphs with collectives may deadlock if a process has several GPUs");
+    for (auto& call : calls) {
+        for (int target : call.targets) call.target_captures[target] = ++comm->captured_sends[target];
+        for (int source : call.sources) call.source_captures[source] = ++comm->captured_receives[source];
+    }
+    return comm->graphs;
+}
+
+bool is_in_a_graph(const Comm* comm) { return comm->graphs.use_count() > 1; }
+
+void launch(Comm* comm, std::vector<Call> calls) {
+    std::shared_ptr<int> held_by_graph;
+    if (calls[0].stream->capture) held_by_graph = capture(comm, calls);
+    else count("collective");
     std::vector<std::vector<std::string>> inbox;
     std::vector<std::string> outbox;
-    enqueue(calls[0].stream, [=, phase = 0]() mutable {
+    enqueue(calls[0].stream, [=, phase = 0, held_by_graph = held_by_graph]() mutable {
         auto name = [&](int from, int to, long number) { return comm->folder + "/" + std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number); };
         auto exists = [](const std::string& path) { return access(path.c_str(), F_OK) == 0; };
         if (phase == 0 && ++comm->launches == setting("STANDIN_NCCL_BREAK", setting("STANDIN_NCCL_FAIL", -1))) comm->failed = true;
-        if (comm->ended || comm->failed) return comm->ended;
+        if (comm->ended || comm->failed || comm->launches >= setting("STANDIN_NCCL_HANG", LONG_MAX)) return comm->ended;
         if (phase == 0) {
             for (auto& call : calls) {
                 for (int target : call.targets) {
                     require_on(comm->device, call.from, call.count * size_of(call.type));
                     outbox.push_back(name(comm->rank, target, comm->sent[target]++));
-                    (std::ofstream(outbox.back() + "-draft") << call.what).write(call.from, call.count * size_of(call.type));
+                    (std::ofstream(outbox.back() + "-draft") << call.target_captures[target] << " " << call.what).write(call.from, call.count * size_of(call.type));
                     rename((outbox.back() + "-draft").c_str(), outbox.back().c_str());
                 }
                 inbox.emplace_back();
@@ -291,7 +316,7 @@ API ncclCommFinalize(Comm* comm) {
     LOCKED;
     require_ready(comm);
     require(!std::exchange(comm->finalized, true), "a communicator is finalized twice");
-    return post_chore(comm, barrier(comm, "finalize"), held);
+    return post_chore(comm, [=] { return !is_in_a_graph(comm) && barrier(comm, "finalize")(); }, held);
 }
 
 API ncclCommDestroy(Comm* comm) {
@@ -300,7 +325,7 @@ API ncclCommDestroy(Comm* comm) {
     require(!comm->inside, "a communicator is destroyed while a thread is inside a call");
     comm->ended = true;
     if (!comm->finalized) block_until(held, barrier(comm, "finalize"));
-    block_until(held, [=] { return !stalls(comm, "destroy"); });
+    block_until(held, [=] { return !is_in_a_graph(comm) && !stalls(comm, "destroy"); });
     return leave(comm, "destroyed");
 }
 
@@ -313,6 +338,8 @@ API ncclCommAbort(Comm* comm) {
     comm->ended = true;
     comm->pending = nullptr;
     comm->target = nullptr;
+    // Its kernels end now, but it returns only when its graphs are gone.
+    block_until(held, [=] { return !is_in_a_graph(comm); });
     return leave(comm, "aborted");
 }
 

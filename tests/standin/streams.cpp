@@ -25,6 +25,8 @@ struct Event {
     // If it was last recorded in a capture: which, and its number there.
     Graph* capture = nullptr;
     size_t mark = 0;
+    // Tells that capture from a later one at the same address.
+    long serial = 0;
 };
 
 // Launching a graph does again, on streams of its own, what its capture was given.
@@ -43,6 +45,9 @@ struct Graph {
 };
 
 static auto& streams = *new std::vector<Stream*>;
+static long captures;
+// The number of the capture that this thread has under way.
+static thread_local long serial;
 static std::mt19937 dice(setting("STANDIN_SEED", 1));
 
 static Stream* create(int device, int role) { return streams.push_back(new Stream{device, role}), streams.back(); }
@@ -123,6 +128,7 @@ API cuEventRecordWithFlags(Event* event, Stream* stream, unsigned external) {
     require_enqueued(stream);
     if (external) return note(stream, [=](Launching& own) { event->capture = nullptr, event->point = mark(own.lanes[stream]); }), SUCCESS;
     event->role = stream->role, event->capture = stream->capture;
+    event->serial = serial;
     if (!stream->capture) return event->point = mark(stream), SUCCESS;
     size_t number = event->mark = stream->capture->calls.size() + 1;
     stream->capture->marked[number] = stream;
@@ -135,7 +141,7 @@ API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     LOCKED;
     require_enqueued(stream);
     bool ignored = setting("STANDIN_IGNORE_WAIT", -1) == 10 * event->role + stream->role;
-    require(event->capture ? capturing : !stream->capture, "a wait cannot cross the border of a capture");
+    require(event->capture ? capturing && event->serial == serial : !stream->capture, "a wait cannot cross the border of a capture");
     if (!event->capture) return enqueue(stream, [=, point = event->point] { return ignored || !point || point->past; }), SUCCESS;
     Graph* graph = stream->capture = event->capture;
     size_t number = event->mark;
@@ -166,13 +172,16 @@ API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
 API cuStreamBeginCapture_v2(Stream* stream, int) {
     LOCKED;
     require(!capturing, "captures do not nest");
+    serial = ++captures;
     return capturing = true, stream->capture = new Graph{stream}, SUCCESS;
 }
 
 API cuStreamEndCapture(Stream* stream, Graph** graph) {
     LOCKED;
     *graph = std::exchange(stream->capture, nullptr);
+    require_enqueued(stream);
     for (auto& [fork, calls] : (*graph)->forks) {
+        require_enqueued(fork);
         require(calls.second >= calls.first, "a stream has not been joined back into its capture");
         fork->capture = nullptr;
     }
