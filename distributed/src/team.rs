@@ -118,8 +118,13 @@ impl Team {
             Setting,
             "the sequential executor takes one GPU in a process; use the parallel one, or a rank for each GPU"
         );
-        let needs_nccl = all > 1 && is_uniform && !gpus.is_empty();
-        let clique = needs_nccl.then(|| Clique::join(job, network.watch, &gpus, first, all)).transpose()?;
+        let mut clique = None;
+        if all > 1 && is_uniform && !gpus.is_empty() {
+            // The others would wait for a sequential one to choose a graph.
+            let is_sequential = members[0].engine == Engine::Sequential;
+            job.agree(&[("sequential executor".to_owned(), is_sequential.to_string())])?;
+            clique = Some(Clique::join(job, network.watch, &gpus, first, all)?);
+        }
         for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
             let seat = Seat::new(&network.places, place, arrangement, circles)?;
             let recorder =
