@@ -100,6 +100,8 @@ fn gpus_that_are_slow_to_part_warn_and_succeed() {
 
 #[cfg(feature = "mpi")]
 mod in_graphs {
+    use polyreme::{Array, DType, Executor, Graph, Init, Layout, Result};
+
     use super::*;
     use crate::started::{GPT, saved};
 
@@ -124,15 +126,45 @@ mod in_graphs {
         }
     }
 
-    /// The middle stage reads no input, so its addresses never change, while those of the others take turns. Short
-    /// batches and evaluation bring more plans.
+    /// Short batches and evaluation each bring a plan, and not every stage takes part in every transfer.
     #[test]
     #[ignore = "needs the stand-in"]
-    fn gpus_capture_together_though_only_some_need_to() {
+    fn stages_on_gpus_keep_their_captures_in_step_across_plans() {
         let sandbox = sandbox();
         let job = format!("$P {MLP} --stages 3 --eval-data images.npz --steps 12");
         let on_ranks = saved(&sandbox, &format!("$MPIRUN -np 3 {job} --places cuda"));
         assert!(on_ranks == saved(&sandbox, &format!("{job} --places cuda:0,cuda:1,cuda:2")));
+    }
+
+    /// It starts itself again, as each of two ranks.
+    #[test]
+    #[ignore = "needs the stand-in"]
+    fn gpus_mix_graphs_with_a_loop_of_collectives() -> Result<()> {
+        let Ok(rank) = std::env::var("OMPI_COMM_WORLD_RANK") else {
+            let tests = std::env::current_exe().unwrap();
+            let line = format!("$MPIRUN -np 2 {} --ignored gpus_mix_graphs", tests.display());
+            let ended = Ended::run(&Sandbox::new(), "", &line);
+            assert!(ended.code == Some(0) && ended.count("graph") > 0, "{}", ended.log);
+            return Ok(());
+        };
+        let graph = Graph::new();
+        let one = graph.parameter("one", &[1], Init::Constant(1.0))?;
+        let x = (&one + graph.replica()?.cast(DType::F32)?)?;
+        // It is under way when the loop ends the first graph.
+        let sum = x.all_reduce()?;
+        let grown = polyreme::while_loop(one, |x| x.max(&[0])?.less(10), |x| x.all_reduce())?;
+        let both = (sum + grown)?.all_reduce()?;
+        let program = graph.finish()?;
+
+        let mut executor = Executor::new(&Layout::new().places("cuda".parse()?))?;
+        let mut scopes = [executor.start(&program)?, executor.start(&program)?];
+        for run in 0..6 {
+            // Only one rank's addresses change.
+            let scope = &mut scopes[usize::from(rank == "1" && run == 3)];
+            let fetched = executor.run(&program, scope, &[], &[&both])?.values()?;
+            assert_eq!(fetched[0], Array::new(&[1], &[2.0 * (3.0 + 16f32)])?);
+        }
+        Ok(())
     }
 
     #[test]
