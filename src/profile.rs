@@ -6,12 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use polyreme_core::{ensure, error};
-use polyreme_distributed::Job;
 use polyreme_formats::file;
-use polyreme_profiler::{Bottleneck, Peaks, Recorded, Report, Unreadable};
+use polyreme_profiler::{Bottleneck, Recorded, Report, Unreadable};
 
 use crate::Result;
-use crate::host::cpu;
 
 /// The most bytes that a gzipped trace may unpack to.
 const MOST_UNPACKED: u64 = 4_000_000_000;
@@ -34,11 +32,9 @@ pub(crate) fn read_trace<T>(path: &Path, use_it: impl FnOnce(&Recorded) -> Resul
 pub struct Profile(Report);
 
 impl Profile {
-    /// Reads a trace, and measures this machine's peaks to compare the kernels with.
+    /// Reads a trace, which may be gzipped or cut off.
     pub fn read(trace: impl AsRef<Path>) -> Result<Self> {
-        let [gflops, gbytes] = cpu()?.peaks();
-        let peaks = Peaks { host: Job::alone().host(0).to_owned(), gflops, gbytes };
-        read_trace(trace.as_ref(), |trace| Report::new(trace, peaks)).map(Self)
+        read_trace(trace.as_ref(), Report::new).map(Self)
     }
 
     /// The mean time of the steps that compile nothing.

@@ -10,6 +10,7 @@ mod job;
 mod memory;
 mod mesh;
 mod partition;
+mod peaks;
 mod preview;
 mod schedule;
 mod team;

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use polyreme_core::communicator::Communicator;
 use polyreme_core::compiler::{Budget, Compiler};
-use polyreme_core::device::Device;
 use polyreme_core::executor::{Canceller, Crew, Engine, Executor, Outcome, Setup};
 use polyreme_core::fallback::{Detours, WithFallback};
 use polyreme_core::ir::{Program, Value};
 use polyreme_core::passes::Passes;
 use polyreme_core::reader::Share;
 use polyreme_core::{Array, Error, ErrorKind, Result, Scope, ensure};
+use polyreme_devices::cpu::Cpu;
 use polyreme_devices::cuda::Cuda;
 use polyreme_profiler::{Recorder, Track};
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub struct Member {
     /// Its name, such as `cpu:1`.
     pub name: String,
     /// The host's processor.
-    pub cpu: Arc<dyn Device>,
+    pub cpu: Arc<Cpu>,
     /// What it computes on instead.
     pub gpu: Option<Cuda>,
     /// The optional passes.
@@ -101,6 +101,9 @@ impl Team {
             Setting,
             "a process has at most {MAX_PLACES} places; start more ranks instead"
         );
+        if let Some(recorder) = recorder {
+            Self::record_peaks(&members, recorder)?;
+        }
         let addresses = Self::meet(job, &members, arrangement)?;
         let first = addresses.iter().position(|place| place.rank == job.rank()).expect("it has a place");
         let (network, canceller, several) = (job.network(addresses), Canceller::default(), members.len() > 1);
@@ -183,6 +186,15 @@ impl Team {
             detours,
             canceller,
         })
+    }
+
+    fn record_peaks(members: &[Member], recorder: &Recorder) -> Result<()> {
+        for member in members {
+            if let Some(peaks) = crate::peaks::measure(member)? {
+                recorder.set_peaks(if members.len() > 1 { &member.name } else { "" }, peaks);
+            }
+        }
+        Ok(())
     }
 
     /// MPI's collectives are among ranks, so each must be one place.

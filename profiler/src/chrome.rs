@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use crate::flows::flows;
+use crate::peaks::PlacePeaks;
 use crate::place_of;
 use crate::record::{Detail, Label, Part, Slice};
 
@@ -45,6 +46,12 @@ impl Part {
 
 /// Writes the parts of the ranks, of which a job has so many, as one trace.
 pub fn write_chrome(parts: &[Part], ranks: usize, out: &mut dyn Write) -> io::Result<()> {
+    let mut peaks = Vec::new();
+    for part in parts {
+        for (place, &own) in &part.peaks {
+            peaks.push(PlacePeaks { rank: part.rank as u64, place: place.clone(), peaks: own });
+        }
+    }
     let about = json!({
         "polyreme_trace": FORMAT_VERSION,
         "ranks": ranks,
@@ -52,6 +59,7 @@ pub fn write_chrome(parts: &[Part], ranks: usize, out: &mut dyn Write) -> io::Re
         "tensor_parallel": parts.iter().map(|part| part.members).max(),
         "dropped_slices": parts.iter().map(|part| part.dropped[0]).sum::<u64>(),
         "dropped_steps": parts.iter().map(|part| part.dropped[1]).max(),
+        "peaks": peaks,
     });
     let members: Vec<Vec<String>> = parts.iter().map(|part| part.labels.iter().map(Label::members).collect()).collect();
     let (mut names, mut slices) = (Vec::new(), Vec::new());

@@ -5,15 +5,17 @@
 
 mod chrome;
 mod flows;
+mod peaks;
 mod read;
 mod record;
 mod report;
 mod spans;
 
 pub use chrome::{FORMAT_VERSION, write_chrome};
+pub use peaks::Peaks;
 pub use read::{Recorded, Timings, Unreadable};
 pub use record::{Category, Label, LabelId, Lanes, Part, Recorder, Track};
-pub use report::{Bottleneck, Peaks, Report};
+pub use report::{Bottleneck, Report};
 pub use spans::{inherit_subscriber, span_layer};
 
 /// The place that a track belongs to. In a process of several, its name begins with that of the place.

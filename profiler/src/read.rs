@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::peaks::PlacePeaks;
 use crate::record::Category;
 use crate::{FORMAT_VERSION, place_of};
 
@@ -51,6 +52,7 @@ pub(crate) struct About {
     pub stages: Option<usize>,
     pub tensor_parallel: Option<usize>,
     pub dropped_steps: Option<u64>,
+    pub peaks: Vec<PlacePeaks>,
 }
 
 /// A trace as a file has it.

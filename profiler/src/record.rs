@@ -1,6 +1,6 @@
 //! Per-thread buffers of timed slices. They share one budget, and the oldest steps make room for new ones.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -9,6 +9,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+
+use crate::Peaks;
 
 /// The most bytes that an event takes in the file beside its label, and that both ends of an arrow do.
 const EVENT_BYTES: usize = 110;
@@ -108,6 +110,7 @@ pub struct Part {
     pub offsets: Vec<(u64, i64)>,
     pub(crate) stages: usize,
     pub(crate) members: usize,
+    pub(crate) peaks: BTreeMap<String, Peaks>,
     /// The slices and the steps that there was no room for.
     pub(crate) dropped: [u64; 2],
     pub(crate) labels: Vec<Label>,
@@ -129,6 +132,8 @@ struct Recording {
     dropped: [AtomicU64; 2],
     stages: AtomicUsize,
     members: AtomicUsize,
+    /// By the name of their place.
+    peaks: Mutex<BTreeMap<String, Peaks>>,
     labels: Mutex<(Vec<Label>, HashMap<String, LabelId>)>,
     timelines: Mutex<Vec<Arc<Timeline>>>,
     /// The last step to have begun, and until it ends, its timeline and slice.
@@ -154,6 +159,7 @@ impl Recorder {
             dropped: Default::default(),
             stages: 1.into(),
             members: 1.into(),
+            peaks: Mutex::default(),
             step_label: register(&mut labels, Label::new(Category::Step, "step")),
             labels: Mutex::new(labels),
             timelines: Mutex::default(),
@@ -170,6 +176,14 @@ impl Recorder {
     pub fn set_mesh(&self, stages: usize, members: usize) {
         self.0.members.store(members, Relaxed);
         self.0.stages.store(stages, Relaxed);
+    }
+
+    /// Notes the peaks of the place with which tracks' names begin. Of several executors there, the fastest counts.
+    pub fn set_peaks(&self, place: &str, peaks: Peaks) {
+        let mut all = lock(&self.0.peaks);
+        if all.get(place).is_none_or(|known| known.gflops < peaks.gflops) {
+            all.insert(place.to_owned(), peaks);
+        }
     }
 
     /// Registers a label.
@@ -207,7 +221,8 @@ impl Recorder {
         };
         let tracks = timelines.iter().map(of_timeline).collect();
         let (stages, labels) = (self.0.stages.load(Relaxed), lock(&self.0.labels).0.clone());
-        Part { stages, members: self.0.members.load(Relaxed), dropped, labels, tracks, ..Part::default() }
+        let peaks = lock(&self.0.peaks).clone();
+        Part { stages, members: self.0.members.load(Relaxed), peaks, dropped, labels, tracks, ..Part::default() }
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -138,6 +138,19 @@ fn each_stream_has_a_track_on_the_hosts_clock() {
 
 #[test]
 #[ignore = "needs the stand-in"]
+fn kernels_on_a_gpu_have_a_roofline() {
+    let sandbox = sandbox();
+    for flags in ["--places cuda:0 --precision bf16", "--places cuda:0,cpu:0"] {
+        sandbox.run(&format!("{MLP} --steps 3 --drop-last {flags} --trace trace.json"));
+        let report: Value = sandbox.run("report trace.json --json").parse().unwrap();
+        let kernels = report["kernels"].as_array().unwrap();
+        assert!(!kernels.is_empty() && kernels.iter().all(|kernel| kernel["of_roofline"].is_f64()), "{report}");
+        assert_eq!(report["places"][0]["peaks"]["cache_bytes"], 0);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
 fn a_broken_nccl_ends_the_job_though_it_cannot_be_aborted() {
     let sandbox = sandbox();
     let ranks = cfg!(feature = "mpi").then(|| format!("$MPIRUN -np 2 $P {MLP} --places cuda"));

@@ -134,3 +134,49 @@ fn a_truncated_trace_is_salvaged_and_other_files_are_refused_by_name() {
         assert!(refusal.contains("cannot read other.json") && refusal.ends_with("[exit 1]\n"), "{refusal}");
     }
 }
+
+/// Three steps of 100 ms, each with one kernel of 50 ms. The first step compiles.
+fn trace_of_one_kernel(track: &str, work: Value, peaks: Value) -> String {
+    let slice = |cat: &str, name: &str, start_ms: u64, ms: u64| json!({"ph": "X", "pid": 0, "tid": 0, "ts": start_ms * 1000, "dur": ms * 1000, "cat": cat, "name": name, "args": work});
+    let mut events = vec![
+        json!({"ph": "M", "pid": 0, "tid": 0, "name": "thread_name", "args": {"name": track}}),
+        slice("host", "compile", 1, 9),
+    ];
+    for start in [0, 100, 200] {
+        events.extend([slice("step", "step", start, 100), slice("kernel", "adam", start + 10, 50)]);
+    }
+    json!({"otherData": {"peaks": peaks}, "traceEvents": events}).to_string()
+}
+
+#[test]
+fn a_kernels_roof_follows_from_its_bytes_and_the_peaks_of_its_place() {
+    let sandbox = Sandbox::new();
+    let peaks = json!([
+        {"rank": 0, "place": "cpu:0", "threads": 2, "gflops": 100, "memory_gbytes": 10, "cache_gbytes": 100, "cache_bytes": 100_000_000},
+        {"rank": 0, "place": "cuda:0", "threads": 1, "gflops": 1000, "memory_gbytes": 200, "cache_gbytes": 200, "cache_bytes": 0},
+        {"rank": 0, "place": "cpu:1", "threads": 1, "gflops": 0},
+    ]);
+    for (track, flops, bytes, percents) in [
+        ("cpu:0 compute 0", 4e9, 1e8, [Some(80.0), Some(80.0)]),
+        ("cpu:0 compute 0", 0.0, 1e8, [Some(0.0), Some(2.0)]),
+        ("cpu:0 compute 0", 0.0, 5e8, [Some(0.0), Some(82.0)]),
+        ("cuda:0 GPU compute", 5e9, 5e9, [Some(10.0), Some(50.0)]),
+        ("cpu:1 compute 0", 4e9, 1e8, [None, None]),
+        ("cpu:2 compute 0", 4e9, 1e8, [None, None]),
+    ] {
+        sandbox.write("trace.json", trace_of_one_kernel(track, json!({"flops": flops, "bytes": bytes}), peaks.clone()));
+        let report: Value = sandbox.run("report trace.json --json --html page.html").parse().unwrap();
+        let percent = |key: &str| report["kernels"][0][key].as_f64().map(|share| (100.0 * share).round());
+        assert_eq!(["of_peak", "of_roofline"].map(percent), percents, "{track}");
+        assert_eq!(report["notes"].to_string().contains("no peaks"), percents[0].is_none());
+    }
+}
+
+#[test]
+fn a_trace_has_the_peaks_of_each_place() {
+    let sandbox = Sandbox::new();
+    sandbox.run("train --steps 3 --places cpu:0,cpu:1 --threads 3 --trace trace.json");
+    let report: Value = sandbox.run("report trace.json --json").parse().unwrap();
+    assert_eq!([0, 1].map(|place| report["places"][place]["peaks"]["threads"].as_u64()), [Some(2), Some(1)]);
+    assert!(report["kernels"][0]["of_roofline"].is_f64() && report["peaks"]["gflops"].is_f64());
+}

@@ -35,7 +35,7 @@ use sequential::Interpreter;
 use streamed::{Issued, Streamed};
 
 /// The most threads that an executor takes.
-const MAX_THREADS: usize = 1024;
+pub const MAX_THREADS: usize = 1024;
 
 /// How an executor runs programs. Every choice gives the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

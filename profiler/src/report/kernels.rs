@@ -1,21 +1,12 @@
-//! What each op's kernels have taken, beside what the machine could do.
+//! What each op's kernels have taken, beside what their places could do.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
 use super::place::Place;
-
-/// What one core of the machine that reads the trace can do.
-#[derive(Clone, Debug, Serialize)]
-pub struct Peaks {
-    /// That machine.
-    pub host: String,
-    /// Its `f32` arithmetic, in GFLOP/s.
-    pub gflops: f64,
-    /// The bytes that it reads and writes in a copy through its last cache, in GB/s.
-    pub gbytes: f64,
-}
+use crate::Peaks;
+use crate::read::Slice;
 
 #[derive(Default, Serialize)]
 pub(super) struct Kernel {
@@ -24,50 +15,76 @@ pub(super) struct Kernel {
     pub total_ms: f64,
     pub gflops: f64,
     pub gbytes: f64,
-    /// Its rate over the peak of its place's threads; not on a GPU.
+    /// Its rate over the peak of its places, if the trace has that.
     pub of_peak: Option<f64>,
     /// The least time that the peaks allow, over the time taken.
     pub of_roofline: Option<f64>,
     /// The layer in which it has taken longest.
     pub origin: String,
+    #[serde(skip)]
+    pub is_gpu: bool,
+}
+
+/// Over the calls of one op. Times are in microseconds.
+#[derive(Default)]
+struct Sums {
+    calls: usize,
+    time: f64,
+    flops: f64,
+    bytes: f64,
+    /// The least time for the arithmetic, and for that and the traffic.
+    arithmetic: f64,
+    roofline: f64,
+    lacks_peaks: bool,
+    /// The time of each origin.
+    origins: BTreeMap<usize, f64>,
+}
+
+impl Sums {
+    fn add(&mut self, kernel: &Slice, peaks: Option<Peaks>) {
+        let time = kernel.end - kernel.start;
+        self.calls += 1;
+        self.time += time;
+        self.flops += kernel.flops;
+        self.bytes += kernel.bytes;
+        *self.origins.entry(kernel.origin).or_default() += time;
+        if let Some(peaks) = peaks {
+            let arithmetic = peaks.arithmetic_micros(kernel.flops);
+            self.arithmetic += arithmetic;
+            self.roofline += arithmetic.max(peaks.traffic_micros(kernel.bytes));
+        } else {
+            self.lacks_peaks = true;
+        }
+    }
+
+    fn row(&self, name: &str, is_gpu: bool, texts: &[String]) -> Kernel {
+        let time = self.time.max(1e-3);
+        let share = |least: f64| (!self.lacks_peaks).then_some(least / time);
+        let origin = self.origins.iter().max_by(|a, b| a.1.total_cmp(b.1));
+        Kernel {
+            name: name.to_owned(),
+            calls: self.calls,
+            total_ms: self.time / 1e3,
+            gflops: self.flops / time / 1e3,
+            gbytes: self.bytes / time / 1e3,
+            of_peak: share(self.arithmetic),
+            of_roofline: share(self.roofline),
+            origin: origin.map_or(String::new(), |(&origin, _)| texts[origin].clone()),
+            is_gpu,
+        }
+    }
 }
 
 /// The dearest comes first.
-pub(super) fn kernels(places: &[Place], texts: &[String], peaks: &Peaks) -> Vec<Kernel> {
-    #[derive(Default)]
-    struct Sums {
-        calls: usize,
-        /// Microseconds, FLOPs, bytes, and the least microseconds for the arithmetic and for both.
-        amounts: [f64; 5],
-        origins: BTreeMap<usize, f64>,
-    }
+pub(super) fn kernels(places: &[Place], texts: &[String]) -> Vec<Kernel> {
     let mut all = BTreeMap::<(usize, bool), Sums>::new();
     for place in places {
-        let (scale, is_gpu) = (1e3 * place.threads() as f64, place.is_gpu());
+        let is_gpu = place.is_gpu();
         for kernel in place.kernels() {
-            let (sums, time) = (all.entry((kernel.name, is_gpu)).or_default(), kernel.end - kernel.start);
-            let (arithmetic, traffic) = (kernel.flops / peaks.gflops / scale, kernel.bytes / peaks.gbytes / scale);
-            let terms = [time, kernel.flops, kernel.bytes, arithmetic, arithmetic.max(traffic)];
-            sums.amounts.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-            *sums.origins.entry(kernel.origin).or_default() += time;
-            sums.calls += 1;
+            all.entry((kernel.name, is_gpu)).or_default().add(kernel, place.peaks);
         }
     }
-    let row = |((name, is_gpu), Sums { calls, amounts, origins }): ((usize, bool), Sums)| {
-        let [_, flops, bytes, arithmetic, least] = amounts.map(|amount| amount / amounts[0].max(1e-3));
-        let origin = origins.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
-        Kernel {
-            name: texts[name].clone(),
-            calls,
-            total_ms: amounts[0] / 1e3,
-            gflops: flops / 1e3,
-            gbytes: bytes / 1e3,
-            of_peak: (!is_gpu).then_some(arithmetic),
-            of_roofline: (!is_gpu).then_some(least),
-            origin: origin.map_or(String::new(), |(origin, _)| texts[origin].clone()),
-        }
-    };
-    let mut rows: Vec<Kernel> = all.into_iter().map(row).collect();
+    let mut rows = Vec::from_iter(all.iter().map(|(&(name, is_gpu), sums)| sums.row(&texts[name], is_gpu, texts)));
     rows.sort_by(|a, b| b.total_ms.total_cmp(&a.total_ms));
     rows
 }

@@ -12,11 +12,11 @@ mod verdict;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use kernels::Peaks;
 use place::{Breakdown, Place};
 use serde::Serialize;
 pub use verdict::Bottleneck;
 
+use crate::Peaks;
 use crate::read::{Recorded, Unreadable};
 use crate::record::Category;
 
@@ -27,6 +27,29 @@ struct Row {
     #[serde(flatten)]
     breakdown: Breakdown,
     memory: Option<traffic::Memory>,
+    peaks: Option<Peaks>,
+    #[serde(skip)]
+    is_gpu: bool,
+}
+
+/// What one core of the first place can do, or its GPU.
+#[derive(Serialize)]
+struct CorePeaks {
+    host: String,
+    gflops: f64,
+    /// In its cache.
+    gbytes: f64,
+}
+
+impl CorePeaks {
+    fn of(place: &Place, trace: &Recorded) -> Option<Self> {
+        let peaks = place.peaks?;
+        Some(Self {
+            host: trace.hosts.get(&place.rank).cloned().unwrap_or_default(),
+            gflops: peaks.gflops / peaks.threads as f64,
+            gbytes: peaks.cache_gbytes / peaks.threads as f64,
+        })
+    }
 }
 
 /// The findings. It prints as text, and serialises as `report --json` has it.
@@ -46,12 +69,10 @@ pub struct Report {
     /// Those of that step.
     collectives: Vec<traffic::Traffic>,
     kernels: Vec<kernels::Kernel>,
-    peaks: Peaks,
+    peaks: Option<CorePeaks>,
     notes: Vec<String>,
     #[serde(skip)]
     timeline: pictures::Timeline,
-    #[serde(skip)]
-    threads: usize,
 }
 
 /// The whole steps that all ranks have, each with its stretch of time on each rank.
@@ -76,9 +97,9 @@ fn steps(trace: &Recorded) -> BTreeMap<u64, BTreeMap<u64, Range<f64>>> {
     steps
 }
 
-fn notes(trace: &Recorded, peaks: &Peaks) -> Vec<String> {
+fn notes(trace: &Recorded, places: &[Place]) -> Vec<String> {
     let (present, ranks) = (trace.hosts.len(), trace.about.ranks);
-    let elsewhere = trace.hosts.values().next().filter(|host| !host.is_empty() && **host != peaks.host);
+    let without_peaks = places.iter().find(|place| place.peaks.is_none());
     let unfinished = trace.tracks.values().flat_map(|track| track.of(Category::Step)).find(|step| step.unfinished);
     let notes = [
         trace.cut_off.map(|_| "the file is truncated; this is of the whole steps that it has".to_owned()),
@@ -89,14 +110,15 @@ fn notes(trace: &Recorded, peaks: &Peaks) -> Vec<String> {
             .map(|steps| format!("{steps} earlier steps did not fit the trace's limit")),
         (present < ranks).then(|| format!("only {present} of the job's {ranks} ranks could write their part")),
         unfinished.and_then(|step| step.number).map(|number| format!("the job ended during step {number}")),
-        elsewhere.map(|host| format!("the job ran on {host}, but the peaks are those of {}", peaks.host)),
+        without_peaks
+            .map(|place| format!("the trace has no peaks for {}, so its kernels have no roofline", place.name)),
     ];
     notes.into_iter().flatten().collect()
 }
 
 impl Report {
     /// The report on a trace.
-    pub fn new(trace: &Recorded, peaks: Peaks) -> Result<Self, Unreadable> {
+    pub fn new(trace: &Recorded) -> Result<Self, Unreadable> {
         let (steps, places) = (Vec::from_iter(steps(trace)), Place::all(trace));
         let (count, has_transfers) = (places.len(), trace.texts.iter().any(|name| place::is_transfer(name)));
         if !places.iter().any(|place| !steps.is_empty() && steps.iter().all(|(_, step)| step.contains_key(&place.rank)))
@@ -110,11 +132,18 @@ impl Report {
         };
         let row = |place: &Place| {
             let breakdown = Breakdown::mean(steps.iter().map(|(_, step)| place.breakdown(&own(step, place))));
-            Row { rank: place.rank, place: place.name.clone(), breakdown, memory: traffic::Memory::of(place, trace) }
+            Row {
+                rank: place.rank,
+                place: place.name.clone(),
+                breakdown,
+                memory: traffic::Memory::of(place, trace),
+                peaks: place.peaks,
+                is_gpu: place.is_gpu(),
+            }
         };
         let rows: Vec<Row> = places.iter().map(row).collect();
-        let (breakdown, kernels) =
-            (Breakdown::mean(rows.iter().map(|row| row.breakdown)), kernels::kernels(&places, &trace.texts, &peaks));
+        let breakdown = Breakdown::mean(rows.iter().map(|row| row.breakdown));
+        let kernels = kernels::kernels(&places, &trace.texts);
         let (step_ms, stages) =
             (breakdown.parts().iter().sum(), trace.about.stages.unwrap_or(if has_transfers { count } else { 1 }));
         let span = |(number, step): &(u64, BTreeMap<u64, Range<f64>>)| {
@@ -141,10 +170,9 @@ impl Report {
             critical_path: path::critical_path(&places, typical, &trace.texts),
             collectives,
             kernels,
-            notes: notes(trace, &peaks),
-            peaks,
+            notes: notes(trace, &places),
+            peaks: CorePeaks::of(&places[0], trace),
             timeline: pictures::Timeline::new(&places, typical, &trace.texts),
-            threads: places[0].threads(),
         })
     }
 

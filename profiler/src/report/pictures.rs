@@ -140,14 +140,19 @@ impl Report {
 
     /// Both axes are logarithmic, and a kernel's area is its share of the time.
     pub(super) fn roofline(&self) -> Markup {
-        let [gflops, gbytes] = [self.peaks.gflops, self.peaks.gbytes].map(|peak| peak * self.threads as f64);
-        let kernels = self.kernels.iter().filter(|kernel| kernel.gflops > 0.0 && kernel.gbytes > 0.0).take(12);
+        let first = &self.places[0];
+        let Some(peaks) = first.peaks else { return html! {} };
+        let gflops = peaks.gflops;
+        let alike = self.kernels.iter().filter(|kernel| kernel.is_gpu == first.is_gpu);
+        let kernels = alike.filter(|kernel| kernel.gflops > 0.0 && kernel.gbytes > 0.0).take(12);
         let top = kernels.clone().map(|kernel| kernel.gflops).fold(gflops, f64::max).log10().ceil();
         let x = |intensity: f64| round(LEFT + WIDTH * ((intensity.log10() + 2.0) / 5.0).clamp(0.0, 1.0));
         let y = |rate: f64| round(20.0 + 280.0 * ((top - rate.log10()) / 3.0).clamp(0.0, 1.0));
         let (total, lowest) = (self.kernels.iter().map(|kernel| kernel.total_ms).sum::<f64>(), 10f64.powf(top - 3.0));
-        let roof = [(lowest / gbytes).max(0.01), gflops / gbytes, 1e3]
-            .map(|at| format!("{},{} ", x(at), y(gflops.min(at * gbytes))));
+        let roof = |gbytes: f64| {
+            let corners = [(lowest / gbytes).max(0.01), gflops / gbytes, 1e3];
+            corners.map(|at| format!("{},{} ", x(at), y(gflops.min(at * gbytes)))).concat()
+        };
         let content = html! {
             @for intensity in [0.01, 0.1, 1.0, 10.0, 100.0, 1e3] {
                 line x1=(x(intensity)) x2=(x(intensity)) y1="20" y2="303" {}
@@ -158,7 +163,10 @@ impl Report {
                 line x1=(LEFT) x2=(LEFT + WIDTH) y1=(y(rate)) y2=(y(rate)) {}
                 text x=(LEFT - 8.0) y=(y(rate) + 4.0) text-anchor="end" { (rate as f32) " GFLOP/s" }
             }
-            polyline points=(roof.concat()) { title { "the peaks of one CPU place" } }
+            polyline points=(roof(peaks.memory_gbytes)) { title { "the roof of " (first.place) " in memory" } }
+            @if peaks.cache_bytes > 0 {
+                polyline points=(roof(peaks.cache_gbytes)) stroke-dasharray="4" { title { "its roof in cache" } }
+            }
             @for (number, kernel) in kernels.enumerate() {
                 @let (x, y, radius) = (x(kernel.gflops / kernel.gbytes), y(kernel.gflops), round(3.0 + 18.0 * (kernel.total_ms / total).sqrt()));
                 circle.compute cx=(x) cy=(y) r=(radius) { title { (kernel.name) ": " (format!("{:.1} GFLOP/s", kernel.gflops)) } }

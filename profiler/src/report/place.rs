@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::place_of;
 use crate::read::{Recorded, Slice, Track, TrackId};
 use crate::record::Category;
+use crate::{Peaks, place_of};
 
 /// A stretch of time in five parts, in milliseconds. Each moment counts for the first that applies.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -84,6 +84,7 @@ pub(super) struct Arrival {
 pub(super) struct Place<'a> {
     pub rank: u64,
     pub name: String,
+    pub peaks: Option<Peaks>,
     pub tracks: Vec<&'a Track>,
     /// In the order in which they arrive.
     pub arrivals: Vec<Arrival>,
@@ -141,7 +142,9 @@ impl<'a> Place<'a> {
             Cover::new(&mut so_far)
         });
         let name = format!("rank {rank} {own}").trim_end().to_owned();
-        Self { rank, name, tracks: tracks.into_iter().map(|(_, track)| track).collect(), arrivals, covers }
+        let listed = trace.about.peaks.iter().find(|listed| listed.rank == rank && listed.place == own);
+        let peaks = listed.map(|listed| listed.peaks).filter(Peaks::are_valid);
+        Self { rank, name, peaks, tracks: tracks.into_iter().map(|(_, track)| track).collect(), arrivals, covers }
     }
 
     pub fn breakdown(&self, stretch: &Range<f64>) -> Breakdown {
@@ -175,10 +178,5 @@ impl<'a> Place<'a> {
 
     pub fn is_gpu(&self) -> bool {
         self.tracks.iter().any(|track| track.is_gpu())
-    }
-
-    /// The threads that share its kernels.
-    pub fn threads(&self) -> usize {
-        self.tracks.iter().filter(|track| track.name.contains("compute") || track.has(Category::Kernel)).count()
     }
 }

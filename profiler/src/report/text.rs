@@ -53,6 +53,21 @@ impl Report {
         tables
     }
 
+    fn kernels_title(&self) -> String {
+        let first = &self.places[0];
+        let Some(peaks) = first.peaks else { return "kernels".to_owned() };
+        let mut title = format!(
+            "kernels; {} peaks at {:.0} GFLOP/s, and {:.0} GB/s in memory",
+            plain(&first.place),
+            peaks.gflops,
+            peaks.memory_gbytes
+        );
+        if peaks.cache_bytes > 0 {
+            title += &format!(" or {:.0} in cache", peaks.cache_gbytes);
+        }
+        title
+    }
+
     pub(super) fn tables(&self) -> [Table; 3] {
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         let ([a, b, c, d, e], total) =
@@ -90,7 +105,6 @@ impl Report {
                 kernel.origin.clone(),
             ]
         });
-        let peaks = format!("a core here peaks at {:.0} GFLOP/s and {:.0} GB/s", self.peaks.gflops, self.peaks.gbytes);
         [
             Table::new("where the step goes, in ms".to_owned(), ["place", a, b, c, d, e, ""], places),
             Table::new(
@@ -99,7 +113,7 @@ impl Report {
                 legs,
             ),
             Table::new(
-                format!("kernels; {peaks}"),
+                self.kernels_title(),
                 ["op", "calls", "ms", "share", "GFLOP/s", "of peak", "GB/s", "of roofline", "most in"],
                 kernels,
             ),
