@@ -149,6 +149,15 @@ fn trace_of_one_kernel(track: &str, work: Value, peaks: Value) -> String {
 }
 
 #[test]
+fn the_kernel_table_leaves_out_the_step_that_compiles() {
+    let sandbox = Sandbox::new();
+    sandbox.write("trace.json", trace_of_one_kernel("compute 0", json!({}), json!([])));
+    let report: Value = sandbox.run("report trace.json --json").parse().unwrap();
+    let kernel = &report["kernels"][0];
+    assert_eq!(json!([report["steps"], kernel["calls"], kernel["total_ms"]]), json!([2, 2, 100.0]));
+}
+
+#[test]
 fn a_kernels_roof_follows_from_its_bytes_and_the_peaks_of_its_place() {
     let sandbox = Sandbox::new();
     let peaks = json!([

@@ -1,6 +1,7 @@
 //! What each op's kernels have taken, beside what their places could do.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Serialize;
 
@@ -75,13 +76,18 @@ impl Sums {
     }
 }
 
-/// The dearest comes first.
-pub(super) fn kernels(places: &[Place], texts: &[String]) -> Vec<Kernel> {
+/// The kernels that begin within the stretches that `steps` gives for their place. The dearest comes first.
+pub(super) fn kernels(places: &[Place], steps: impl Fn(&Place) -> Vec<Range<f64>>, texts: &[String]) -> Vec<Kernel> {
     let mut all = BTreeMap::<(usize, bool), Sums>::new();
     for place in places {
         let is_gpu = place.is_gpu();
+        let mut steps = steps(place);
+        steps.sort_by(|a, b| a.start.total_cmp(&b.start));
         for kernel in place.kernels() {
-            all.entry((kernel.name, is_gpu)).or_default().add(kernel, place.peaks);
+            let begun = steps.partition_point(|step| step.start <= kernel.start);
+            if steps[..begun].last().is_some_and(|step| step.contains(&kernel.start)) {
+                all.entry((kernel.name, is_gpu)).or_default().add(kernel, place.peaks);
+            }
         }
     }
     let mut rows = Vec::from_iter(all.iter().map(|(&(name, is_gpu), sums)| sums.row(&texts[name], is_gpu, texts)));

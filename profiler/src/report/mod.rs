@@ -143,7 +143,8 @@ impl Report {
         };
         let rows: Vec<Row> = places.iter().map(row).collect();
         let breakdown = Breakdown::mean(rows.iter().map(|row| row.breakdown));
-        let kernels = kernels::kernels(&places, &trace.texts);
+        let own_steps = |place: &Place| steps.iter().map(|(_, step)| own(step, place)).collect();
+        let kernels = kernels::kernels(&places, own_steps, &trace.texts);
         let (step_ms, stages) =
             (breakdown.parts().iter().sum(), trace.about.stages.unwrap_or(if has_transfers { count } else { 1 }));
         let span = |(number, step): &(u64, BTreeMap<u64, Range<f64>>)| {
