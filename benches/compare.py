@@ -95,9 +95,11 @@ def row(name: str) -> str:
         np.testing.assert_allclose(runs[1, :2, 1], runs[0, :2, 1], rtol=2e-2, err_msg="they are not the same model")
         plain, ours, tuned = 1e3 * np.median(np.diff(runs[:, 1 + steps // 5 :, 0]), axis=1)
         rounds.append([ours, plain / ours, tuned / ours])
-    call(f"{line} --trace trace.json")
-    # Each report measures one core's peak anew, which a busy machine only ever lowers.
-    reports = (json.loads(call("report trace.json --json")) for _ in range(20))
+    # Each trace has one core's peak measured anew, which a busy machine only ever lowers.
+    reports = []
+    for _ in range(5):
+        call(f"{line} --trace trace.json")
+        reports.append(json.loads(call("report trace.json --json")))
     report = max(reports, key=lambda report: report["peaks"]["gflops"])
     megaflops = sum(kernel["gflops"] * kernel["total_ms"] for kernel in report["kernels"]) / report["steps"]
     ours, plain, tuned = np.median(rounds, axis=0)
