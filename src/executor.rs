@@ -72,7 +72,7 @@ impl Executor {
 
     /// What it has had to warn of since the last call, such as an op that a GPU has left to the CPU.
     pub fn take_warnings(&self) -> Vec<String> {
-        [self.team.detours.take_warnings(), polyreme_formats::file::take_warnings()].concat()
+        [self.team.take_warnings(), polyreme_formats::file::take_warnings()].concat()
     }
 
     /// What stops its runs from another thread.

@@ -6,6 +6,7 @@
 
 mod balance;
 mod collective;
+mod fast_paths;
 mod job;
 mod memory;
 mod mesh;

@@ -18,6 +18,7 @@ use polyreme_profiler::{Recorder, Track};
 use serde::{Deserialize, Serialize};
 
 use crate::Job;
+use crate::fast_paths::FastPaths;
 use crate::job::Activity;
 use crate::memory::{self, Pool};
 use crate::mesh::{Address, Arrangement, Circles, Seat};
@@ -82,7 +83,10 @@ pub struct Team {
     least_budget: Budget,
     is_uniform: bool,
     /// The ops that its GPUs have left to the CPU.
-    pub detours: Detours,
+    detours: Detours,
+    fast_paths: FastPaths,
+    /// Whether the job has several places, and a GPU among them.
+    has_gpus: bool,
     tracks: Vec<Track>,
     crew: Crew,
     canceller: Canceller,
@@ -128,6 +132,7 @@ impl Team {
             job.agree(&[("sequential executor".to_owned(), is_sequential.to_string())])?;
             clique = Some(Clique::join(job, network.watch, &gpus, first, all)?);
         }
+        let fast_paths = FastPaths::new(members.iter().filter_map(|member| member.gpu.clone()).collect());
         for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
             let seat = Seat::new(&network.places, place, arrangement, circles)?;
             let recorder =
@@ -184,6 +189,8 @@ impl Team {
                 .unwrap_or_default(),
             is_uniform,
             detours,
+            fast_paths,
+            has_gpus: all > 1 && network.places.iter().any(|place| place.gpu.is_some()),
             canceller,
         })
     }
@@ -291,6 +298,11 @@ impl Team {
         &self.shares
     }
 
+    /// What its GPUs have to say since the last call: ops that they leave to the CPU, and fast paths that have failed.
+    pub fn take_warnings(&self) -> Vec<String> {
+        [self.detours.take_warnings(), self.fast_paths.take_warnings(self.job)].concat()
+    }
+
     /// What stops its runs.
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
@@ -341,6 +353,22 @@ impl Team {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<bool> {
+        if self.has_gpus && self.fast_paths.is_due(program.id()) {
+            self.on_all(scopes, &|executor, scope| executor.plan(program, scope, feeds, fetch))?;
+            self.fast_paths.agree(self.job)?;
+        }
+        let had_data = self.on_all(scopes, &|executor, scope| executor.run_on_batch(program, scope, feeds, fetch))?;
+        // Only now, so that a run that fails on one place leaves all at the same batch.
+        scopes.iter_mut().filter(|_| had_data).for_each(|scope| scope.release_batches(program));
+        Ok(had_data)
+    }
+
+    /// Has each place of this process do `work`, which says whether there was data. The first error stops all.
+    fn on_all(
+        &mut self,
+        scopes: &mut [Scope],
+        work: &(dyn Fn(&mut Executor, &mut Scope) -> Result<bool> + Sync),
+    ) -> Result<bool> {
         let swap = |places: &mut [Mutex<Place>], scopes: &mut [Scope]| {
             places.iter_mut().zip(scopes).for_each(|(place, scope)| {
                 std::mem::swap(&mut place.get_mut().expect("panics are caught").scope, scope)
@@ -353,7 +381,7 @@ impl Team {
             let Place { name, executor, communicator, activity, scope } =
                 &mut *self.places[index].lock().expect("panics are caught");
             activity.run(true);
-            let ran = catch_unwind(AssertUnwindSafe(|| executor.run_on_batch(program, scope, feeds, fetch)));
+            let ran = catch_unwind(AssertUnwindSafe(|| work(executor, scope)));
             activity.run(false);
             match ran.unwrap_or_else(|payload| Err(polyreme_core::panicked(payload))) {
                 Ok(ran) => _ = had_data.set(ran),
@@ -378,9 +406,6 @@ impl Team {
                 .for_each(|communicator| communicator.reset());
             return Err(error);
         }
-        let had_data = had_data.get() == Some(&true);
-        // Only now, so that a run that fails on one place leaves all at the same batch.
-        scopes.iter_mut().filter(|_| had_data).for_each(|scope| scope.release_batches(program));
-        Ok(had_data)
+        Ok(had_data.get() == Some(&true))
     }
 }

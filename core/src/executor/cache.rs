@@ -101,37 +101,48 @@ impl Entry {
     }
 }
 
-/// The most recently used comes last, and the one used longest ago goes first.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "entries are large, and move at each change of shape")]
-pub(super) struct Cache(Vec<Box<Entry>>);
+pub(super) struct Cache {
+    /// The most recently used comes last, and the one used longest ago goes first.
+    #[expect(clippy::vec_box, reason = "entries are large, and move at each change of shape")]
+    entries: Vec<Box<Entry>>,
+    /// That of the device when they were planned.
+    revision: usize,
+}
 
 impl Cache {
+    /// Drops the entries of any other revision of the device.
+    pub fn keep_revision(&mut self, revision: usize) {
+        if std::mem::replace(&mut self.revision, revision) != revision {
+            self.entries.clear();
+        }
+    }
+
     /// Makes the entry for a run the last, if there is one.
     pub fn select(&mut self, wanted: Wanted) -> bool {
-        let Some(index) = self.0.iter().rposition(|entry| entry.key.serves(wanted)) else { return false };
-        self.0[index..].rotate_left(1);
+        let Some(index) = self.entries.iter().rposition(|entry| entry.key.serves(wanted)) else { return false };
+        self.entries[index..].rotate_left(1);
         true
     }
 
     pub fn push(&mut self, entry: Entry) {
-        self.0.push(Box::new(entry));
-        let mut bytes: usize = self.0.iter().map(|entry| entry.own_bytes()).sum();
-        while self.0.len() > MOST || (self.0.len() > LEAST && bytes > MOST_BYTES) {
-            bytes -= self.0.remove(0).own_bytes();
+        self.entries.push(Box::new(entry));
+        let mut bytes: usize = self.entries.iter().map(|entry| entry.own_bytes()).sum();
+        while self.entries.len() > MOST || (self.entries.len() > LEAST && bytes > MOST_BYTES) {
+            bytes -= self.entries.remove(0).own_bytes();
         }
     }
 
     pub fn last(&self) -> Option<&Entry> {
-        self.0.last().map(|entry| &**entry)
+        self.entries.last().map(|entry| &**entry)
     }
 
     pub fn last_mut(&mut self) -> &mut Entry {
-        self.0.last_mut().expect("a run selects or pushes one first")
+        self.entries.last_mut().expect("a run selects or pushes one first")
     }
 
     /// Never frees the last entry, whose memory something else may still touch.
     pub fn leak_last(&mut self) {
-        std::mem::forget(self.0.pop());
+        std::mem::forget(self.entries.pop());
     }
 }

@@ -216,6 +216,22 @@ impl Executor {
         Ok(ran?.is_some())
     }
 
+    /// Compiles and plans what [`Self::run_on_batch`] would run first. False at the end of the data.
+    pub fn plan(
+        &mut self,
+        program: &Program,
+        scope: &mut Scope,
+        feeds: &[(&str, &Array)],
+        fetch: &[Value],
+    ) -> Result<bool> {
+        self.branches.clear();
+        let planned = self
+            .gather(program, scope, feeds)
+            .and_then(|complete| complete.then(|| self.select(program, fetch)).transpose());
+        self.inputs.clear();
+        Ok(planned?.is_some())
+    }
+
     /// Collects the inputs. False at the end of the data.
     fn gather(&mut self, program: &Program, scope: &mut Scope, feeds: &[(&str, &Array)]) -> Result<bool> {
         self.setup.canceller.check()?;
@@ -246,13 +262,7 @@ impl Executor {
     ) -> Result<()> {
         self.branches.clear();
         loop {
-            let wanted = Wanted { program, fetch, inputs: &self.inputs, rows: self.rows, branches: &self.branches };
-            if !self.cache.select(wanted) {
-                let key = Key::new(wanted);
-                let track = self.track().cloned();
-                let entry = Track::time(track.as_ref(), Category::Host, "compile", || self.prepare(program, key))?;
-                self.cache.push(entry);
-            }
+            self.select(program, fetch)?;
             for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name))
             {
                 scope.variables.set(name, array.clone());
@@ -317,6 +327,22 @@ impl Executor {
                 return Ok(());
             }
             self.branches.push(fetched[0].item()? != 0.0);
+        }
+    }
+
+    /// Makes the plan for the gathered inputs the cache's last.
+    fn select(&mut self, program: &Program, fetch: &[Value]) -> Result<()> {
+        loop {
+            // Preparing a kernel may itself withdraw others.
+            self.cache.keep_revision(self.setup.compiler.device.revision());
+            let wanted = Wanted { program, fetch, inputs: &self.inputs, rows: self.rows, branches: &self.branches };
+            if self.cache.select(wanted) {
+                return Ok(());
+            }
+            let key = Key::new(wanted);
+            let track = self.track().cloned();
+            let entry = Track::time(track.as_ref(), Category::Host, "compile", || self.prepare(program, key))?;
+            self.cache.push(entry);
         }
     }
 

@@ -300,6 +300,11 @@ pub struct Program {
 }
 
 impl Program {
+    /// What tells it from all other programs of this process.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     /// The outermost block.
     pub fn main(&self) -> &Block {
         &self.main

@@ -50,6 +50,9 @@ use timeline::{Span, Timeline};
 /// A fault is three words: the kernel's number or 0, the element, and the position that it holds.
 const FAULT_BYTES: usize = 24;
 
+/// Without it, a graph's collectives would have the priority of the stream that it is launched on.
+const BY_PRIORITY: u64 = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0 as u64;
+
 /// One place on a GPU, with streams of its own.
 #[derive(Clone)]
 pub struct Cuda(Arc<Place>);
@@ -268,7 +271,7 @@ impl Accelerator for Cuda {
             let (earlier, worked) = (mode(true, Vec::new()), work());
             let (spans, graph) = (mode(false, earlier), ask(|graph| (cuda().end_capture)(stream, graph)));
             let graph = graph.or_else(|error| worked.clone().and(Err(error)))?;
-            let handle = worked.and_then(|()| ask(|handle| (cuda().instantiate_graph)(handle, graph, 0)));
+            let handle = worked.and_then(|()| ask(|handle| (cuda().instantiate_graph)(handle, graph, BY_PRIORITY)));
             (cuda().destroy_graph)(graph);
             Ok(Box::new(Graph { place: self.clone(), handle: Handle(handle?), spans }))
         }
