@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use polyreme_core::ensure;
 use polyreme_core::ops::Reduction;
 
-use polyreme_devices::cuda::{self, Gpu};
+use polyreme_devices::cuda::{self, Cuda, Gpu};
+use polyreme_devices::survey::Survey;
 
 use crate::host::cpu;
 use crate::{Array, DType, Result};
@@ -80,6 +81,24 @@ impl Job {
         self.settle(self.examine())
     }
 
+    /// Runs a table of layers on each GPU of each host, compares them with the CPU, and fails if one differs or a fast
+    /// path does not pass its check. All ranks must call it.
+    pub fn check_gpus(self) -> Result<String> {
+        let job = self.0;
+        let mut own = Vec::new();
+        if job.local_rank() == 0 {
+            own = self.settle(self.excused(|| survey_gpus(job.host(job.rank()))))?;
+        }
+        let all = self.settle(job.all_gather("the checks of the GPUs", &own))?.concat();
+        let text = Vec::from_iter(all.iter().map(|(text, _)| text.as_str())).join("\n");
+        ensure!(
+            all.iter().all(|&(_, has_passed)| has_passed),
+            System,
+            "not all GPUs compute what the CPU does\n{text}"
+        );
+        Ok(text)
+    }
+
     fn examine(self) -> Result<String> {
         let job = self.0;
         let mpi = polyreme_distributed::Job::mpi()
@@ -126,6 +145,23 @@ impl Job {
         lines.extend(job.idle_cores().map(|warning| format!("warning: {warning}")));
         Ok(lines.join("\n"))
     }
+}
+
+/// For each GPU that this process sees: what was found, and whether that is all good.
+fn survey_gpus(host: &str) -> Result<Vec<(String, bool)>> {
+    // Without any, this says why.
+    Gpu::get(0)?;
+    let survey = |ordinal: usize| {
+        let gpu = Gpu::get(ordinal)?;
+        let Survey { layers, paths, failures } = Survey::of(&Cuda::new(gpu, false)?, cpu()?)?;
+        let name = format!("cuda:{ordinal} on {host} ({})", gpu.model);
+        if !failures.is_empty() {
+            return Ok((format!("{name} has failed:\n  {}", failures.join("\n  ")), false));
+        }
+        let paths = Vec::from_iter(paths.iter().map(cuda::Path::name)).join(", ");
+        Ok((format!("{name}: {layers} layers and their gradients agree with the CPU\n  fast paths: {paths}"), true))
+    };
+    (0..cuda::driver()?.1).map(survey).collect()
 }
 
 /// The GPUs and NVIDIA's libraries, or what is missing.

@@ -44,7 +44,11 @@ enum Command {
     Verify(Box<train::Train>),
     /// Shows the cores, instructions and libraries that each rank sees, and times an all-reduce
     #[command(after_help = "Example:\n  mpirun -np 2 polyreme doctor")]
-    Doctor,
+    Doctor {
+        /// Instead, run a table of layers on each GPU, and compare them with the CPU
+        #[arg(long)]
+        check_gpus: bool,
+    },
     /// Prints a script with which a shell completes commands and flags
     #[command(after_help = "Example:\n  source <(polyreme completions bash)")]
     Completions {
@@ -65,7 +69,8 @@ fn run(command: Command, start: Instant) -> Result<ExitCode> {
         Command::Train(train) => in_job(Job::join(train.layout.timeout())?, |_| train.run(start)),
         Command::Verify(train) => in_job(Job::join(train.layout.timeout())?, |_| train.verify().map(Ending::Done)),
         Command::Eval(eval) => in_job(Job::join(eval.layout.timeout())?, |_| eval.run().map(Ending::Done)),
-        Command::Doctor => in_job(Job::current()?, |job| job.doctor().map(Ending::Done)),
+        Command::Doctor { check_gpus: true } => in_job(Job::current()?, |job| job.check_gpus().map(Ending::Done)),
+        Command::Doctor { check_gpus: false } => in_job(Job::current()?, |job| job.doctor().map(Ending::Done)),
         Command::Generate(generate) => without_job(|| generate.run()),
         Command::Run(run) => without_job(|| run.run()),
         Command::Report(report) => without_job(|| report.run()),
