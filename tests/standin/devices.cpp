@@ -130,7 +130,7 @@ API cuMemFreeHost(char* address) { return release(address, true); }
 
 API cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
     LOCKED;
-    enqueue(stream, [=] { return require_on(stream->device, to, bytes), memset(to, value, bytes), true; });
+    enqueue(stream, [=] { return require_on(stream->device, to, bytes), moved(bytes), memset(to, value, bytes), true; });
     return SUCCESS;
 }
 
@@ -146,6 +146,7 @@ API cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
             auto found = find(address, bytes);
             require(!is_known || (found && (found->pinned || found->device == stream->device)), "a copy is out of bounds");
         }
+        if (owner(from) >= 0 && owner(to) >= 0) moved(2 * bytes);
         return memcpy(to, known[1] ? from : staged->data(), bytes), true;
     });
     if (!known[0]) drain(stream, held);

@@ -7,6 +7,7 @@ struct Triple {
 struct Machine {
     Triple thread, block, block_size, grid_size;
     unsigned char* shared_memory;
+    void (*touch)(const void* address, unsigned long bytes, bool writes);
     void (*barrier)();
     // Gives what each lane of the warp has put in.
     const unsigned long long* (*exchange)(unsigned long long);
@@ -66,6 +67,18 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
     inline double name(double x, double y) { return __builtin_##name(x, y); }
 ONE(fabs) ONE(floor) ONE(ceil) ONE(rint) ONE(sqrt) ONE(exp) ONE(log) ONE(log1p) ONE(sin) ONE(cos) ONE(tanh) ONE(erf) ONE(erfc)
 TWO(fmod) TWO(pow)
+
+// The compiler calls these before each access, if it is asked to.
+#define ACCESS(name, writes)                                                                              \
+    extern "C" __attribute__((no_sanitize_address)) void __asan_##name##N_noabort(void* at, long bytes) { \
+        machine->touch(at, bytes, writes);                                                                \
+    }                                                                                                     \
+    SIZED(name, 1) SIZED(name, 2) SIZED(name, 4) SIZED(name, 8) SIZED(name, 16)
+#define SIZED(name, bytes) \
+    extern "C" void __asan_##name##bytes##_noabort(void* at) { __asan_##name##N_noabort(at, bytes); }
+#ifdef __SANITIZE_ADDRESS__
+ACCESS(load, false) ACCESS(store, true)
+#endif
 
 // A way to call a kernel, and what a real module records of it too.
 #define ENTRY(entry, kernel, threads)                                  \

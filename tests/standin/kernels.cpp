@@ -27,12 +27,14 @@ struct Function {
     void (*entry)(const void*);
     size_t bytes;
     unsigned most_threads;
+    bool is_faulty;
     size_t most_shared = 48 << 10;
 };
 
 struct Module {
     int device;
     void* library;
+    bool is_faulty;
     std::map<std::string, Function> functions;
 };
 
@@ -118,7 +120,7 @@ std::string scratch_folder() {
 }  // namespace
 
 // No real version, so that its code never passes for real code in a cache.
-API nvrtcVersion(int* major, int* minor) { return *major = *minor = 0, SUCCESS; }
+API nvrtcVersion(int* major, int* minor) { return *major = 0, *minor = measures_traffic(), SUCCESS; }
 API nvrtcCreateProgram(Program** program, const char* source, const char*, int, const char**, const char**) { return *program = new Program{source}, SUCCESS; }
 API nvrtcDestroyProgram(Program** program) { return delete *program, SUCCESS; }
 API nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->code.size(), SUCCESS; }
@@ -131,9 +133,10 @@ API nvrtcCompileProgram(Program* program, int, const char**) {
     std::string folder = scratch_folder(), source = program->source;
     if (const char* sources = getenv("STANDIN_SOURCES")) std::ofstream(sources + ("/" + std::to_string(std::hash<std::string>()(source)) + ".cu")) << source;
     std::ofstream(folder + "/kernel.cpp") << source;
-    bool failed = system(("cd '" + folder + "' && c++ -std=c++17 -O1 -pipe -fsanitize=alignment,signed-integer-overflow,shift,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -nostdlib -include '" STANDIN_FOLDER "/kernel.h' kernel.cpp -o kernel.so 2> log").c_str());
+    std::string compiler = measures_traffic() ? "c++ -fsanitize=kernel-address --param asan-instrumentation-with-call-threshold=0" : "c++";
+    bool failed = system(("cd '" + folder + "' && " + compiler + " -std=c++17 -O1 -pipe -fsanitize=alignment,signed-integer-overflow,shift,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -nostdlib -include '" STANDIN_FOLDER "/kernel.h' kernel.cpp -o kernel.so 2> log").c_str());
     std::string code = contents(folder + "/kernel.so");
-    program->code = std::to_string(code.size()) + '\n' + code, program->log = contents(folder + "/log");
+    program->code = std::to_string(code.size()) + '\n' + code + source + '\0', program->log = contents(folder + "/log");
     return std::filesystem::remove_all(folder), failed ? 6 : SUCCESS;
 }
 
@@ -143,7 +146,8 @@ API cuModuleLoadData(Module** module, const char* image) {
     dlopen("libm.so.6", RTLD_NOW | RTLD_GLOBAL);
     std::string folder = scratch_folder();
     std::ofstream(folder + "/kernel.so").write(strchr(image, '\n') + 1, atol(image));
-    *module = new Module{current, dlopen((folder + "/kernel.so").c_str(), RTLD_NOW)};
+    const char *source = strchr(image, '\n') + 1 + atol(image), *fault = getenv("STANDIN_FAULTY");
+    *module = new Module{current, dlopen((folder + "/kernel.so").c_str(), RTLD_NOW), current == 1 && fault && strstr(source, fault)};
     require((*module)->library, dlerror());
     *(Machine**)dlsym((*module)->library, "machine") = &machine;
     return std::filesystem::remove_all(folder), SUCCESS;
@@ -153,7 +157,7 @@ API cuModuleGetFunction(Function** function, Module* module, const char* name) {
     auto symbol = [&](const char* suffix) { return dlsym(module->library, (name + std::string(suffix)).c_str()); };
     require(symbol(""), "the module has no such kernel");
     LOCKED;
-    Function own{module->device, (void (*)(const void*))symbol(""), *(size_t*)symbol("_bytes"), *(unsigned*)symbol("_threads")};
+    Function own{module->device, (void (*)(const void*))symbol(""), *(size_t*)symbol("_bytes"), *(unsigned*)symbol("_threads"), module->is_faulty};
     *function = &module->functions.emplace(name, own).first->second;
     return SUCCESS;
 }
@@ -176,9 +180,10 @@ API cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, un
     enqueue(stream, [=] {
         static unsigned blocks;
         for (void* word : words) require(owner(word) < 0 || owner(word) == function->device, "a kernel has an address on another device");
-        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, shared_memory, [] { meet(of_block, alive); }, exchange};
+        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, shared_memory, touch, [] { meet(of_block, alive); }, exchange};
         body = [&] { function->entry(words.data()); };
         for (size_t block = size_t(gx) * gy * gz; block--;) {
+            if (block == 0 && function->is_faulty) break;
             machine.block = {unsigned(block % gx), unsigned(block / gx % gy), unsigned(block / gx / gy)};
             memset(shared_memory, -1, shared);
             run_block(x * y * z, blocks++ % 2);

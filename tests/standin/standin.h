@@ -7,6 +7,8 @@
 //   STANDIN_IGNORE_WAIT=ab        waits of each place's stream b for its stream a do nothing; they count from 0
 //   STANDIN_NCCL_BREAK=n          NCCL reports an error at its nth launch, and then cannot be aborted
 //   STANDIN_COUNTS=file           gets a line for each graph launch, kernel launch and allocation
+//   STANDIN_TRAFFIC=file          gets a line for each launch that has run, with the bytes that it has read and written
+//   STANDIN_FAULTY=text           the kernels of GPU 1 whose source has this text leave out their first block
 //   STANDIN_SOURCES=folder        gets each source that is compiled
 #pragma once
 
@@ -46,8 +48,12 @@ extern thread_local bool capturing;
 void require(bool holds, const char* rule);
 long setting(const char* name, long otherwise);
 void count(const char* what);
-// Notes that the launch under way reads or writes so many bytes.
+
+bool measures_traffic();
+// Notes that the launch under way reads or writes these bytes, or so many.
+void touch(const void* address, size_t bytes, bool writes);
 void moved(size_t bytes);
+void end_launch();
 
 // Puts work on a stream of the current context, or in its capture.
 void enqueue(Stream* stream, Work work);

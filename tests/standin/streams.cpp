@@ -73,6 +73,7 @@ static std::shared_ptr<Point> mark(Stream* stream) {
 
 static bool step(Stream* stream) {
     if (stream->queue.empty() || !stream->queue.front()()) return false;
+    end_launch();
     return stream->queue.pop_front(), true;
 }
 
