@@ -30,6 +30,9 @@ impl StepPlan {
     /// All of it, as `polyreme inspect --json` prints it.
     pub fn to_json(&self) -> String {
         let place = |place: &PlacePreview| {
+            let ops = place.footprint.ops.iter();
+            let ops =
+                ops.map(|(op, load)| (op.clone(), json!({ "launches": load.launches, "traffic_bytes": load.traffic })));
             json!({
                 "replica": place.replica,
                 "stage": place.stage,
@@ -41,9 +44,10 @@ impl StepPlan {
                 "optimizer_bytes": place.footprint.state,
                 "activation_bytes": place.footprint.activations,
                 "fits": place.refusal.is_none(),
-                "launches": place.footprint.launches,
-                "traffic_bytes": place.footprint.traffic,
+                "launches": place.footprint.launches(),
+                "traffic_bytes": place.footprint.traffic(),
                 "sent_bytes": place.sent,
+                "ops": serde_json::Map::from_iter(ops),
             })
         };
         let places = Vec::from_iter(self.preview.places.iter().map(place));

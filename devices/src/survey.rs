@@ -5,7 +5,7 @@ use std::sync::Arc;
 use polyreme_core::executor::{Engine, Executor, Setup};
 use polyreme_core::ir::{Builder, Dim, Type, Value};
 use polyreme_core::ops::{
-    Adam, Attention, AttentionInputs, AvgPool, BatchNorm, Binary, Concat, Conv, CrossEntropy, Dropout, Gather,
+    Adam, Attention, AttentionInputs, AvgPool, BatchNorm, Binary, Concat, Conv, CrossEntropy, Dropout, Gather, Hiding,
     LayerNorm, LinearCrossEntropy, MatMul, MaxPool, Reduction, RmsNorm, Rotary, Softmax, Transpose, Unary, Window,
 };
 use polyreme_core::random::Key;
@@ -108,7 +108,8 @@ fn attention(b: &mut Builder, x: &[Value]) -> Result<Value> {
     let mut given = AttentionInputs::new([x[0], x[1], x[2]]);
     let length = b.shape(x[0])[2];
     given.conditions.push(b.causality(length, length)?);
-    b.attention(Attention::new(0.5), &[1, 2].map(Dim::Fixed), &given)
+    let op = Attention { hiding: Some(Hiding::FULLY), ..Attention::new(0.5) };
+    b.attention(op, &[1, 2].map(Dim::Fixed), &given)
 }
 
 fn positions(b: &mut Builder, count: usize, below: usize) -> Result<Value> {

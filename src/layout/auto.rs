@@ -248,7 +248,7 @@ impl<'a> Search<'a> {
         };
 
         let chain = preview.places.iter().filter(|place| place.replica == 0 && place.member == 0);
-        self.kernels += chain.map(|place| place.footprint.launches).sum::<usize>();
+        self.kernels += chain.map(|place| place.footprint.launches()).sum::<usize>();
 
         if let Some(refusal) = preview.places.iter().find_map(|place| place.refusal.clone()) {
             self.refusal.get_or_insert(refusal);

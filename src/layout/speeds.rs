@@ -69,7 +69,7 @@ impl Speeds {
     /// The seconds of a step: the slowest place's, and the time in which a pipeline fills and drains.
     pub fn step(&self, preview: &Preview, stages: usize, micro_batches: usize) -> f64 {
         let busy = |place: &PlacePreview| {
-            let computing = place.flops as f64 / self.flops + place.footprint.traffic as f64 / self.bytes;
+            let computing = place.flops as f64 / self.flops + place.footprint.traffic() as f64 / self.bytes;
             computing + place.sent as f64 / self.sent_bytes + place.collectives as f64 * self.latency
         };
         let slowest = preview.places.iter().map(busy).fold(0.0, f64::max);

@@ -69,6 +69,9 @@ fn a_steady_step_is_one_graph_launch_and_allocates_nothing() {
         let lines = String::from_utf8(sandbox.read("counts")).unwrap();
         ["graph", "kernel", "allocation"].map(|what| lines.matches(what).count())
     };
+    // A first start has the proofs of the fast paths.
+    counts("cuda:0", 1);
+    counts("cuda:0,cuda:1", 1);
     let [graphs, kernels, allocations] = counts("cuda:0", 3);
     assert_eq!((graphs, counts("cuda:0", 5)), (2, [4, kernels, allocations]));
     assert_eq!(
@@ -183,7 +186,7 @@ fn what_is_missing_is_named() {
     .0 == Some(0)
     {
         for (file, message) in [
-            ("libcuda.so", "there is no NVIDIA driver"),
+            ("libcuda.so.1", "there is no NVIDIA driver"),
             ("libnvrtc", "NVRTC (libnvrtc.so.13"),
             ("libcublas", "pip install nvidia-cublas"),
             ("libnccl", "NCCL (libnccl.so.2) is missing"),

@@ -4,6 +4,7 @@ mod auto;
 mod changes;
 mod checkpoints;
 mod collectives;
+mod fast_paths;
 mod gpus;
 #[cfg(feature = "mpi")]
 mod jobs;

@@ -71,7 +71,7 @@ impl Compiler {
         let recomputation = Recomputation::new(&program);
         let attempt = |level: usize| -> Result<Fitted> {
             let program = schedule(recomputation.at_level(level)?);
-            let refusal = if is_roomy { None } else { self.budget.refusal(self.footprint(&program)?) };
+            let refusal = if is_roomy { None } else { self.budget.refusal(&self.footprint(&program)?) };
             Ok(Fitted { program, refusal })
         };
         let mut enough = recomputation.highest_level();
@@ -100,7 +100,7 @@ impl Compiler {
 }
 
 impl Budget {
-    fn refusal(&self, footprint: Footprint) -> Option<Error> {
+    fn refusal(&self, footprint: &Footprint) -> Option<Error> {
         if footprint.bytes() <= self.bytes {
             return None;
         }

@@ -1,8 +1,7 @@
 //! What a program would hold and move, from a plan whose kernels only state their needs.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
@@ -21,8 +20,8 @@ const INPUT_COPIES: usize = 3;
 /// About what a node takes in the programs and plans that are kept.
 pub(crate) const BYTES_PER_NODE: usize = 1200;
 
-/// The needs of one run of a program, in bytes but for the launches. A block inside a loop or a branch counts once.
-#[derive(Clone, Copy, Debug, Default)]
+/// The needs of one run of a program, in bytes. A block inside a loop or a branch counts once.
+#[derive(Clone, Debug, Default)]
 pub struct Footprint {
     /// Weights and optimizer state.
     pub variables: usize,
@@ -32,9 +31,16 @@ pub struct Footprint {
     pub activations: usize,
     /// Constants; and on the host the program itself, and the place's share of the process.
     pub overhead: usize,
+    /// What its kernels do, by the name of their op.
+    pub ops: BTreeMap<String, Load>,
+}
+
+/// What some kernels do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
     /// Calls of the device.
     pub launches: usize,
-    /// What its kernels read and write.
+    /// The bytes that those read and write.
     pub traffic: usize,
 }
 
@@ -43,7 +49,7 @@ pub(crate) type CollectiveScratch<'a> = &'a (dyn Fn(&dyn Op, &[&Type], &[&Type])
 
 impl Footprint {
     pub(crate) fn of(program: &Program, device: &dyn Device, collective_scratch: CollectiveScratch) -> Result<Self> {
-        let dry = Dry { device, collective_scratch, launches: AtomicUsize::new(0), traffic: AtomicUsize::new(0) };
+        let dry = Dry { device, collective_scratch, ops: Mutex::default() };
         let plan = Plan::new(program, &Preparer { device: &dry, recorder: None, communicator: Some(&dry) }, u64::MAX)?;
         let used = FxHashSet::from_iter(program.main.nodes.iter().flat_map(Node::effects).map(Effect::variable));
         let variables = used.iter().map(|&id| program.variable(id));
@@ -57,8 +63,7 @@ impl Footprint {
                 .sum(),
             activations: plan.main.arena_bytes + INPUT_COPIES * inputs.sum::<usize>() + results.sum::<usize>(),
             overhead: plan.constant_bytes(),
-            launches: dry.launches.load(Relaxed),
-            traffic: dry.traffic.load(Relaxed),
+            ops: dry.ops.into_inner().expect("nothing panics under it"),
         };
         footprint.count_copies(&plan.main);
         Ok(footprint)
@@ -69,13 +74,24 @@ impl Footprint {
         self.variables + self.activations + self.overhead
     }
 
+    /// Calls of the device.
+    pub fn launches(&self) -> usize {
+        self.ops.values().map(|load| load.launches).sum()
+    }
+
+    /// The bytes that its kernels read and write.
+    pub fn traffic(&self) -> usize {
+        self.ops.values().map(|load| load.traffic).sum()
+    }
+
     fn count_copies(&mut self, routine: &Routine) {
         for instruction in &routine.instructions {
             match &instruction.action {
                 Action::Copy => {
-                    self.launches += 1;
+                    let load = self.ops.entry("copy".to_owned()).or_default();
+                    load.launches += 1;
                     let operands = instruction.inputs.iter().chain(&instruction.outputs);
-                    self.traffic += operands.map(|operand| operand.bytes).sum::<usize>();
+                    load.traffic += operands.map(|operand| operand.bytes).sum::<usize>();
                 }
                 Action::Cond(blocks) | Action::While(blocks) => {
                     blocks.iter().for_each(|block| self.count_copies(block))
@@ -92,8 +108,7 @@ impl Footprint {
 struct Dry<'a> {
     device: &'a dyn Device,
     collective_scratch: CollectiveScratch<'a>,
-    launches: AtomicUsize,
-    traffic: AtomicUsize,
+    ops: Mutex<BTreeMap<String, Load>>,
 }
 
 /// Stands in for a kernel or a transfer that needs so much scratch memory.
@@ -102,8 +117,10 @@ struct Scratch(usize);
 impl Device for Dry<'_> {
     fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Box<dyn Kernel>> {
         let demand = self.device.demand(op, inputs, outputs)?;
-        self.launches.fetch_add(demand.launches, Relaxed);
-        self.traffic.fetch_add(demand.traffic, Relaxed);
+        let mut ops = self.ops.lock().expect("nothing panics under it");
+        let load = ops.entry(op.name().to_owned()).or_default();
+        load.launches += demand.launches;
+        load.traffic += demand.traffic;
         Ok(Box::new(Scratch(demand.scratch)))
     }
 }

@@ -28,9 +28,15 @@ pub fn executor_with(isa: Isa, engine: Engine, passes: Passes) -> Executor {
     Executor::new(setup).unwrap()
 }
 
+thread_local!(static GPU: Option<Cuda> = std::env::var_os("TEST_GPU").map(|_| Cuda::new(Gpu::get(0).unwrap(), false).unwrap()));
+
+/// A fast path that fails its proof is replaced, which would hide it from the tests.
+fn assert_no_path_has_failed() {
+    GPU.with(|gpu| assert_eq!(gpu.as_ref().map(Cuda::take_warnings).unwrap_or_default(), [""; 0]));
+}
+
 /// The first GPU's sequential engine, in which each tensor has memory of its own, and its streamed one; or none.
 pub fn gpu_executors() -> Vec<Executor> {
-    thread_local!(static GPU: Option<Cuda> = std::env::var_os("TEST_GPU").map(|_| Cuda::new(Gpu::get(0).unwrap(), false).unwrap()));
     let on = |gpu: &Cuda, engine| {
         let mut setup = Setup::new(Arc::new(Cpu { isa: Isa::best() }), engine);
         setup.compiler.device = Arc::new(gpu.clone());
@@ -50,7 +56,9 @@ pub fn run_on(
     let values = names.iter().zip(inputs).map(feed).collect::<Result<Vec<_>>>()?;
     let fetch = build(&mut b, &values)?;
     let feeds: Vec<(&str, &Array)> = names.iter().map(String::as_str).zip(inputs).collect();
-    Ok(executor.run(&b.finish(&fetch)?, &mut Scope::new(), &feeds, &fetch)?.values()?.to_vec())
+    let fetched = executor.run(&b.finish(&fetch)?, &mut Scope::new(), &feeds, &fetch)?.values()?.to_vec();
+    assert_no_path_has_failed();
+    Ok(fetched)
 }
 
 /// What the CPU makes of them. A GPU must give nearly the same, or refuse them too.

@@ -2,6 +2,7 @@
 
 mod attention;
 mod engines;
+mod fast_paths;
 mod frozen;
 mod guarded;
 mod harness;
