@@ -5,10 +5,12 @@
 mod attention;
 mod axis;
 mod call;
+mod convolution;
 mod elementwise;
 mod logits;
 mod map;
 mod norms;
+mod pool;
 mod product;
 mod reduce;
 mod trial;
@@ -127,7 +129,8 @@ impl<'a> Recipe<'a> {
             reduce::offer,
             norms::offer,
             logits::offer,
-            windows::offer,
+            convolution::offer,
+            pool::offer,
             axis::offer,
             update::offer,
         ];
