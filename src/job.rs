@@ -182,6 +182,7 @@ fn gpus() -> String {
         line("CUDA driver", Ok(format!("{}.{}, with {count} GPUs", version / 1000, version % 1000 / 10))),
         line("NVRTC", cuda::nvrtc_version().map(|[major, minor]| format!("{major}.{minor}"))),
         line("cuBLAS", cuda::find_blas().map(|()| "found".to_owned())),
+        line("cuDNN", cuda::cudnn_version().map(|[major, minor]| format!("{major}.{minor}"))),
         line(
             "NCCL",
             polyreme_distributed::nccl_version()

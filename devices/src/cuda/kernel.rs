@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::blas::check_sizes;
 use super::blas_lt::{BlasLt, Planned};
+use super::dnn::{self, Dnn};
 use super::driver::{Handle, check};
 use super::libcuda::cuda;
 use super::paths::{Path, Paths};
@@ -22,6 +23,7 @@ enum Ready {
     Call { function: Handle<sys::CUfunc_st>, grid: [u32; 2], block: [u32; 3], shared: u32, words: Vec<Word> },
     Product(Box<Product>),
     Finished(Box<Planned>),
+    Convolution(Box<dnn::Plan>),
     Zero(Tensor),
 }
 
@@ -46,11 +48,23 @@ impl Place {
         self.blas_lt.as_ref().expect("its path is not taken without it")
     }
 
+    /// If the library is there but does not start, the place gives up its path.
+    fn dnn(&self) -> Option<&Arc<Dnn>> {
+        let warn = |error| {
+            let warning = format!("cuda:{} goes without cuDNN, and is slower\n  {error}", self.streams.gpu.ordinal);
+            let mut trust = self.trust();
+            trust.paths = trust.paths.without(Path::Convolutions);
+            trust.warnings.push(warning);
+        };
+        self.dnn.get_or_init(|| Dnn::new(&self.streams, self.blas.tf32).map_err(warn).ok()).as_ref()
+    }
+
     /// What tells a step's code from all other code, whatever the sizes at hand.
     pub(super) fn signature(&self, step: &Step) -> String {
         match step {
             Step::Call(call) => call.source(),
             Step::Finished(product, epilogue) => self.blas_lt().signature(product, *epilogue),
+            Step::Convolution(pass) => dnn::signature(pass),
             Step::Product(_) | Step::Zero(_) => String::new(),
         }
     }
@@ -65,6 +79,10 @@ impl Place {
             Step::Finished(product, epilogue) => match self.blas_lt().plan(&self.blas, product, epilogue)? {
                 Some(planned) => Ready::Finished(Box::new(planned)),
                 None => return Ok(Loading::Declined(Path::Epilogues)),
+            },
+            Step::Convolution(pass) => match self.dnn().and_then(|dnn| dnn.plan(pass)) {
+                Some(plan) => Ready::Convolution(Box::new(plan)),
+                None => return Ok(Loading::Declined(Path::Convolutions)),
             },
             Step::Zero(tensor) => Ready::Zero(tensor),
         }))
@@ -167,6 +185,7 @@ impl Loaded {
                 Ready::Finished(planned) => {
                     place.blas_lt().multiply(&place.blas, planned, &|tensor| address(tensor.at))
                 }
+                Ready::Convolution(plan) => plan.run(&|tensor| address(tensor.at)),
                 Ready::Zero(tensor) => {
                     check((cuda().set_bytes)(address(tensor.at).addr() as u64, 0, tensor.bytes(), stream))
                 }

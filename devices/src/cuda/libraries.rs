@@ -63,10 +63,15 @@ pub fn load(name: &str, files: &[&str], package: &str) -> Result<&'static Librar
 /// Whether a GPU has been met that CUDA 13 has dropped.
 pub(super) static HAS_OLD_GPU: AtomicBool = AtomicBool::new(false);
 
+/// Whether the driver or a GPU rules out the libraries for CUDA 13.
+pub(super) fn needs_version_12() -> bool {
+    HAS_OLD_GPU.load(Relaxed) || super::driver().is_ok_and(|(version, _)| version < 13_000)
+}
+
 /// Loads a library of the toolkit, in the newest version that the driver and the GPUs take.
 pub(super) fn load_toolkit(name: &str, stem: &str, package: &str) -> Result<&'static Library> {
     let [new, old] = [13, 12].map(|version| format!("{stem}.so.{version}"));
-    if HAS_OLD_GPU.load(Relaxed) || super::driver().is_ok_and(|(version, _)| version < 13_000) {
+    if needs_version_12() {
         load(name, &[&old], &format!("{package}-cu12"))
     } else {
         load(name, &[&new, &old], package)

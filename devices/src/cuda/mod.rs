@@ -8,6 +8,7 @@ mod blas;
 mod blas_lt;
 mod cache;
 mod compiler;
+mod dnn;
 mod driver;
 mod joined;
 mod kernel;
@@ -19,13 +20,14 @@ mod recipes;
 mod timeline;
 mod tune;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 pub use any_gpu::AnyGpu;
 pub use blas::find as find_blas;
 pub use compiler::{compile, version as nvrtc_version};
 use cudarc::driver::sys;
+pub use dnn::version as cudnn_version;
 pub use driver::{Event, Gpu, Handle, driver};
 pub use kernel::Loaded;
 pub use libraries::load;
@@ -40,6 +42,7 @@ use polyreme_profiler::{LabelId, Track};
 
 use blas::Blas;
 use blas_lt::BlasLt;
+use dnn::Dnn;
 use driver::{Buffer, Streams, ask, check};
 use libcuda::cuda;
 use paths::Target;
@@ -61,6 +64,8 @@ struct Place {
     streams: Arc<Streams>,
     blas: Blas,
     blas_lt: Option<BlasLt>,
+    /// It starts with the first convolution, because that loads hundreds of megabytes.
+    dnn: OnceLock<Option<Arc<Dnn>>>,
     limits: Limits,
     trust: Mutex<Trust>,
     /// Where kernels note a fault, and where the host reads that.
@@ -109,12 +114,16 @@ impl Cuda {
         if blas_lt.is_none() {
             paths = paths.without(Path::Epilogues);
         }
+        if dnn::find().is_err() {
+            paths = paths.without(Path::Convolutions);
+        }
         if gpu.capability < 80 {
             paths = paths.without(Path::Attention);
         }
         let place = Self(Arc::new(Place {
             blas,
             blas_lt,
+            dnn: OnceLock::new(),
             limits,
             trust: Mutex::new(Trust::new(paths)),
             fault: Buffer::new(&streams, FAULT_BYTES, false)?,

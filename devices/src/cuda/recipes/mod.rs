@@ -19,6 +19,7 @@ mod windows;
 
 pub(super) use call::{Call, Word};
 use call::{Lanes, THREADS};
+pub(super) use convolution::{LibraryPass, Made};
 use polyreme_core::ir::Type;
 use polyreme_core::ops::{Mixed, Op};
 use polyreme_core::{DType, Result, error};
@@ -61,6 +62,8 @@ pub(super) enum Step {
     Product(Product),
     /// A product through cuBLASLt.
     Finished(Product, Epilogue),
+    /// A convolution through cuDNN.
+    Convolution(LibraryPass),
     Zero(Tensor),
 }
 
@@ -71,6 +74,7 @@ impl Step {
             Self::Call(call) => call.traffic,
             Self::Product(product) => product.traffic(),
             Self::Finished(product, epilogue) => product.traffic() + epilogue.traffic(),
+            Self::Convolution(pass) => pass.traffic(),
             Self::Zero(tensor) => tensor.bytes(),
         }
     }

@@ -1,17 +1,19 @@
-//! Convolution and its two gradients: by a depthwise kernel or as products with patches.
+//! Convolution and its two gradients: through cuDNN, or else by a depthwise kernel or as products with patches.
 //!
 //! Each of those wants a tap's channels side by side, which the weights do not have. A copy in such an order is called
 //! the filters.
 
 mod depthwise;
+mod library;
 mod patches;
 
+pub use library::LibraryPass;
 use polyreme_core::DType;
 use polyreme_core::ops::{Conv, ConvInputGrad, ConvWeightGrad, Op, WindowAxis};
 
 use super::map::View;
 use super::windows::Geometry;
-use super::{Epilogue, Recipe, Tensor};
+use super::{Epilogue, Path, Recipe, Tensor};
 
 /// Which of a convolution's three tensors is made from the other two. For the image and the weights, it is the gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,7 +126,11 @@ fn convolve(recipe: &mut Recipe, conv: &Conv, made: Made) {
     let outputs = output.elements / (geometry.images * geometry.windows());
     let pass = Pass { made, geometry, groups: conv.groups, outputs, dtype: given[0].dtype, image, weights, output };
 
-    if pass.is_depthwise() {
+    // A pointwise one is a single product, for which cuBLAS needs no copy and can give `f32`.
+    let is_product = pass.is_pointwise() && pass.groups == 1;
+    if !is_product && library::can_take(&pass) && recipe.takes(Path::Convolutions) {
+        library::convolve(recipe, &pass);
+    } else if pass.is_depthwise() {
         depthwise::convolve(recipe, &pass);
     } else {
         patches::convolve(recipe, &pass);
