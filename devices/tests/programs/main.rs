@@ -11,3 +11,4 @@ mod passes;
 mod plain;
 mod special_values;
 mod table;
+mod windows;
