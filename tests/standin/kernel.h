@@ -7,6 +7,7 @@ struct Triple {
 struct Machine {
     Triple thread, block, block_size, grid_size;
     unsigned char* shared_memory;
+    unsigned shared_bytes;
     void (*touch)(const void* address, unsigned long bytes, bool writes);
     void (*barrier)();
     // Gives what each lane of the warp has put in.
@@ -55,6 +56,20 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     return all;
 }
 
+inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
+inline void __syncwarp() { machine->exchange(0); }
+
+inline bool __syncthreads_or(bool vote) {
+    static bool any;
+    any |= vote;
+    __syncthreads();
+    const bool result = any;
+    __syncthreads();
+    any = false;
+    __syncthreads();
+    return result;
+}
+
 inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long expected, unsigned long long value) {
     return __sync_val_compare_and_swap(at, expected, value);
 }
@@ -67,6 +82,11 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
     inline double name(double x, double y) { return __builtin_##name(x, y); }
 ONE(fabs) ONE(floor) ONE(ceil) ONE(rint) ONE(sqrt) ONE(exp) ONE(log) ONE(log1p) ONE(sin) ONE(cos) ONE(tanh) ONE(erf) ONE(erfc)
 TWO(fmod) TWO(pow)
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define log2f __builtin_log2f
+
+#include "tensor_cores.h"
 
 // The compiler calls these before each access, if it is asked to.
 #define ACCESS(name, writes)                                                                              \

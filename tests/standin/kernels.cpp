@@ -180,7 +180,7 @@ API cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, un
     enqueue(stream, [=] {
         static unsigned blocks;
         for (void* word : words) require(owner(word) < 0 || owner(word) == function->device, "a kernel has an address on another device");
-        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, shared_memory, touch, [] { meet(of_block, alive); }, exchange};
+        machine = {{}, {}, {x, y, z}, {gx, gy, gz}, shared_memory, shared, touch, [] { meet(of_block, alive); }, exchange};
         body = [&] { function->entry(words.data()); };
         for (size_t block = size_t(gx) * gy * gz; block--;) {
             if (block == 0 && function->is_faulty) break;
