@@ -1,8 +1,8 @@
-//! Attention and its gradients, by tiles in shared memory. It uses no tensor cores.
+//! Attention and its gradients, by tiles in shared memory. These are the plain kernels, for what [`flash`] declines.
 
 use polyreme_core::ops::{Attention, AttentionGrad, Hiding, Op};
 
-use super::{Call, Recipe, THREADS, widened};
+use super::{Call, Recipe, THREADS, flash, widened};
 
 /// The most positions that a block owns.
 const MAX_OWNED: usize = 64;
@@ -59,6 +59,9 @@ impl Problem {
 
 pub(super) fn offer(recipe: &mut Recipe, op: &dyn Op) -> Option<()> {
     let problem = Problem::of(recipe, op)?;
+    if flash::offer(recipe, &problem).is_some() {
+        return Some(());
+    }
     if problem.is_backward {
         backward(recipe, &problem);
         return Some(());

@@ -133,6 +133,16 @@ impl Call {
         self.field("f64", name, [Word::Number(real.to_bits())])
     }
 
+    /// An `i32`, for a kernel that has no registers to spare.
+    pub fn int(self, name: &str, count: usize) -> Self {
+        self.field("i32", name, [Word::Number(count as u64)])
+    }
+
+    /// An `f32`, likewise.
+    pub fn float(self, name: &str, real: f64) -> Self {
+        self.field("f32", name, [Word::Number((real as f32).to_bits().into())])
+    }
+
     pub fn flag(self, name: &str, flag: bool) -> Self {
         self.field("bool", name, [Word::Number(flag.into())])
     }

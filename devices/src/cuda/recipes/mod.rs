@@ -7,6 +7,7 @@ mod axis;
 mod call;
 mod convolution;
 mod elementwise;
+mod flash;
 mod logits;
 mod map;
 mod norms;
