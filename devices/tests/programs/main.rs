@@ -3,6 +3,7 @@
 mod attention;
 mod engines;
 mod fast_paths;
+mod flash;
 mod frozen;
 mod guarded;
 mod harness;
