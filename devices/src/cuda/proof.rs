@@ -55,10 +55,11 @@ impl Refusal {
 pub(super) fn load_proven(place: &Arc<Place>, task: Task) -> Result<Loaded> {
     loop {
         let allowed = place.trust().paths;
-        let recipe = Recipe::of(task.op, task.inputs, task.outputs, place.target(allowed), 0)?;
-        let Some(Refusal { path, reason }) = verdict(place, task, &recipe)? else {
-            return Loaded::new(place, task, allowed, true);
-        };
+        let loaded = Loaded::new(place, task, allowed, true);
+        // A library may have declined these sizes. Code that does not even load fails its trial, which says why.
+        let taken = loaded.as_ref().map_or(allowed, |loaded| loaded.taken);
+        let recipe = Recipe::of(task.op, task.inputs, task.outputs, place.target(taken), 0)?;
+        let Some(Refusal { path, reason }) = verdict(place, task, &recipe)? else { return loaded };
         let gpu = place.streams.gpu;
         let mut trust = place.trust();
         trust.paths = allowed.without(path);
@@ -89,12 +90,7 @@ fn verdict(place: &Arc<Place>, task: Task, recipe: &Recipe) -> Result<Option<Ref
             Ok(trial) => trial,
             Err(error) => return Ok(Some(Refusal { path: last_taken, reason: format!("it could not run: {error}") })),
         };
-        let refusal = match trial.compare(recipe.taken) {
-            Ok(taken) if taken == recipe.taken => None,
-            // A library has declined these sizes, and may take others.
-            Ok(_) => return Ok(None),
-            Err(error) => Some(trial.blame(recipe.taken, &error)),
-        };
+        let refusal = trial.compare(recipe.taken).err().map(|error| trial.blame(recipe.taken, &error));
         entry.write(&refusal.as_ref().map(Refusal::to_bytes).unwrap_or_default());
         refusal
     };
@@ -149,8 +145,8 @@ impl<'a> Trial<'a> {
         check(unsafe { (cuda().synchronize)(self.place.streams.get(Stream::Compute)?) })
     }
 
-    /// Runs the way that these paths allow, and fails unless it agrees. Gives the paths that it has taken.
-    fn compare(&self, paths: Paths) -> Result<Paths> {
+    /// Runs the way that these paths allow, and fails unless it agrees.
+    fn compare(&self, paths: Paths) -> Result<()> {
         let fast = Loaded::new(self.place, self.task, paths, false)?;
         ensure!(fast.scratch() <= self.scratch.bytes(), System, "it needs more scratch memory than it was given");
         let stream = self.place.streams.get(Stream::Compute)?;
@@ -168,7 +164,7 @@ impl<'a> Trial<'a> {
                 "output {output} differs from the plain kernel's by {difference:.3e}, among numbers up to {largest:.3e}"
             );
         }
-        Ok(fast.taken)
+        Ok(())
     }
 
     /// Far above what another order of sums or of rounding does, and far below what a wrong element does.

@@ -24,7 +24,7 @@ typedef SIGNED_INDEX OFFSET;
 
 #ifndef ENTRY
 #define ENTRY(entry, kernel, threads) \
-    extern "C" __global__ void __launch_bounds__(threads) entry(const __grid_constant__ Arguments a) { kernel(a); }
+    extern "C" __global__ void __launch_bounds__(threads, 1) entry(const __grid_constant__ Arguments a) { kernel(a); }
 
 FUNCTION u8* shared_memory() {
     extern __shared__ __align__(128) u8 memory[];
