@@ -6,6 +6,9 @@ use std::process::Command;
 
 use polyreme_devices::cuda::{compile, nvrtc_version};
 
+/// The kernels that use tensor cores.
+const FLASH: [&str; 3] = ["polyreme_flash_attention", "polyreme_flash_to_queries", "polyreme_flash_to_keys"];
+
 fn sources() -> Vec<String> {
     assert!(nvrtc_version().unwrap()[0] >= 12, "this is the stand-in");
     let folder = PathBuf::from(std::env::var_os("KERNELS").unwrap());
@@ -37,7 +40,7 @@ fn on_two_threads(sources: &[&String], check: impl Fn(&str) + Sync) {
     });
 }
 
-/// Sines and cosines keep a table on the stack for huge arguments. The widest heads of the plain attention do spill.
+/// Sines and cosines keep a table on the stack for huge arguments.
 fn may_have_a_stack(source: &str) -> bool {
     let body = source.lines().find(|line| line.starts_with("#define BODY")).unwrap_or_default();
     body.contains("sin(") || body.contains("cos(") || source.contains("IS_NORMAL = 1")
@@ -67,8 +70,8 @@ fn real_nvrtc_gives_wide_accesses_and_tensor_core_instructions() {
     let mut samples = BTreeMap::new();
     for source in sources.iter().filter(|source| source.contains("#define INDEX unsigned")) {
         let arguments = source.rsplit("struct Arguments {").next().unwrap();
-        let has_one_type = ["u8* y", "u8* x", "true)"].iter().all(|other| !arguments.contains(other));
-        if (source.contains("PACKED = true") && has_one_type) || entry(source).contains("flash") {
+        let has_one_type = ["u8* y", "u8* x"].iter().all(|other| !arguments.contains(other));
+        if (source.contains("PACKED = true") && has_one_type) || FLASH.contains(&entry(source)) {
             samples.insert((entry(source), arguments.contains("bf16*")), source);
         }
     }
@@ -77,7 +80,7 @@ fn real_nvrtc_gives_wide_accesses_and_tensor_core_instructions() {
     {
         assert!(samples.keys().any(|(entry, _)| *entry == format!("polyreme_{kernel}")), "no test has packed {kernel}");
     }
-    assert!(samples.keys().filter(|(entry, _)| entry.contains("flash")).count() >= 3);
+    assert!(FLASH.iter().all(|kernel| samples.keys().any(|(entry, _)| entry == kernel)));
 
     on_two_threads(&Vec::from_iter(samples.into_values()), |source| {
         for capability in [80, 90] {
@@ -86,7 +89,7 @@ fn real_nvrtc_gives_wide_accesses_and_tensor_core_instructions() {
             let instructions = dump(&code, "--dump-sass");
             let has = |parts: &[&str]| instructions.lines().any(|line| parts.iter().all(|part| line.contains(part)));
             assert!(has(&["LDG", ".128"]), "{} loads less than 16 bytes at a time\n{source}", entry(source));
-            assert!(has(&["HMMA"]) || !entry(source).contains("flash"), "{} has no tensor cores", entry(source));
+            assert!(has(&["HMMA"]) || !FLASH.contains(&entry(source)), "{} has no tensor cores", entry(source));
         }
     });
 }

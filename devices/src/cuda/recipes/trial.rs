@@ -11,7 +11,6 @@ impl<'a> Recipe<'a> {
     /// Fills its outputs with numbers that any op takes.
     pub fn draws(outputs: &'a [&'a Type], target: Target) -> Self {
         let mut recipe = Self::empty(&[], outputs, target);
-        let most = outputs.iter().map(|ty| ty.elements()).max().unwrap_or(0);
         for (index, ty) in outputs.iter().enumerate() {
             let [lowest, range, slope] = match ty.dtype {
                 // Positions, which make labels, indices and a causal mask.
@@ -19,7 +18,7 @@ impl<'a> Recipe<'a> {
                 DType::I32 | DType::U8 => [0.0, 4.0, 0.0],
                 DType::Bool => [0.0, 2.0, 0.0],
                 // A variance is among these, or the number of a step.
-                _ if ty.elements() < most && ty.rank() != 2 => [1.0, 1.0, 0.0],
+                dtype if dtype == DType::F64 || ty.rank() < outputs[0].rank() => [1.0, 1.0, 0.0],
                 _ => [-1.0, 2.0, 0.0],
             };
             let call = Call::new("draw", include_str!("../kernels/trial.cu"))
