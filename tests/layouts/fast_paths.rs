@@ -33,7 +33,7 @@ fn steps_stay_within_their_budgets() {
     tokens(&sandbox, [16, 1024], 5003);
     sandbox.npz("images.npz", &[("x", noise(1, &[64, 3, 64, 64])), ("label", labels(64, 10))]);
     for (job, traffic, memory) in
-        [("gpt --data tokens.npz --batch-size 16", 3350, 515), ("resnet --data images.npz --batch-size 64", 1, 1)]
+        [("gpt --data tokens.npz --batch-size 16", 3350, 515), ("resnet --data images.npz --batch-size 64", 850, 118)]
     {
         let place = plan(&sandbox, &format!("{job} --precision bf16"));
         let megabytes = ["traffic_bytes", "memory_bytes"].map(|key| place[key].as_u64().unwrap() / 1_000_000);

@@ -118,6 +118,8 @@ mod in_graphs {
                 assert_eq!(ended.code, Some(0), "{}", ended.log);
                 ["graph", "collective", "kernel", "allocation"].map(|what| ended.count(what))
             };
+            // A first start has the proofs of the fast paths.
+            on_ranks(1);
             let mut expected = on_ranks(3);
             expected[0] += 2 * 2;
             assert_eq!(on_ranks(5), expected, "{layout}");

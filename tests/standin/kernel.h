@@ -98,6 +98,7 @@ TWO(fmod) TWO(pow)
     extern "C" void __asan_##name##bytes##_noabort(void* at) { __asan_##name##N_noabort(at, bytes); }
 #ifdef __SANITIZE_ADDRESS__
 ACCESS(load, false) ACCESS(store, true)
+extern "C" void __asan_handle_no_return() {}
 #endif
 
 // A way to call a kernel, and what a real module records of it too.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use polyreme_core::accelerator::{Allocation, Stream};
 use polyreme_core::device::Kernel;
 use polyreme_core::ir::{Origin, Type, describe};
+use polyreme_core::ops::{AttentionGrad, Mixed};
 use polyreme_core::{DType, Error, Result, ensure};
 
 use super::cache::Entry;
@@ -131,8 +132,18 @@ impl<'a> Trial<'a> {
         };
         let draws = Loaded::of_own(place, Recipe::draws(task.inputs, place.target(Paths::NONE)))?;
         trial.run(&draws, &trial.inputs)?;
+        trial.fit_to_forward_pass()?;
         trial.run(&plain, trial.inputs.iter().chain(&trial.expected))?;
         Ok(trial)
+    }
+
+    /// The gradient of attention relies on its result and statistics being those of its other inputs.
+    fn fit_to_forward_pass(&self) -> Result<()> {
+        let Some(gradient) = Mixed::inner(self.task.op).downcast::<AttentionGrad>() else { return Ok(()) };
+        let count = gradient.attention.slots().count;
+        let (inputs, outputs) = self.task.inputs[..count + 2].split_at(count);
+        let forward = Loaded::new(self.place, Task { op: &gradient.attention, inputs, outputs }, Paths::NONE, false)?;
+        self.run(&forward, &self.inputs[..count + 2])
     }
 
     /// Launches a kernel, and waits for it.
