@@ -87,7 +87,8 @@ macro_rules! element {
 element! {
     f32, F32, |x| x as f32, f64::from;
     f64, F64, std::convert::identity, std::convert::identity;
-    bf16, Bf16, bf16::from_f64, f64::from;
+    // Its own conversion from `f64` drops the last bits of an `f32`, and so may round a near tie the wrong way.
+    bf16, Bf16, |x| bf16::from_f32(x as f32), f64::from;
     i32, I32, |x| x as i32, f64::from;
     i64, I64, |x| x as i64, |x| x as f64;
     u8, U8, |x| x as u8, f64::from;
