@@ -1,7 +1,8 @@
 """Times a training step on one GPU beside PyTorch, eager and compiled with CUDA graphs, and compares the first losses.
 
-It runs in the bundle of scripts/gpu-bundle, and needs torch and onnx. All five run at once in processes of their own
-until they have compiled, and then take the GPU in turn. With REHEARSAL=1, models are tiny and PyTorch uses the CPU.
+It runs in the bundle of scripts/gpu-bundle, and needs torch, torchvision, transformers and onnx.
+All run at once in processes of their own until they have compiled, and then take the GPU in turn.
+With REHEARSAL=1, models are tiny and PyTorch uses the CPU.
 """
 
 import json
@@ -24,17 +25,20 @@ import torch
 
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 DEVICE, WARM_UP, STEPS = ("cpu", 2, 5) if REHEARSAL else ("cuda", 10, 50)
+BATCHES = 5
+SIDE = 8 if REHEARSAL else 224
 LARGE = (
     {"tokens": 300, "positions": 8, "width": 64, "depth": 1}
     if REHEARSAL
-    else {"tokens": 50304, "positions": 1024, "width": 768, "depth": 12}
+    else {"tokens": 50257, "positions": 1024, "width": 768, "depth": 12}
 )
 WORKLOADS: dict[str, tuple[Callable[[], torch.nn.Module], int]] = {
     "mlp": (models.mlp, 128),
     "cnn": (models.cnn, 64),
     "resnet": (models.resnet, 64),
     "gpt": (models.Gpt, 16),
-    "gpt-2, bf16": (partial(models.Gpt, **LARGE, head=64), 4),
+    "gpt-2, bf16": (partial(models.Gpt, **LARGE, head=64), 16),
+    "resnet-50, bf16": (models.resnet50, 256),
 }
 Steps = list[tuple[float, float]]
 
@@ -62,6 +66,7 @@ def stepper(model: torch.nn.Module, narrow: bool, compiled: bool) -> Callable[[t
 
 def polyreme(folder: str, batch: int, narrow: bool) -> Steps:
     flags = f"--batch-size {batch} --places cuda:0 --precision {'bf16' if narrow else 'f32'} --no-shuffle --metrics log"
+    flags += f" --steps {STEPS}"
     subprocess.run(
         [Path(__file__).resolve().with_name("polyreme"), "train", "m.onnx", "--data", "d.npz", *flags.split()],
         cwd=folder,
@@ -80,8 +85,9 @@ def contest(name: str, alone: AbstractContextManager[bool], ready: Callable[[], 
         torch.manual_seed(0)
         return build()
 
-    model, rows = fresh(), batch * STEPS
-    x, label = torch.rand(rows, 1, 28, 28), torch.randint(10, (rows,))
+    model, rows = fresh(), batch * BATCHES
+    image = (3, SIDE, SIDE) if build is models.resnet50 else (1, 28, 28)
+    x, label = torch.rand(rows, *image), torch.randint(10, (rows,))
     if isinstance(model, models.Gpt):
         x, label = (torch.randint(model.token.num_embeddings, (rows, len(model.position))) for _ in range(2))
     batches = list(
@@ -89,7 +95,7 @@ def contest(name: str, alone: AbstractContextManager[bool], ready: Callable[[], 
             *(own.split(batch) for own in ((x, label) if REHEARSAL else (x.pin_memory(), label.pin_memory()))),
             strict=True,
         )
-    )
+    ) * (STEPS // BATCHES)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/d.npz", x=x.numpy(), label=label.numpy())
         names = {
@@ -121,7 +127,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     alone, barrier = context.Lock(), context.Barrier(len(WORKLOADS))
     # One that fails before it is ready does not hold up the others for good.
-    jobs = [context.Process(target=contest, args=(name, alone, partial(barrier.wait, 170))) for name in WORKLOADS]
+    jobs = [context.Process(target=contest, args=(name, alone, partial(barrier.wait, 400))) for name in WORKLOADS]
     for job in jobs:
         job.start()
     for job in jobs:

@@ -78,6 +78,10 @@ def resnet18() -> nn.Module:
     return torchvision.models.resnet18(num_classes=10)
 
 
+def resnet50() -> nn.Module:
+    return torchvision.models.resnet50()
+
+
 def mobilenet() -> nn.Module:
     return torchvision.models.mobilenet_v2(num_classes=10, dropout=0.0)
 
