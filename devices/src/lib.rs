@@ -2,4 +2,5 @@
 
 pub mod cpu;
 pub mod cuda;
+mod narrow_weights;
 pub mod survey;

@@ -34,7 +34,11 @@ pub(crate) fn measure(member: &Member) -> Result<Option<Peaks>> {
         Engine::Parallel { threads: threads @ 1..=MAX_THREADS, .. } => threads,
         Engine::Parallel { .. } => return Ok(None),
     };
-    of_cpu(&member.cpu, threads).map(Some)
+    let mut peaks = of_cpu(&member.cpu, threads)?;
+    if let Some(gflops) = member.passes.bf16.then(|| member.cpu.bf16_gflops()).flatten() {
+        peaks.gflops = threads as f64 * gflops;
+    }
+    Ok(Some(peaks))
 }
 
 fn of_cpu(cpu: &Cpu, threads: usize) -> Result<Peaks> {

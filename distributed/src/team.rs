@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use polyreme_core::communicator::Communicator;
@@ -85,6 +86,8 @@ pub struct Team {
     /// The ops that its GPUs have left to the CPU.
     detours: Detours,
     fast_paths: FastPaths,
+    /// Until it has been said, that its processor has no instructions for the `bf16` that it is to use.
+    lacks_bf16: AtomicBool,
     /// Whether the job has several places, and a GPU among them.
     has_gpus: bool,
     tracks: Vec<Track>,
@@ -132,6 +135,7 @@ impl Team {
             job.agree(&[("sequential executor".to_owned(), is_sequential.to_string())])?;
             clique = Some(Clique::join(job, network.watch, &gpus, first, all)?);
         }
+        let lacks_bf16 = members.iter().any(|own| own.passes.bf16 && own.gpu.is_none() && !own.cpu.isa.has_bf16());
         let fast_paths = FastPaths::new(members.iter().filter_map(|member| member.gpu.clone()).collect());
         for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
             let seat = Seat::new(&network.places, place, arrangement, circles)?;
@@ -190,6 +194,7 @@ impl Team {
             is_uniform,
             detours,
             fast_paths,
+            lacks_bf16: lacks_bf16.into(),
             has_gpus: all > 1 && network.places.iter().any(|place| place.gpu.is_some()),
             canceller,
         })
@@ -298,9 +303,15 @@ impl Team {
         &self.shares
     }
 
-    /// What its GPUs have to say since the last call: ops that they leave to the CPU, and fast paths that have failed.
+    /// What makes its places slower than they could be, and has not been said yet.
     pub fn take_warnings(&self) -> Vec<String> {
-        [self.detours.take_warnings(), self.fast_paths.take_warnings(self.job)].concat()
+        let mut warnings = [self.detours.take_warnings(), self.fast_paths.take_warnings(self.job)].concat();
+        if self.lacks_bf16.swap(false, Ordering::Relaxed) {
+            let text = "no instructions for bf16 are in use (AMX or AVX-512 BF16), so the CPU rounds to it but multiplies in f32\n  \
+                        that saves memory, but --precision f32 is faster here";
+            warnings.push(text.to_owned());
+        }
+        warnings
     }
 
     /// What stops its runs.

@@ -239,6 +239,11 @@ impl Workers<'_> {
         if parts < 2 || self.stations.is_empty() { (0..parts).for_each(part) } else { self.share(parts, &part) }
     }
 
+    /// How many there are. It may decide how work is cut up, where that changes no sum.
+    pub fn threads(self) -> usize {
+        self.stations.len().max(1)
+    }
+
     fn share(self, parts: usize, part: &(dyn Fn(usize) + Sync)) {
         let Station { board, shares, .. } = &self.stations[self.index];
         assert!(!board.is_open(), "a part of a kernel cannot be split again");

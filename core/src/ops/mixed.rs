@@ -52,7 +52,12 @@ impl Op for Mixed {
 
     fn expand(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
         let wide = inputs.iter().map(|&input| b.cast(input, widened(b.dtype(input)))).collect::<Result<Vec<_>>>()?;
-        let outputs = b.add(Operation::Compute(self.op.clone()), &wide, Vec::new())?;
+        // An op that is only a few elementwise ones joins the casts in one chain.
+        let spelled_out = if self.op.is_large() { None } else { self.op.expand(b, &wide)? };
+        let outputs = match spelled_out {
+            Some(outputs) => outputs,
+            None => b.add(Operation::Compute(self.op.clone()), &wide, Vec::new())?.into_vec(),
+        };
         outputs.into_iter().zip(&self.outputs).map(|(output, &dtype)| b.cast(output, dtype).map(Some)).collect()
     }
 

@@ -1,13 +1,17 @@
 //! Batch norm. The variance is taken about the mean, in a pass of its own, so a large mean costs no accuracy.
 
+use std::convert::identity;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use bytemuck::Pod;
+use polyreme_core::DType::{Bf16, F32};
 use polyreme_core::device::Launch;
 use polyreme_core::ops::{Moments, Standardize, StandardizeGrad, StandardizeSums};
 
 use super::columns::Columns;
 use super::isa::vectorized;
+use super::math::from_bf16;
 use super::number::Float;
 use super::{Isa, Offer, Request, fill_chunks, kernel, rows_per_chunk};
 
@@ -16,14 +20,32 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
     let (&width, rows) = sizes.split_last()?;
     let columns = || Columns::new(rows.iter().product(), width);
     if op.downcast::<Moments>().is_some() {
-        moments::<T>(isa, columns(), rows.iter().product())
+        moments::<T, T>(isa, columns(), rows.iter().product(), identity)
     } else if let Some(&op) = op.downcast() {
         standardize::<T>(isa, columns(), op)
     } else if let Some(&StandardizeSums(op)) = op.downcast() {
-        sums::<T>(isa, columns(), op)
+        sums::<T, T>(isa, columns(), op, identity)
     } else {
         let &StandardizeGrad(op) = op.downcast()?;
         gradient::<T>(isa, columns(), op)
+    }
+}
+
+/// The sums in `f32` of activations that lie in `bf16`.
+pub(super) fn offer_narrow(request: Request) -> Offer {
+    let sizes = request.inputs.first()?.shape.sizes();
+    let (&width, rows) = sizes.split_last()?;
+    let rows = rows.iter().product();
+    let dtypes = Vec::from_iter(request.inputs.iter().chain(request.outputs).map(|ty| ty.dtype));
+    match dtypes[..] {
+        [Bf16, F32, F32] if request.op.downcast::<Moments>().is_some() => {
+            moments(request.isa, Columns::new(rows, width), rows, from_bf16)
+        }
+        [Bf16, Bf16, F32, F32, F32, F32] => {
+            let &StandardizeSums(op) = request.op.downcast()?;
+            sums(request.isa, Columns::new(rows, width), op, from_bf16)
+        }
+        _ => None,
     }
 }
 
@@ -66,12 +88,13 @@ impl<'a, 'l, T: Float> Lines<'a, 'l, T> {
     ///
     /// # Safety
     /// Those outputs have not been borrowed before.
-    unsafe fn sum<const N: usize>(
+    unsafe fn sum<S: Copy + Sync, const N: usize>(
         &self,
         isa: Isa,
         outputs: [usize; N],
-        [a, b, c]: [&[T]; 3],
-        terms: impl Fn(T, T, T) -> [T; N] + Sync,
+        [a, b]: [&[S]; 2],
+        c: &[T],
+        terms: impl Fn(S, S, T) -> [T; N] + Sync,
     ) -> [&'l mut [T]; N] {
         let Columns { width, line, parts, .. } = self.columns;
         let accumulate = |span: Range<usize>, sums: &mut [T]| {
@@ -99,17 +122,23 @@ impl<'a, 'l, T: Float> Lines<'a, 'l, T> {
     }
 }
 
-fn moments<T: Float>(isa: Isa, columns: Columns, rows: usize) -> Offer {
+/// What makes a number of an element as it is stored.
+trait Widen<S, T>: Fn(S) -> T + Send + Sync + 'static {}
+
+impl<S, T, F: Fn(S) -> T + Send + Sync + 'static> Widen<S, T> for F {}
+
+fn moments<S: Pod + Sync, T: Float>(isa: Isa, columns: Columns, rows: usize, wide: impl Widen<S, T>) -> Offer {
     let count = T::from_f64(rows.max(1) as f64);
     kernel(Lines::<T>::bytes(columns), move |launch| {
-        let (x, mut lines) = (launch.input::<T>(0), Lines::new(launch, columns));
+        let (x, mut lines) = (launch.input::<S>(0), Lines::new(launch, columns));
         let unused = lines.of(|_| T::ZERO);
         // SAFETY: the only use of this output.
-        let [means] = unsafe { lines.sum(isa, [0], [x, x, unused], |x, _, _| [x]) };
+        let [means] = unsafe { lines.sum(isa, [0], [x, x], unused, |x, _, _| [wide(x)]) };
         means.iter_mut().for_each(|mean| *mean = *mean / count);
         let means = lines.of(|column| means[column]);
         // SAFETY: likewise.
-        let [variances] = unsafe { lines.sum(isa, [1], [x, x, means], |x, _, mean| [(x - mean) * (x - mean)]) };
+        let [variances] =
+            unsafe { lines.sum(isa, [1], [x, x], means, |x, _, mean| [(wide(x) - mean) * (wide(x) - mean)]) };
         variances.iter_mut().for_each(|variance| *variance = *variance / count);
     })
 }
@@ -133,13 +162,15 @@ fn standardize<T: Float>(isa: Isa, columns: Columns, op: Standardize) -> Offer {
     })
 }
 
-fn sums<T: Float>(isa: Isa, columns: Columns, op: Standardize) -> Offer {
+fn sums<S: Pod + Sync, T: Float>(isa: Isa, columns: Columns, op: Standardize, wide: impl Widen<S, T>) -> Offer {
     kernel(Lines::<T>::bytes(columns), move |launch| {
-        let [g, x, means, variances] = [0, 1, 2, 3].map(|index| launch.input::<T>(index));
+        let [g, x] = [0, 1].map(|index| launch.input::<S>(index));
+        let [means, variances] = [2, 3].map(|index| launch.input::<T>(index));
         let mut lines = Lines::new(launch, columns);
         let means = lines.of(|column| means[column]);
+        let terms = |g, x, mean| [wide(g) * (wide(x) - mean), wide(g)];
         // SAFETY: the only uses of these outputs.
-        let [to_scale, _] = unsafe { lines.sum(isa, [0, 1], [g, x, means], |g, x, mean| [g * (x - mean), g]) };
+        let [to_scale, _] = unsafe { lines.sum(isa, [0, 1], [g, x], means, terms) };
         to_scale.iter_mut().zip(variances).for_each(|(sum, &variance)| *sum = *sum * inverse_deviation(op, variance));
     })
 }

@@ -19,7 +19,16 @@ pub(super) enum Level {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa {
     level: Level,
-    has_bf16: bool,
+    pairs: Pairs,
+}
+
+/// What multiplies pairs of `bf16`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+enum Pairs {
+    None,
+    Vectors,
+    Tiles,
 }
 
 /// Whether the code at hand is compiled with fused multiply-adds. It is a constant wherever it is used.
@@ -29,7 +38,7 @@ pub(super) struct Fma(pub bool);
 impl Isa {
     /// Those of this processor, best first.
     pub fn available() -> Vec<Self> {
-        let plain = |level| Self { level, has_bf16: false };
+        let plain = |level| Self { level, pairs: Pairs::None };
         let mut all = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
@@ -38,9 +47,10 @@ impl Isa {
                 && is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
             {
-                all.extend(
-                    is_x86_feature_detected!("avx512bf16").then_some(Self { level: Level::Avx512, has_bf16: true }),
-                );
+                if is_x86_feature_detected!("avx512bf16") {
+                    all.extend(super::pairs::has_amx().then_some(Self { level: Level::Avx512, pairs: Pairs::Tiles }));
+                    all.push(Self { level: Level::Avx512, pairs: Pairs::Vectors });
+                }
                 all.push(plain(Level::Avx512));
             }
             all.push(plain(Level::Avx2));
@@ -61,8 +71,13 @@ impl Isa {
     }
 
     /// Whether it has dot products of `bf16`.
-    pub(super) fn has_bf16(self) -> bool {
-        self.has_bf16
+    pub fn has_bf16(self) -> bool {
+        self.pairs != Pairs::None
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn has_amx(self) -> bool {
+        self.pairs == Pairs::Tiles
     }
 
     /// Runs loops over `T`, compiled for this instruction set; `body` must be `#[inline(always)]`.
@@ -93,7 +108,11 @@ impl Isa {
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", format!("{:?}", self.level).to_lowercase(), if self.has_bf16 { "bf16" } else { "" })
+        match self.pairs {
+            Pairs::None => write!(f, "{}", format!("{:?}", self.level).to_lowercase()),
+            Pairs::Vectors => write!(f, "avx512bf16"),
+            Pairs::Tiles => write!(f, "amx"),
+        }
     }
 }
 

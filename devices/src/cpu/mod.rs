@@ -1,7 +1,7 @@
 //! The CPU as a device, with a file of kernels for each family of ops.
 //!
 //! Kernels split their work by shape, never by the number of threads, and each sum has a fixed order. Only the matrix
-//! tile and the transpose are written in intrinsics; the rest are plain loops, compiled once for each instruction set.
+//! tiles and the transpose are written in intrinsics; the rest are plain loops, compiled once for each instruction set.
 
 mod attention;
 mod batch_norm;
@@ -19,6 +19,8 @@ mod matmul;
 mod movement;
 mod norm;
 mod number;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod peak;
 mod phases;
 mod pool;
@@ -26,6 +28,7 @@ mod random;
 mod reduce;
 mod rms_norm;
 mod rotary;
+mod rounding;
 mod softmax;
 mod transpose;
 mod tune;
@@ -40,6 +43,7 @@ use polyreme_core::ir::{Program, Type};
 use polyreme_core::ops::{Mixed, Op};
 use polyreme_core::passes::Passes;
 use polyreme_core::{DType, Result, error};
+use rounding::Rounding;
 
 /// About how many elements of a cheap kernel are worth handing to another thread.
 const CHUNK: usize = 1 << 14;
@@ -74,15 +78,16 @@ impl Request<'_> {
 type Offer = Option<Box<dyn Kernel>>;
 
 fn offer(request: Request) -> Offer {
-    if let Some(mixed) = request.op.downcast::<Mixed>() {
-        return widen::offer(Request { op: &*mixed.op, ..request });
+    let mixed = request.op.downcast::<Mixed>().or(request.op.downcast().map(|rounding: &Rounding| &rounding.0));
+    if let Some(mixed) = mixed {
+        return offer_narrow(Request { op: &*mixed.op, ..request });
     }
     let of_any_type = [movement::offer, index::offer_gather, elementwise::offer, linear_loss::offer, frozen::offer];
     if let Some(kernel) = of_any_type.iter().find_map(|f| f(request)) {
         return Some(kernel);
     }
     match request.inputs.first()?.dtype {
-        DType::Bf16 => widen::offer(request),
+        DType::Bf16 => offer_narrow(request),
         DType::F32 => offer_float::<f32>(request),
         DType::F64 => offer_float::<f64>(request),
         DType::I32 => reduce::offer::<i32>(request),
@@ -90,6 +95,15 @@ fn offer(request: Request) -> Offer {
         DType::U8 | DType::Bool => reduce::offer::<u8>(request),
         _ => None,
     }
+}
+
+/// For an op with operands of `bf16`.
+fn offer_narrow(request: Request) -> Offer {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(kernel) = pairs::offer(request).or_else(|| linear_loss::offer_pairs(request)) {
+        return Some(kernel);
+    }
+    batch_norm::offer_narrow(request).or_else(|| index::offer_gather(request)).or_else(|| widen::offer(request))
 }
 
 fn offer_float<T: gemm::Multiply>(request: Request) -> Offer {
@@ -115,6 +129,11 @@ impl Device for Cpu {
         op.host_kernel(inputs, outputs)
             .or_else(|| offer(Request { isa: self.isa, op, inputs, outputs }))
             .ok_or_else(|| error!(Invalid, "the CPU has no kernel for it"))
+    }
+
+    /// Batch norm's passes over `bf16` are better spelled out, and joined with their neighbours.
+    fn supports(&self, op: &dyn Op, _: &[&Type], _: &[&Type]) -> bool {
+        op.downcast::<Mixed>().is_none_or(|mixed| mixed.op.is_large() || !mixed.op.can_expand())
     }
 
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {

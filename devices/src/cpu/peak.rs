@@ -41,6 +41,16 @@ impl Cpu {
     /// What the copy of [`Self::cache_gbytes`] reads and writes.
     pub const CACHED_BYTES: usize = 8_000_000;
 
+    /// The GFLOP/s of one core's products of `bf16`, if it has instructions for those.
+    pub fn bf16_gflops(&self) -> Option<f64> {
+        #[cfg(target_arch = "x86_64")]
+        if self.isa.has_bf16() {
+            let multiply = || super::pairs::peak_loop(self.isa);
+            return Some(rate(multiply(), || _ = multiply()));
+        }
+        None
+    }
+
     /// The GB/s that one core reads and writes in a copy through its last cache.
     pub fn cache_gbytes() -> f64 {
         let from = vec![1u8; Self::CACHED_BYTES / 2];

@@ -3,18 +3,30 @@
 use std::collections::HashMap;
 
 use polyreme_core::ir::{Builder, Node, Operation, Program, Value};
-use polyreme_core::ops::{Binary, Cast, Formula, MatMul, Reduce, Reduction, Reshape, Standardize, Transpose, Unary};
+use polyreme_core::ops::{Binary, Formula, MatMul, Mixed, Reduce, Reduction, Reshape, Standardize, Transpose, Unary};
 use polyreme_core::passes::{Pass, Passes, fuse, prune};
 use polyreme_core::{DType, Result};
 
 use super::frozen::use_forms;
 use super::matmul::Product;
+use super::rounding::absorb_casts;
 use super::softmax::SoftmaxGrad;
+use super::update::absorb_sums;
 use super::{CHUNK, Isa};
+use crate::narrow_weights::keep_narrow;
 
 pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Program> {
     if passes.has(Pass::Absorb) && program.contains(|node| node.op::<MatMul>().is_some()) {
-        program = prune(absorb(isa, &program)?);
+        program = prune(absorb(&program)?);
+    }
+    if passes.has(Pass::Absorb) && program.contains(|node| node.op::<Mixed>().is_some()) {
+        program = prune(keep_narrow(program)?);
+        if isa.has_bf16() {
+            program = prune(absorb_casts(&program)?);
+        }
+    }
+    if passes.has(Pass::Absorb) && program.contains(|node| node.operation.name() == "scatter_add") {
+        program = prune(absorb_sums(&program)?);
     }
     if passes.has(Pass::Absorb) {
         program = use_forms(isa, program)?;
@@ -28,10 +40,10 @@ pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Pro
     Ok(program)
 }
 
-/// Has each matrix product take over the transposes and casts around it, and a bias after it.
-fn absorb(isa: Isa, program: &Program) -> Result<Program> {
+/// Has each matrix product take over the transposes around it, and a bias after it.
+fn absorb(program: &Program) -> Result<Program> {
     let uses = program.uses();
-    // For the old values that are a product, or a view or cast of one with no other use on the way: that product.
+    // For the old values that are a product, or a view of one with no other use on the way: that product.
     let mut products = HashMap::<Value, Value>::new();
     program.rewrite(|b, node, inputs| {
         let Some(&output) = node.outputs.first() else { return Ok(None) };
@@ -40,14 +52,12 @@ fn absorb(isa: Isa, program: &Program) -> Result<Program> {
             products.get(&input).copied().filter(|_| uses[input.index()] == 1)
         };
         let product = if let Some(&op) = node.op::<MatMul>() {
-            start(b, isa, op, inputs)?
+            start(b, op, inputs)?
         } else if node.op::<Reshape>().is_some() {
             if let Some(product) = sole_product(0) {
                 products.insert(output, product);
             }
             return Ok(None);
-        } else if node.op::<Cast>().is_some_and(|cast| cast.to == DType::F32) {
-            sole_product(0).filter(|&product| is_rounded_without_bias(b, product))
         } else if let Some(order) = node.op::<Transpose>().filter(|order| keeps_last_axis(order)) {
             match sole_product(0) {
                 Some(product) => with_order(b, product, inputs[0], order)?,
@@ -66,9 +76,7 @@ fn absorb(isa: Isa, program: &Program) -> Result<Program> {
         };
         let Some(product) = product else { return Ok(None) };
         products.insert(output, product);
-        let ty = program.ty(output);
-        let shaped = b.reshape(product, &ty.shape.sizes())?;
-        Ok(Some(vec![b.cast(shaped, ty.dtype)?]))
+        Ok(Some(vec![b.reshape(product, &program.ty(output).shape)?]))
     })
 }
 
@@ -76,10 +84,6 @@ fn absorb(isa: Isa, program: &Program) -> Result<Program> {
 fn product_of(b: &Builder, value: Value) -> Option<(Product, Node)> {
     let node = b.producer(value)?;
     Some((node.op::<Product>()?.clone(), node.clone()))
-}
-
-fn is_rounded_without_bias(b: &Builder, product: Value) -> bool {
-    product_of(b, product).is_some_and(|(op, node)| op.rounds && node.inputs.len() == 2)
 }
 
 /// The product that writes its result, which is used as `used`, in another order.
@@ -110,19 +114,14 @@ fn keeps_last_axis(order: &Transpose) -> bool {
     order.axes.last().is_some_and(|last| last + 1 == order.axes.len())
 }
 
-/// A product that reads what its operands were made of. One of `bf16` reads and writes `f32`.
-fn start(b: &mut Builder, isa: Isa, op: MatMul, inputs: &[Value]) -> Result<Option<Value>> {
-    let (mut product, mut inputs) =
-        (Product { op, rounds: b.dtype(inputs[0]) == DType::Bf16, ..Product::default() }, inputs.to_vec());
-    if product.rounds && !(isa.has_bf16() && inputs.len() == 2) {
+/// A product that reads what its operands are transposes of. One of `bf16` has a kernel of its own.
+fn start(b: &mut Builder, op: MatMul, inputs: &[Value]) -> Result<Option<Value>> {
+    if b.dtype(inputs[0]) == DType::Bf16 {
         return Ok(None);
     }
+    let mut product = Product { op, ..Product::default() };
+    let mut inputs = inputs.to_vec();
     for (input, order) in inputs.iter_mut().zip(&mut product.orders[..2]) {
-        if product.rounds {
-            let cast =
-                b.producer(*input).filter(|node| node.op::<Cast>().is_some() && b.dtype(node.inputs[0]) == DType::F32);
-            *input = cast.map(|cast| cast.inputs[0]).map_or_else(|| b.cast(*input, DType::F32), Ok)?;
-        }
         if let Some((transpose, source)) = b.made_by::<Transpose>(*input).filter(|made| keeps_last_axis(&made.0)) {
             (*input, *order) = (source, Some(transpose));
         }

@@ -2,26 +2,41 @@
 
 use std::sync::atomic::AtomicPtr;
 
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
+use bytemuck::Pod;
 use polyreme_core::DType;
-use polyreme_core::device::{Launch, Operand};
+use polyreme_core::device::{Buffer, Launch, Operand};
+use polyreme_core::executor::Workers;
 use polyreme_core::ir::Type;
 use smallvec::SmallVec;
 
-use super::matmul::Product;
-use super::{Offer, Request, fallible};
+use super::isa::vectorized;
+use super::math::{from_bf16, to_bf16};
+use super::{CHUNK, Isa, Offer, Request, fallible};
+
+/// # Safety
+/// Nothing else uses `to`, which is as long as `from`.
+unsafe fn convert<S: Pod + Sync, D: Pod + Send + Sync>(
+    isa: Isa,
+    workers: Workers,
+    from: &[S],
+    to: Buffer<D>,
+    convert: impl Fn(S) -> D + Sync,
+) {
+    workers.each(from.len().div_ceil(CHUNK), |chunk| {
+        let from = &from[chunk * CHUNK..from.len().min((chunk + 1) * CHUNK)];
+        // SAFETY: the chunks are disjoint.
+        let to = unsafe { to.write(chunk * CHUNK, from.len()) };
+        vectorized!(isa, f32, { to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from)) })
+    });
+}
 
 pub(super) fn offer(request: Request) -> Offer {
     let narrow: Vec<&Type> = request.inputs.iter().chain(request.outputs).copied().collect();
     let widen = |ty: &&Type| Type::new(if ty.dtype == DType::Bf16 { DType::F32 } else { ty.dtype }, ty.shape.clone());
     let wide: Vec<Type> = narrow.iter().map(widen).collect();
     let (wide, inputs): (Vec<&Type>, _) = (wide.iter().collect(), request.inputs.len());
-    // Its operands are `bf16` already, so the instructions for those give a product that is as good, in half the time.
-    let product = request.op.downcast().filter(|_| request.isa.has_bf16());
-    let product = product.map(|&op| Product { op, rounds: true, ..Product::default() });
-    let op = product.as_ref().map_or(request.op, |product| product);
-    let inner = super::offer(Request { op, inputs: &wide[..inputs], outputs: &wide[inputs..], ..request })?;
+    let inner = super::offer(Request { inputs: &wide[..inputs], outputs: &wide[inputs..], ..request })?;
+    let isa = request.isa;
 
     // Base 0 is the scratch memory. An operand that is not widened stays where it is, under a base of its own.
     let mut used = 0;
@@ -48,12 +63,11 @@ pub(super) fn offer(request: Request) -> Offer {
         // no `bf16` output is written before all inputs have been read.
         unsafe {
             for (index, operand) in read.iter().enumerate().filter(|(_, operand)| operand.base == 0) {
-                launch.input::<bf16>(index).convert_to_f32_slice(staged(operand).write(0, operand.bytes / 4));
+                convert(isa, launch.workers, launch.input(index), staged(operand), from_bf16);
             }
             inner.run(&Launch::new(read, written, scratch, &bases, launch.workers))?;
             for (index, operand) in written.iter().enumerate().filter(|(_, operand)| operand.base == 0) {
-                let len = operand.bytes / 4;
-                launch.output::<bf16>(index).write(0, len).convert_from_f32_slice(staged(operand).read(0, len));
+                convert(isa, launch.workers, staged(operand).read(0, operand.bytes / 4), launch.output(index), to_bf16);
             }
         }
         Ok(())

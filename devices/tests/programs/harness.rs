@@ -190,7 +190,10 @@ pub fn check(
     let narrow = arrays(&inputs, DType::Bf16);
     let rounded: Vec<Plain> = narrow.iter().map(|x| Plain { shape: x.shape().to_vec(), data: x.to_f64s() }).collect();
     let wide = run_on(&mut sequential, &arrays(&rounded, DType::F64), both).unwrap();
-    for mut executor in [executor(Isa::best(), eager_threads(2))].into_iter().chain(gpu_executors().pop()) {
+    // Each way to multiply `bf16`, and one that widens it.
+    let widening = Isa::available().into_iter().find(|isa| !isa.has_bf16());
+    let isas = Isa::available().into_iter().filter(|isa| isa.has_bf16()).chain(widening);
+    for mut executor in isas.map(|isa| executor(isa, eager_threads(2))).chain(gpu_executors().pop()) {
         let ours = run_on(&mut executor, &narrow, both).unwrap();
         assert_close(&format!("{name:?} in bf16"), &ours[0].to_f64s(), &wide[0].to_f64s(), 2e-2);
         assert_eq!(ours.len(), wide.len(), "{name:?} in bf16");

@@ -149,7 +149,7 @@ impl<T: Multiply> Sweep<T> {
                         runs,
                         step: 1,
                         results: each_row(pixels.len(), |row| target.wrapping_add(pixels[row] * groups * columns)),
-                        finish: Finish { adds: layer > 0, rounds: false, bias: bias.filter(|_| layer == 0) },
+                        finish: Finish { adds: layer > 0, bias: bias.filter(|_| layer == 0) },
                     };
                     // SAFETY: a phase's taps lie on the source, and each channel of each pixel belongs to one part.
                     unsafe { self.gemm.multiply(&strip, packed, taps * depth, band.columns) };

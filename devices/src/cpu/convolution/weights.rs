@@ -100,7 +100,7 @@ impl<T: Multiply> Gradient<T> {
                     runs: &runs[..count],
                     step: phase.windows.step() as usize * inputs,
                     results: [sums; ROWS],
-                    finish: Finish { adds: true, rounds: false, bias: None },
+                    finish: Finish { adds: true, bias: None },
                 };
                 let mut rows_left = phase.taps.len() * piece.channels.len();
                 for tap in &phase.taps {

@@ -83,7 +83,7 @@ fn frozen_weights(program: &Program) -> HashMap<Value, VariableId> {
         if let Operation::Load(id) = node.operation {
             let variable = program.variable(id);
             let is_float = matches!(variable.ty.dtype, DType::F32 | DType::Bf16);
-            let is_fixed = variable.frozen.is_some() && !touched.contains(&id);
+            let is_fixed = variable.frozen.is_some() && variable.form.is_none() && !touched.contains(&id);
             if is_fixed && is_float && variable.ty.elements() >= FEWEST_ELEMENTS {
                 weights.insert(node.outputs[0], id);
             }
@@ -128,12 +128,12 @@ fn choose_forms(isa: Isa, program: &Program, weights: &HashMap<Value, VariableId
     transposes.into_iter().filter_map(form).collect()
 }
 
-/// The product that a node is, if its tiles multiply in `f32`. Those for `bf16` pairs have a layout of their own.
+/// The product that a node is, if its tiles multiply in `f32`. Those for `bf16` have a layout of their own.
 fn in_f32(isa: Isa, node: &Node, dtype: DType) -> Option<Product> {
     if let Some(&op) = node.op::<MatMul>() {
         return (dtype == DType::Bf16 && !isa.has_bf16()).then(|| Product { op, ..Product::default() });
     }
-    node.op::<Product>().filter(|product| !product.rounds && product.orders[1].is_none()).cloned()
+    node.op::<Product>().filter(|product| product.orders[1].is_none()).cloned()
 }
 
 fn packed_product(b: &mut Builder, isa: Isa, node: &Node, inputs: &[Value], panels: Panels) -> Result<Value> {

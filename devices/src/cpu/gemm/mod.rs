@@ -5,8 +5,6 @@
 //! in the order of the runs, whichever tile it falls in.
 
 mod pack;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 mod tile;
 pub(super) mod vector;
 
@@ -56,8 +54,6 @@ pub(super) struct Run {
 pub(super) struct Finish<T> {
     /// Whether what the result held before is added.
     pub adds: bool,
-    /// Whether they are rounded to the precision of the operands.
-    pub rounds: bool,
     /// One row that is added to all.
     pub bias: Option<*const T>,
 }
@@ -87,8 +83,6 @@ type Tile<T> = unsafe fn(&Strip<T>, *const T, usize, usize);
 pub(super) struct Gemm<T: 'static> {
     isa: Isa,
     lanes: usize,
-    /// Whether each packed element holds two `bf16` that follow one another in depth.
-    pub pairs: bool,
     /// For panels of one vector, two, and so on.
     tiles: &'static [Tile<T>],
 }
@@ -96,11 +90,6 @@ pub(super) struct Gemm<T: 'static> {
 /// A type that has tiles.
 pub(super) trait Multiply: Float {
     fn gemm(isa: Isa) -> Gemm<Self>;
-
-    /// The tiles that round their operands to `bf16`, if there are instructions for that.
-    fn rounding_gemm(_: Isa) -> Option<Gemm<Self>> {
-        None
-    }
 }
 
 macro_rules! gemm {
@@ -115,15 +104,13 @@ macro_rules! gemm {
             // SAFETY: the caller's promise; and the `Isa` that chose this function has its features.
             unsafe { tiles::<$vector, VECTORS>(strip, panel, first, columns) }
         }
-        Gemm { isa: $isa, lanes: <$vector>::LANES, pairs: false, tiles: &[$(compiled::<$vectors>),+] }
+        Gemm { isa: $isa, lanes: <$vector>::LANES, tiles: &[$(compiled::<$vectors>),+] }
     }};
 }
 
 macro_rules! multiply {
-    ($type:ty, $avx512:ident, $avx2:ident, $neon:ident $(, $rounding:item)?) => {
+    ($type:ty, $avx512:ident, $avx2:ident, $neon:ident) => {
         impl Multiply for $type {
-            $($rounding)?
-
             fn gemm(isa: Isa) -> Gemm<Self> {
                 match isa.level() {
                     #[cfg(target_arch = "x86_64")]
@@ -161,25 +148,7 @@ macro_rules! multiply {
     };
 }
 
-multiply!(
-    f32,
-    __m512,
-    __m256,
-    float32x4_t,
-    #[cfg(target_arch = "x86_64")]
-    fn rounding_gemm(isa: Isa) -> Option<Gemm<Self>> {
-        let gemm = gemm!(
-            isa,
-            #[target_feature(enable = "avx512f,avx512bf16")]
-            pairs::Pairs,
-            1,
-            2,
-            3,
-            4
-        );
-        isa.has_bf16().then_some(Gemm { pairs: true, ..gemm })
-    }
-);
+multiply!(f32, __m512, __m256, float32x4_t);
 multiply!(f64, __m512d, __m256d, float64x2_t);
 
 impl<T: Float> Gemm<T> {
@@ -248,7 +217,7 @@ impl<T: Float> Gemm<T> {
                 runs: &[Run { offset: 0, len: left.depth, first_row: 0 }],
                 step: left.step,
                 results: each_row(rows, |row| target.start.wrapping_add((top + row) * target.across)),
-                finish: Finish { adds: target.adds, rounds: false, bias: None },
+                finish: Finish { adds: target.adds, bias: None },
             };
             // SAFETY: the caller's promise.
             unsafe { self.multiply(&strip, packed, depth, target.columns) };

@@ -1,6 +1,6 @@
 //! Copies operands into the form that the tiles read.
 
-use super::{Block, Gemm};
+use super::Gemm;
 use crate::cpu::isa::{prefetch, vectorized};
 use crate::cpu::number::Float;
 use crate::cpu::transpose::transpose;
@@ -23,18 +23,13 @@ impl<T> Matrix<T> {
 }
 
 impl<T: Float> Gemm<T> {
-    /// The packed elements that hold so many in depth.
-    pub fn packed_depth(&self, depth: usize) -> usize {
-        if self.pairs { depth.div_ceil(2) } else { depth }
-    }
-
     /// Packs `right` as the rows from `first` on of a matrix of `depth` packed rows.
     ///
     /// # Safety
     /// `right` is valid, and `packed` has room for `depth * padded(right.width)` elements.
     pub unsafe fn pack(&self, right: Matrix<T>, packed: *mut T, first: usize, depth: usize) {
         let mut done = 0;
-        if right.strides[1] == 1 && !self.pairs && self.panel() == 16 {
+        if right.strides[1] == 1 && self.panel() == 16 {
             done = right.width / 16 * 16;
             // SAFETY: the caller's promise, for the whole panels.
             unsafe { self.deal_rows::<16>(right.columns(0, done), packed.add(first * 16), depth) };
@@ -46,7 +41,7 @@ impl<T: Float> Gemm<T> {
             unsafe {
                 let to = packed.add(column * depth + first * width);
                 if panel.width < width {
-                    to.write_bytes(0, self.packed_depth(panel.depth) * width);
+                    to.write_bytes(0, panel.depth * width);
                 }
                 if panel.strides[1] == 1 {
                     self.copy_rows(panel, to, width)
@@ -96,13 +91,6 @@ impl<T: Float> Gemm<T> {
     /// # Safety
     /// Both are valid, and do not overlap.
     pub unsafe fn copy_rows(&self, from: Matrix<T>, to: *mut T, stride: usize) {
-        #[cfg(target_arch = "x86_64")]
-        if self.pairs {
-            // SAFETY: the caller's promise; and there are pairs only of `f32`, where there are instructions for them.
-            return unsafe {
-                super::pairs::of_rows(from.start.cast(), [from.depth, from.width], from.strides[0], to.cast(), stride)
-            };
-        }
         vectorized!(self.isa, T, {
             for row in 0..from.depth {
                 // SAFETY: the caller's promise.
@@ -122,35 +110,9 @@ impl<T: Float> Gemm<T> {
     /// The same, for one whose columns are dense.
     #[inline(never)]
     unsafe fn turn_columns(&self, from: Matrix<T>, to: *mut T, stride: usize) {
-        let (depth, mut room) = (self.packed_depth(from.depth), Block::EMPTY);
-        // SAFETY: the caller's promise; and a panel is no larger than a block.
+        // SAFETY: the caller's promise.
         unsafe {
-            let columns = self.columns_of(from, room.as_mut_ptr());
-            transpose(self.isa, [from.width, depth], columns, |row| to.add(row * stride));
+            transpose(self.isa, [from.width, from.depth], (from.start, from.strides[1]), |row| to.add(row * stride))
         }
-    }
-
-    /// The first of the dense columns of a matrix, as tiles read them, and the distance to the next.
-    ///
-    /// # Safety
-    /// The matrix is valid, and fits `room` when its packed depth is rounded up to a multiple of 16.
-    pub unsafe fn columns_of(&self, from: Matrix<T>, room: *mut T) -> (*const T, usize) {
-        #[cfg(target_arch = "x86_64")]
-        if self.pairs {
-            let stride = self.packed_depth(from.depth).next_multiple_of(16);
-            // SAFETY: as in `copy_rows`.
-            unsafe {
-                super::pairs::of_columns(
-                    from.start.cast(),
-                    [from.depth, from.width],
-                    from.strides[1],
-                    room.cast(),
-                    stride,
-                )
-            };
-            return (room, stride);
-        }
-        let _ = room;
-        (from.start, from.strides[1])
     }
 }

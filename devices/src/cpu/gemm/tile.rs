@@ -69,7 +69,7 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
     columns: usize,
 ) {
     let (left, results) = (&strip.left[top..][..HEIGHT], &strip.results[top..][..HEIGHT]);
-    let (rows, Finish { adds, rounds, bias }) = (strip.rows - top, strip.finish);
+    let (rows, Finish { adds, bias }) = (strip.rows - top, strip.finish);
     // SAFETY: the caller vouches for the runs of the left rows, the panel, and `columns` of each result and the bias.
     unsafe {
         // The results arrive while the sums are taken, and not in a burst after.
@@ -106,7 +106,6 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
                     if adds {
                         sum = sum.plus(V::load_first(result.add(at), lanes));
                     }
-                    sum = if rounds { sum.rounded() } else { sum };
                     if let Some(bias) = bias {
                         sum = sum.plus(V::load_first(bias.add(at), lanes));
                     }
@@ -127,9 +126,6 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
         }
         if adds {
             each_sum!(|sum, row, at| *sum = sum.plus(V::load(results[row].add(at))));
-        }
-        if rounds {
-            each_sum!(|sum, row, _at| *sum = sum.rounded());
         }
         if let Some(bias) = bias {
             each_sum!(|sum, row, at| *sum = sum.plus(V::load(bias.add(at))));

@@ -13,12 +13,6 @@ pub(in crate::cpu) trait Vector: Copy {
     /// `self + a * b`.
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
 
-    /// With the precision of the operands of a product.
-    #[inline(always)]
-    unsafe fn rounded(self) -> Self {
-        self
-    }
-
     #[inline(always)]
     unsafe fn load(from: *const Self::Item) -> Self {
         // SAFETY: the caller's promise.

@@ -11,13 +11,11 @@ pub(super) const SMALLEST_PART: usize = 1 << 19;
 /// A part packs its right operand, reads its left, and adds its sums to those of other depths. Each of these costs,
 /// for one element, about as much as a few multiply-adds, and is spread over the part's extent on the third axis.
 pub(super) fn part<T: Float>(gemm: Gemm<T>, matrices: usize, sizes: [usize; 3], transposed_left: bool) -> [usize; 3] {
-    let (costs, least) = (
-        [if gemm.pairs { 12.0 } else { 6.0 }, if transposed_left || gemm.pairs { 6.0 } else { 2.0 }, 16.0],
-        [4 * ROWS, 64, 256],
-    );
+    let costs = [6.0, if transposed_left { 6.0 } else { 2.0 }, 16.0];
+    let least = [4 * ROWS, 64, 256];
     let units = [ROWS, gemm.panel(), 4];
     // A shallow right operand leaves room in its block for more columns.
-    let widest = Block::columns::<T>() * if 2 * gemm.packed_depth(sizes[2]) <= DEPTH { 2 } else { 1 };
+    let widest = Block::columns::<T>() * if 2 * sizes[2] <= DEPTH { 2 } else { 1 };
     let mut cuts = [sizes[0].div_ceil(512), sizes[1].div_ceil(widest), 1];
     loop {
         let part = [0, 1, 2].map(|axis| sizes[axis].div_ceil(cuts[axis]).max(1).next_multiple_of(units[axis]));

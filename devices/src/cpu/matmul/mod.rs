@@ -13,7 +13,6 @@ use polyreme_core::ops::{MatMul, Transpose};
 use super::frozen::{Packed, Panels, Row};
 use super::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip, each_row};
 use super::isa::vectorized;
-use super::math::{from_bf16, to_bf16};
 use super::walk::{Walk, strides};
 use super::{Isa, Offer, Request, kernel, rows_per_chunk};
 pub(super) use op::Product;
@@ -74,14 +73,12 @@ pub(super) struct Operands<'a, T> {
     pub scratch: Buffer<'a, T>,
     /// Whether it adds to what the result holds.
     pub adds: bool,
-    /// Whether the sums, but not the bias, are rounded as the operands are.
-    pub rounds: bool,
 }
 
 pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
     let plain = request.op.downcast().map(|&op: &MatMul| Product { op, ..Product::default() });
-    let Product { op, orders, rounds, panels } = plain.as_ref().or(request.op.downcast())?;
-    let gemm = if *rounds { T::rounding_gemm(request.isa)? } else { T::gemm(request.isa) };
+    let Product { op, orders, panels } = plain.as_ref().or(request.op.downcast())?;
+    let gemm = T::gemm(request.isa);
     let left = axes(&request.input_sizes(0), orders[0].as_ref());
     let right = axes(&panels.map_or_else(|| request.input_sizes(1), |panels| panels.sizes.into()), orders[1].as_ref());
     let result = axes(&request.output_sizes(0), orders[2].as_ref().map(Transpose::inverse).as_ref());
@@ -100,7 +97,6 @@ pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
             result: launch.output(0),
             scratch: launch.scratch(),
             adds: false,
-            rounds: true,
         };
         // SAFETY: the operands have the sizes that it was made for, and the output and scratch are this kernel's.
         unsafe { multiplier.run(launch.workers, operands) };
@@ -164,8 +160,7 @@ impl<T: Multiply> Multiplier<T> {
         let target =
             share.checked_sub(1).map_or(output, |later| operands.scratch.part(later * output.len(), output.len()));
         let (result, below) = (target.as_ptr().wrapping_add(at(2, top, first)), self.stacks[2].strides[0]);
-        let deepest = if gemm.pairs { 2 * DEPTH } else { DEPTH };
-        let layer = depth.div_ceil(depth.div_ceil(deepest).max(1)).next_multiple_of(4).max(1);
+        let layer = depth.div_ceil(depth.div_ceil(DEPTH).max(1)).next_multiple_of(4).max(1);
         let is_one_row = self.sizes[0] == 1 && self.stacks[0].strides[1] == 1;
         if let Some(panels) = self.panels.filter(|panels| is_one_row && panels.has_row_kernel(self.transposes_right)) {
             let bias = operands.bias.filter(|_| self.cuts[2] == 1);
@@ -185,7 +180,6 @@ impl<T: Multiply> Multiplier<T> {
             let is_last = done + len == depth && self.cuts[2] == 1;
             let finish = Finish {
                 adds: done > 0 || (operands.adds && share == 0),
-                rounds: is_last && operands.rounds,
                 bias: operands.bias.filter(|_| is_last).map(|bias| bias[first..].as_ptr()),
             };
             let [across, down] = self.stacks[0].strides;
@@ -212,17 +206,16 @@ impl<T: Multiply> Multiplier<T> {
                     Packed { start: block.start.cast(), depth: block.depth, first_row: block.first_row }
                 }
                 None => {
-                    let depth = gemm.packed_depth(len);
                     // SAFETY: it lies inside its matrix, and fits a block.
-                    unsafe { gemm.pack(right, packed, 0, depth) };
-                    Packed { start: packed, depth, first_row: 0 }
+                    unsafe { gemm.pack(right, packed, 0, len) };
+                    Packed { start: packed, depth: len, first_row: 0 }
                 }
             };
             self.strips(left, left_room, |row, count, start, [step, across]| {
                 let strip = Strip {
                     rows: count,
                     left: each_row(count, |own| start.wrapping_add(own * across)),
-                    runs: &[Run { offset: 0, len: gemm.packed_depth(len), first_row: right.first_row }],
+                    runs: &[Run { offset: 0, len, first_row: right.first_row }],
                     step,
                     results: each_row(count, |own| result.wrapping_add((row + own) * below)),
                     finish,
@@ -240,8 +233,8 @@ impl<T: Multiply> Multiplier<T> {
         let stride = Block::columns::<T>() - 64 / size_of::<T>();
         let band = stride / ROWS * ROWS;
         for top in (0..left.width).step_by(band) {
-            let mut left = left.columns(top, band);
-            if left.strides[0] > Block::columns::<T>() && !self.gemm.pairs {
+            let left = left.columns(top, band);
+            if left.strides[0] > Block::columns::<T>() {
                 // SAFETY: the band lies inside the left matrix, and fits a block.
                 unsafe { self.gemm.deal_rows::<ROWS>(left, room, left.depth) };
                 for row in (0..left.width).step_by(ROWS) {
@@ -249,19 +242,9 @@ impl<T: Multiply> Multiplier<T> {
                 }
                 continue;
             }
-            if left.strides[0] != 1 && self.gemm.pairs {
-                // SAFETY: the band lies inside the left matrix, and fits a block.
-                unsafe { self.gemm.copy_rows(left, room, stride) };
-                left = Matrix { start: room, strides: [stride, 1], ..left };
-            }
             for row in (0..left.width).step_by(ROWS) {
                 let strip = left.columns(row, ROWS);
-                let (start, across) = match strip.strides {
-                    // SAFETY: likewise.
-                    [1, _] => unsafe { self.gemm.columns_of(strip, room) },
-                    [_, across] => (strip.start, across),
-                };
-                multiply(top + row, strip.width, start, [strip.strides[0], across]);
+                multiply(top + row, strip.width, strip.start, strip.strides);
             }
         }
     }
@@ -279,9 +262,6 @@ impl<T: Multiply> Multiplier<T> {
             vectorized!(self.isa, T, {
                 for share in shares.chunks_exact(output.len()) {
                     sums.iter_mut().zip(&share[part * chunk..]).for_each(|(sum, &term)| *sum += term);
-                }
-                if self.gemm.pairs && operands.rounds {
-                    bytemuck::cast_slice_mut(sums).iter_mut().for_each(|sum| *sum = from_bf16(to_bf16(*sum)));
                 }
                 if let Some(bias) = operands.bias {
                     for row in sums.chunks_exact_mut(columns) {

@@ -1,4 +1,4 @@
-//! A matrix product together with the transposes and casts around it.
+//! A matrix product together with the transposes around it.
 
 use polyreme_core::ir::Type;
 use polyreme_core::ops::{MatMul, Op, Transpose};
@@ -11,8 +11,6 @@ pub(in crate::cpu) struct Product {
     pub op: MatMul,
     /// The transposes of the left and of the right input, and of the result. Each leaves the last axis where it is.
     pub orders: [Option<Transpose>; 3],
-    /// Whether the operands and the sums, but not the bias, are rounded to `bf16`.
-    pub rounds: bool,
     /// How the right input is packed, if it is.
     pub panels: Option<Panels>,
 }

@@ -1,13 +1,18 @@
 //! Optimizer steps, each in one pass over the weight, its state and its gradient.
 
+mod rows;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use polyreme_core::Result;
 use polyreme_core::device::Launch;
 use polyreme_core::ops::{Adam, BLOCK, BlockSquares, Guarded, Sgd};
+pub(super) use rows::absorb_sums;
+use rows::{RowUpdate, Rows};
 
 use super::isa::vectorized;
 use super::number::{Float, sum};
-use super::{CHUNK, Isa, Offer, Request, fill_chunks, kernel};
+use super::{CHUNK, Isa, Offer, Request, fallible, fill_chunks, kernel};
 
 /// The state of a weight that gets no gradient decays through the subnormal numbers, which are slow to compute with.
 #[inline(always)]
@@ -15,20 +20,30 @@ fn flush<T: Float>(x: T) -> T {
     if x.magnitude() < T::TINY { T::ZERO } else { x }
 }
 
+/// What all optimizers' kernels have in common.
+#[derive(Clone, Copy)]
+struct Pass {
+    isa: Isa,
+    is_guarded: bool,
+    /// Unless the gradient is given whole.
+    rows: Option<Rows>,
+    /// Whether a gradient of zero changes nothing.
+    is_idle_at_zero: bool,
+}
+
 /// Runs `step` on each chunk of the `N` outputs, which then hold the matching inputs, and on that of the gradient.
 /// A guarded update leaves out the chunks that would not be finite.
 #[inline(always)]
 fn update<T: Float, const N: usize>(
-    isa: Isa,
-    is_guarded: bool,
+    pass: Pass,
     launch: &Launch,
     step: impl Fn([&mut [T]; N], &[T]) + Sync,
-) {
-    let gradient = launch.input::<T>(N);
+) -> Result<()> {
+    let Pass { isa, is_guarded, .. } = pass;
     let has_bad_factor = launch.input::<f64>(N + 1)[1].is_nan();
-    let is_alarmed = AtomicBool::new(false);
-    launch.workers.each(gradient.len().div_ceil(CHUNK), |chunk| {
-        let (start, len) = (chunk * CHUNK, CHUNK.min(gradient.len() - chunk * CHUNK));
+    let is_alarmed = AtomicBool::new(has_bad_factor);
+    let of_chunk = |start: usize, gradient: &[T]| {
+        let len = gradient.len();
         let state = std::array::from_fn(|index| {
             let (old, new) = (launch.shared_input::<T>(index), launch.output::<T>(index));
             // SAFETY: the chunks are disjoint, and an output is either its own input or apart from all of them.
@@ -39,7 +54,6 @@ fn update<T: Float, const N: usize>(
                 new.write(start, len)
             }
         });
-        let gradient = &gradient[start..][..len];
         vectorized!(isa, T, {
             // Only a finite number times zero is zero.
             if is_guarded && (has_bad_factor || sum([gradient; 2], |g, _| g * T::ZERO) != T::ZERO) {
@@ -48,12 +62,22 @@ fn update<T: Float, const N: usize>(
                 step(state, gradient);
             }
         });
-    });
+    };
+    if let Some(rows) = pass.rows {
+        let is_in_place = launch.shared_input::<T>(0).as_ptr() == launch.output(0).as_ptr();
+        rows.each_piece(launch, pass.is_idle_at_zero && is_in_place, of_chunk)?;
+    } else {
+        let gradient = launch.input::<T>(N);
+        launch.workers.each(gradient.len().div_ceil(CHUNK), |chunk| {
+            of_chunk(chunk * CHUNK, &gradient[chunk * CHUNK..gradient.len().min((chunk + 1) * CHUNK)]);
+        });
+    }
     if is_guarded {
         let alarm = T::from_f64(if is_alarmed.into_inner() { f64::NAN } else { 0.0 });
         // SAFETY: the workers are done, and the alarm overlaps no other operand.
         unsafe { launch.output::<T>(N).write(0, 1)[0] = alarm };
     }
+    Ok(())
 }
 
 pub(super) fn offer<T: Float>(request: Request) -> Offer {
@@ -70,18 +94,22 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
             });
         });
     }
-    let op = Guarded::update(request.op);
-    let is_guarded = request.op.downcast::<Guarded>().is_some();
+    let by_rows = request.op.downcast::<RowUpdate>();
+    let op = by_rows.map_or(request.op, |by_rows| &*by_rows.update);
+    let rows = by_rows.map(|by_rows| Rows::new(request, by_rows));
+    let scratch = rows.map_or(0, Rows::scratch);
+    let pass = Pass { isa, is_guarded: op.downcast::<Guarded>().is_some(), rows, is_idle_at_zero: false };
+    let op = Guarded::update(op);
     if let Some(&Sgd { momentum, weight_decay }) = op.downcast() {
         let stateless = momentum == 0.0;
+        let pass = Pass { is_idle_at_zero: stateless && weight_decay == 0.0, ..pass };
         let [momentum, decay] = [momentum, weight_decay].map(T::from_f64);
-        return kernel(0, move |launch| {
+        return fallible(scratch, move |launch| {
             let settings = launch.input::<f64>(if stateless { 2 } else { 3 });
             let (rate, scale) = (T::from_f64(settings[0]), T::from_f64(settings[1]));
             if stateless {
                 return update(
-                    isa,
-                    is_guarded,
+                    pass,
                     launch,
                     #[inline(always)]
                     move |[weights]: [&mut [T]; 1], gradient| {
@@ -90,8 +118,7 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
                 );
             }
             update(
-                isa,
-                is_guarded,
+                pass,
                 launch,
                 #[inline(always)]
                 move |[weights, velocities]: [&mut [T]; 2], gradient| {
@@ -100,11 +127,11 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
                         *w = *w - rate * *velocity;
                     }
                 },
-            );
+            )
         });
     }
     let &Adam { betas, epsilon, weight_decay, decoupled } = op.downcast()?;
-    kernel(0, move |launch| {
+    fallible(scratch, move |launch| {
         let &[rate, scale, step] = launch.input::<f64>(4) else { unreachable!("the shape rule asks for three") };
         let corrections = betas.map(|beta| 1.0 - libm::pow(beta, step));
         let (shrink, decay) = if decoupled { (1.0 - rate * weight_decay, 0.0) } else { (1.0, weight_decay) };
@@ -112,8 +139,7 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
             [rate / corrections[0], 1.0 / corrections[1].sqrt(), epsilon, scale, shrink, decay].map(T::from_f64);
         let (kept, added) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
         update(
-            isa,
-            is_guarded,
+            pass,
             launch,
             #[inline(always)]
             move |[weights, means, squares]: [&mut [T]; 3], gradient| {
@@ -124,6 +150,6 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
                     *w = *w * shrink - stride * *mean / (square.sqrt() * unbias + epsilon);
                 }
             },
-        );
+        )
     })
 }
