@@ -10,6 +10,7 @@ mod harness;
 mod mistakes;
 mod passes;
 mod plain;
+mod shortcuts;
 mod special_values;
 mod table;
 mod windows;

@@ -3,6 +3,7 @@
 mod depthwise;
 mod sweep;
 mod weights;
+mod winograd;
 
 use polyreme_core::ops::{Conv, ConvInputGrad, ConvWeightGrad};
 
@@ -38,6 +39,9 @@ impl Slide {
 }
 
 pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
+    if let Some(kernel) = winograd::offer(request) {
+        return Some(kernel);
+    }
     let (input, output) = (request.input_sizes(0), request.output_sizes(0));
     if let Some(ConvWeightGrad { conv, .. }) = request.op.downcast() {
         let slide = Slide::new(conv, &input, &request.input_sizes(1), false);
