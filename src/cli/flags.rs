@@ -298,7 +298,7 @@ pub struct LayoutFlags {
     /// Go through each replica's share in M parts, to save memory
     #[arg(long, value_name = "M")]
     micro_batches: Option<usize>,
-    /// Of matrix products and convolutions; sums and weights stay in f32
+    /// Of products, and with bf16 of stored activations; sums and weights stay in f32
     #[arg(long, value_parser = ["f32", "tf32", "bf16"], default_value = "f32", ignore_case = true)]
     precision: String,
     /// Let batch norm see only its own replica's or shard's rows

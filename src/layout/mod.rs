@@ -26,7 +26,7 @@ use crate::{Executor, Result};
 /// The most places of a plan.
 const MAX_PLANNED: usize = 1 << 16;
 
-/// How products of `f32` tensors are computed. Sums, weights and all other ops stay in `f32`.
+/// How products of `f32` tensors are computed. Sums and weights stay in `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -35,7 +35,7 @@ pub enum Precision {
     F32,
     /// On a GPU's tensor cores, from operands rounded to 10 bits. The CPU uses all bits.
     Tf32,
-    /// From operands, and to a result, rounded to `bf16`.
+    /// From operands rounded to `bf16`. Activations lie in memory in that type too.
     Bf16,
 }
 
