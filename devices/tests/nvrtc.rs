@@ -71,7 +71,9 @@ fn real_nvrtc_gives_wide_accesses_and_tensor_core_instructions() {
     for source in sources.iter().filter(|source| source.contains("#define INDEX unsigned")) {
         let arguments = source.rsplit("struct Arguments {").next().unwrap();
         let has_one_type = ["u8* y", "u8* x"].iter().all(|other| !arguments.contains(other));
-        if (source.contains("PACKED = true") && has_one_type) || FLASH.contains(&entry(source)) {
+        let inputs = source.lines().find(|line| line.starts_with("#define INPUTS"));
+        let only_repeats = inputs.is_some_and(|inputs| !inputs.contains("false"));
+        if (source.contains("PACKED = true") && has_one_type && !only_repeats) || FLASH.contains(&entry(source)) {
             samples.insert((entry(source), arguments.contains("bf16*")), source);
         }
     }
