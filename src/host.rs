@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use polyreme_core::executor::MAX_THREADS;
 use polyreme_core::passes::Pass;
 use polyreme_core::{ensure, error};
 use polyreme_devices::cpu::{Cpu, Isa};
@@ -21,6 +22,14 @@ fn choose_cpu() -> Result<Arc<Cpu>> {
     Ok(Arc::new(Cpu {
         isa: isa.ok_or_else(|| error!(Setting, "POLYREME_ISA is {wanted:?}, but this processor has {}", names()))?,
     }))
+}
+
+/// The threads that `POLYREME_SIMULATE_THREADS` names.
+pub(crate) fn simulated_threads() -> Result<Option<usize>> {
+    let Ok(wanted) = std::env::var("POLYREME_SIMULATE_THREADS") else { return Ok(None) };
+    let threads = wanted.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads));
+    ensure!(threads.is_some(), Setting, "POLYREME_SIMULATE_THREADS is {wanted:?}, but takes 1 to {MAX_THREADS}");
+    Ok(threads)
 }
 
 /// For each pass, whether `POLYREME_SKIP_PASSES` lists it.

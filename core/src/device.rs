@@ -125,6 +125,11 @@ impl<'a> Launch<'a> {
         Self { inputs, outputs, scratch, bases, workers }
     }
 
+    /// The same buffers, for other threads.
+    pub fn with_workers(&self, workers: Workers<'a>) -> Self {
+        Self { workers, ..*self }
+    }
+
     /// An input that the op does not allow to be overwritten.
     #[inline]
     pub fn input<T: Pod>(&self, index: usize) -> &'a [T] {

@@ -13,7 +13,7 @@ use polyreme_core::ir::{Program, Value};
 use polyreme_core::passes::Passes;
 use polyreme_core::reader::Share;
 use polyreme_core::{Array, Error, ErrorKind, Result, Scope, ensure};
-use polyreme_devices::cpu::Cpu;
+use polyreme_devices::cpu::{Cpu, Simulation};
 use polyreme_devices::cuda::Cuda;
 use polyreme_profiler::{Recorder, Track};
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,8 @@ pub struct Member {
     pub name: String,
     /// The host's processor.
     pub cpu: Arc<Cpu>,
+    /// The threads that it is to act as if it had.
+    pub simulated_threads: Option<usize>,
     /// What it computes on instead.
     pub gpu: Option<Cuda>,
     /// The optional passes.
@@ -137,7 +139,7 @@ impl Team {
         }
         let lacks_bf16 = members.iter().any(|own| own.passes.bf16 && own.gpu.is_none() && !own.cpu.isa.has_bf16());
         let fast_paths = FastPaths::new(members.iter().filter_map(|member| member.gpu.clone()).collect());
-        for (place, Member { name, cpu, gpu, passes, engine }) in (first..).zip(members) {
+        for (place, Member { name, cpu, simulated_threads, gpu, passes, engine }) in (first..).zip(members) {
             let seat = Seat::new(&network.places, place, arrangement, circles)?;
             let recorder =
                 recorder.map(|recorder| (recorder.clone(), if several { format!("{name} ") } else { String::new() }));
@@ -163,6 +165,8 @@ impl Team {
             compiler.budget = network.places[place].budget.clone();
             if let Some(gpu) = gpu {
                 compiler.device = Arc::new(WithFallback { device: Arc::new(gpu), host: cpu, detours: detours.clone() });
+            } else if let Some(threads) = simulated_threads {
+                compiler.device = Arc::new(Simulation::new(*cpu, threads));
             }
             if seat.partitions() {
                 compiler.partitioner = Some(Box::new(seat));

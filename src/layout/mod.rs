@@ -20,7 +20,7 @@ use polyreme_distributed::{Arrangement, Balance, Job, Member, Preview, Sketch, T
 use polyreme_profiler::Unreadable;
 
 use crate::DataLoader;
-use crate::host::{cpu, skipped_passes};
+use crate::host::{cpu, simulated_threads, skipped_passes};
 use crate::{Executor, Result};
 
 /// The most places of a plan.
@@ -230,6 +230,7 @@ impl Layout {
             Ok(Member {
                 name: ordinal.map_or(*place, Place::Cuda).to_string(),
                 cpu: cpu()?,
+                simulated_threads: simulated_threads()?,
                 gpu: ordinal
                     .map(|ordinal| Cuda::new(Gpu::get(ordinal)?, self.precision == Precision::Tf32))
                     .transpose()?,

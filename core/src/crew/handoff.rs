@@ -162,7 +162,7 @@ impl Crew {
     }
 
     pub(crate) fn workers(&self, index: usize) -> Workers<'_> {
-        Workers { stations: &self.stations.workers, index }
+        Workers { stations: &self.stations.workers, index, simulated: None }
     }
 
     /// Runs `lead` on this thread, while the helpers help with its kernels.
@@ -224,11 +224,26 @@ impl Stations {
 pub struct Workers<'a> {
     stations: &'a [Station],
     index: usize,
+    simulated: Option<&'a dyn SimulatedThreads>,
 }
 
-impl Workers<'_> {
+/// What stands in for threads, to learn how a kernel would use them.
+pub trait SimulatedThreads: Sync {
+    /// How many there would be.
+    fn count(&self) -> usize;
+
+    /// Calls `part` once with each number below `parts`.
+    fn each(&self, parts: usize, part: &dyn Fn(usize));
+}
+
+impl<'a> Workers<'a> {
     /// The calling thread by itself.
-    pub const ALONE: Self = Self { stations: &[], index: 0 };
+    pub const ALONE: Self = Self { stations: &[], index: 0, simulated: None };
+
+    /// The calling thread, in the place of many.
+    pub fn simulated(threads: &'a dyn SimulatedThreads) -> Self {
+        Self { simulated: Some(threads), ..Self::ALONE }
+    }
 
     /// Calls `part` once with each number below `parts`, on any threads, and returns when all calls have.
     ///
@@ -236,15 +251,24 @@ impl Workers<'_> {
     /// kernel before. Then it helps the others.
     #[inline]
     pub fn each(self, parts: usize, part: impl Fn(usize) + Sync) {
-        if parts < 2 || self.stations.is_empty() { (0..parts).for_each(part) } else { self.share(parts, &part) }
+        let is_alone = self.stations.is_empty() && self.simulated.is_none();
+        if parts < 2 || is_alone { (0..parts).for_each(part) } else { self.share(parts, &part) }
     }
 
     /// How many there are. It may decide how work is cut up, where that changes no sum.
     pub fn threads(self) -> usize {
-        self.stations.len().max(1)
+        self.simulated.map_or(self.stations.len().max(1), SimulatedThreads::count)
+    }
+
+    /// So many parts let them finish at nearly the same time.
+    pub fn enough_parts(self) -> usize {
+        if self.threads() == 1 { 1 } else { 3 * self.threads() }
     }
 
     fn share(self, parts: usize, part: &(dyn Fn(usize) + Sync)) {
+        if let Some(simulated) = self.simulated {
+            return simulated.each(parts, part);
+        }
         let Station { board, shares, .. } = &self.stations[self.index];
         assert!(!board.is_open(), "a part of a kernel cannot be split again");
         let start = |worker: usize| (worker * parts).div_ceil(shares.len());

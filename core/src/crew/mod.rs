@@ -8,7 +8,7 @@ mod handoff;
 mod threads;
 
 pub(crate) use handoff::Patience;
-pub use handoff::{Crew, Workers};
+pub use handoff::{Crew, SimulatedThreads, Workers};
 
 #[cfg(test)]
 mod tests {

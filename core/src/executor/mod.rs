@@ -22,7 +22,7 @@ use crate::at_once::Surroundings;
 pub use crate::cancel::Canceller;
 use crate::communicator::Communicator;
 use crate::compiler::{Compiled, Compiler};
-pub use crate::crew::{Crew, Workers};
+pub use crate::crew::{Crew, SimulatedThreads, Workers};
 use crate::device::Device;
 use crate::ir::{Program, Purpose, Value};
 use crate::prepared::{Prepared, Preparer};

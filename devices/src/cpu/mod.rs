@@ -29,6 +29,7 @@ mod reduce;
 mod rms_norm;
 mod rotary;
 mod rounding;
+mod simulation;
 mod softmax;
 mod transpose;
 mod tune;
@@ -44,6 +45,7 @@ use polyreme_core::ops::{Mixed, Op};
 use polyreme_core::passes::Passes;
 use polyreme_core::{DType, Result, error};
 use rounding::Rounding;
+pub use simulation::Simulation;
 
 /// About how many elements of a cheap kernel are worth handing to another thread.
 const CHUNK: usize = 1 << 14;
