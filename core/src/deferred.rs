@@ -14,6 +14,7 @@ pub struct Deferred {
     pub(crate) ty: Type,
     /// How its source has the elements. `None` if it is the array itself that is kept.
     pub stored_as: Option<StoredAs>,
+    pub(crate) is_zeros: bool,
     make: Arc<Make>,
 }
 
@@ -27,7 +28,7 @@ impl Deferred {
 
     /// The same, where a part can be made without the rest.
     pub fn in_parts(ty: Type, make: impl Fn(&Part) -> Result<Array> + Send + Sync + 'static) -> Self {
-        Self { ty, stored_as: Some(StoredAs::Computed), make: Arc::new(make) }
+        Self { ty, stored_as: Some(StoredAs::Computed), is_zeros: false, make: Arc::new(make) }
     }
 
     /// The same in another element type. A frozen weight may then still be kept in the 16 bits of its source.
@@ -47,12 +48,16 @@ impl Deferred {
 
     /// Only a part of it.
     pub fn part(self, part: Part) -> Self {
-        Self { stored_as: self.stored_as, ..Self::new(part.ty.clone(), move || self.make_part(&part)) }
+        Self {
+            stored_as: self.stored_as,
+            is_zeros: self.is_zeros,
+            ..Self::new(part.ty.clone(), move || self.make_part(&part))
+        }
     }
 
     /// Zeros.
     pub fn zeros(ty: Type) -> Self {
-        Self::in_parts(ty, Part::zeros)
+        Self { is_zeros: true, ..Self::in_parts(ty, Part::zeros) }
     }
 
     /// What a start-up program stores in each variable. It has only constants, ops with a kernel, and stores.

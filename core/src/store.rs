@@ -1,9 +1,10 @@
 //! The variables of one place: where each one's value is, which part of it, and in which forms kernels read it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::accelerator::Allocation;
+use crate::crew::Crew;
 use crate::device::Device;
 use crate::ir::{Form, Part, Type, Variable};
 use crate::{Array, Deferred, Result, bail, ensure, error, evaluate};
@@ -194,6 +195,52 @@ pub(crate) struct Need<'a> {
 
 /// What engines ask for. Once a variable has been provided, none of this allocates.
 impl Store {
+    /// Has a crew make the first values of variables that a run on the host writes.
+    ///
+    /// Zeros are written too. A fresh page that is first read and then written faults twice, and interrupts all threads.
+    pub(crate) fn make_written<'a>(
+        &mut self,
+        variables: impl Iterator<Item = &'a Variable>,
+        crew: &Crew,
+    ) -> Result<()> {
+        struct Pending<'a> {
+            variable: &'a Variable,
+            deferred: Deferred,
+            made: OnceLock<Result<Array>>,
+        }
+        let mut pending = Vec::new();
+        for variable in variables {
+            let Some(Held { content: Content::Deferred(whole), part: None, .. }) = self.0.get(&variable.name) else {
+                continue;
+            };
+            let deferred = match &variable.part {
+                None => whole.clone(),
+                Some(part) if whole.is_zeros && whole.ty == part.whole => whole.clone().part(part.clone()),
+                // Cutting one may take the whole for a moment, so those are made one at a time.
+                Some(_) => continue,
+            };
+            pending.push(Pending { variable, deferred, made: OnceLock::new() });
+        }
+        if pending.is_empty() {
+            return Ok(());
+        }
+
+        let make = |deferred: &Deferred| {
+            let mut array = deferred.make()?;
+            if deferred.is_zeros {
+                std::hint::black_box(array.bytes_mut()?).fill(0);
+            }
+            Ok(array)
+        };
+        crew.lead(|workers| workers.each(pending.len(), |at| _ = pending[at].made.set(make(&pending[at].deferred))));
+        for Pending { variable, made, .. } in pending {
+            let array = made.into_inner().expect("each has had its turn")?;
+            let held = Held { part: variable.part.clone(), ..Held::new(Content::Host { array, room: None }) };
+            self.0.insert(variable.name.clone(), held);
+        }
+        Ok(())
+    }
+
     /// Makes sure that it has the variable as the program declares it. It may stay where it is on `streamed_on`.
     pub(crate) fn provide(
         &mut self,

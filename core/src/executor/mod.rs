@@ -283,6 +283,10 @@ impl Executor {
                 state.variables.remove(&variable.name);
             }
             let streamed_on = self.streamed.as_ref().map(|_| &self.setup.compiler.device);
+            if let Some(parallel) = &self.parallel {
+                let written = uses.iter().filter(|used| used.written).map(|used| program.variable(used.id));
+                state.variables.make_written(written, &parallel.crew)?;
+            }
             for used in uses.iter() {
                 let need = Need {
                     variable: program.variable(used.id),

@@ -25,7 +25,7 @@ const WIDE: u64 = 50_000;
 const HOLD_BACK: Duration = Duration::from_micros(40);
 
 pub(super) struct Parallel {
-    crew: Crew,
+    pub crew: Crew,
     grain: u64,
     /// Shared by all plans, and as large as the largest needs.
     arena: Memory,
