@@ -36,6 +36,8 @@ family! {
         Abs = "abs",
         Sign = "sign",
         Relu = "relu",
+        /// `relu`, but at most 6. Of floats only.
+        Relu6 = "relu6",
         Floor = "floor",
         Ceil = "ceil",
         /// Halves go to the even neighbour.
@@ -80,6 +82,8 @@ family! {
         Min = "min",
         /// Zero where the second input is not positive, and else the first.
         ReluGrad = "relu_grad",
+        /// Zero where the second input is not strictly between 0 and 6, and else the first.
+        Relu6Grad = "relu6_grad",
         /// The `silu` of the first input, times the second. Of floats only.
         SwiGlu = "swiglu",
     }
@@ -135,6 +139,7 @@ impl Op for Unary {
             Self::Sign | Self::Floor | Self::Ceil | Self::Round => return Ok(Vec::new()),
             Self::Neg => return Ok(vec![Some(b.apply(Self::Neg, &[g])?)]),
             Self::Relu => return Ok(vec![Some(b.apply(Binary::ReluGrad, &[g, y])?)]),
+            Self::Relu6 => return Ok(vec![Some(b.apply(Binary::Relu6Grad, &[g, y])?)]),
             Self::Log => return Ok(vec![Some(b.apply(Binary::Div, &[g, x])?)]),
             Self::Sqrt => b.number_with(0.5, Binary::Div, y)?,
             Self::Abs => b.apply(Self::Sign, &[x])?,
@@ -179,7 +184,7 @@ impl Op for Binary {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let dtype = same_dtype(&operands::<2>(inputs)?)?;
-        if *self == Self::SwiGlu {
+        if matches!(self, Self::SwiGlu | Self::Relu6Grad) {
             same_float(inputs)?;
         }
         let allowed = dtype != DType::Bool || matches!(self, Self::Max | Self::Min);
@@ -236,8 +241,8 @@ impl Op for Binary {
                 let to_gate = b.mul(g, right)?;
                 (b.mul(to_gate, slope)?, b.apply(Self::SwiGlu, &[left, g])?)
             }
-            Self::ReluGrad => {
-                let passed = b.apply(Self::ReluGrad, &[g, right])?;
+            Self::ReluGrad | Self::Relu6Grad => {
+                let passed = b.apply(*self, &[g, right])?;
                 return Ok(vec![Some(b.sum_like(passed, left)?)]);
             }
         };

@@ -10,6 +10,7 @@ mod columns;
 mod convolution;
 mod elementwise;
 mod frozen;
+mod gate;
 mod gemm;
 mod index;
 mod isa;

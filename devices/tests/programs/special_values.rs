@@ -86,6 +86,7 @@ fn gradients_at_ties_and_zeros_are_pytorchs() {
     assert_eq!(gradient(&[0.0, 0.0, 3.0], &|b, x| b.reduce_all(Reduction::Product, x)), [0.0; 3]);
     assert_eq!(gradient(&[-1.0, 0.0, 1.0], &|b, x| b.with_number(x, Binary::Max, 0.0)), [0.0, 0.5, 1.0]);
     assert_eq!(gradient(&[-1.0, 0.0, 1.0], &|b, x| b.apply(Unary::Relu, &[x])), [0.0, 0.0, 1.0]);
+    assert_eq!(gradient(&[0.0, 5.0, 6.0, 7.0], &|b, x| b.apply(Unary::Relu6, &[x])), [0.0, 1.0, 0.0, 0.0]);
     assert_eq!(gradient(&[0.0, 2.0], &|b, x| b.with_number(x, Binary::Pow, 0.0)), [0.0, 0.0]);
     assert_eq!(gradient(&[3.0], &|b, x| b.apply(Identity { differentiable: false }, &[x])), [0.0]);
 }

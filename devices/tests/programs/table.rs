@@ -27,6 +27,7 @@ fn unary() {
             Unary::Abs => x.abs(),
             Unary::Sign => x.signum(),
             Unary::Relu => x.max(0.0),
+            Unary::Relu6 => x.clamp(0.0, 6.0),
             Unary::Floor => x.floor(),
             Unary::Ceil => x.ceil(),
             Unary::Round => x.round_ties_even(),
@@ -77,6 +78,7 @@ fn binary() {
             Binary::Min => a.min(b),
             Binary::SwiGlu => silu(a) * b,
             Binary::ReluGrad => a * f64::from(b > 0.0),
+            Binary::Relu6Grad => a * f64::from(b > 0.0 && b < 6.0),
         };
         let left = if binary == Binary::Pow { Positive(left) } else { Any(left) };
         let right = if matches!(binary, Binary::Div | Binary::Rem) { Positive(right) } else { Any(right) };

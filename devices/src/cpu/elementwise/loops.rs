@@ -9,6 +9,7 @@ use polyreme_core::{DType, Element, with_element};
 
 use super::TILE;
 use crate::cpu::Isa;
+use crate::cpu::gate::{Gate, relu, relu_grad};
 use crate::cpu::isa::{Fma, vectorized};
 use crate::cpu::math::{from_bf16, to_bf16};
 use crate::cpu::number::{Float, Number};
@@ -61,16 +62,6 @@ fn joined<const N: usize>(isa: Isa, f: impl Fn([f32; N]) -> f32 + Send + Sync + 
             }
         })
     })
-}
-
-#[inline(always)]
-fn relu<T: Number>(x: T) -> T {
-    relu_grad(x, x)
-}
-
-#[inline(always)]
-fn relu_grad<T: Number>(g: T, y: T) -> T {
-    if y <= T::ZERO { T::ZERO } else { g }
 }
 
 /// A loop over `f32`, for operands of `bf16`.
@@ -177,7 +168,7 @@ fn number<T: Number>(isa: Isa, formula: Formula) -> Option<Loop> {
             Binary::Max => binary(isa, T::larger),
             Binary::Min => binary(isa, T::smaller),
             Binary::ReluGrad => binary(isa, relu_grad::<T>),
-            Binary::SwiGlu => None,
+            Binary::SwiGlu | Binary::Relu6Grad => None,
         };
     }
     let Formula::Unary(op) = formula else { return None };
@@ -211,8 +202,12 @@ fn float<T: Float>(isa: Isa, formula: Formula) -> Option<Loop> {
     if formula == Formula::Binary(Binary::SwiGlu) {
         return Some(swiglu::<T>(isa));
     }
+    if formula == Formula::Binary(Binary::Relu6Grad) {
+        return binary(isa, |g: T, y| Gate::RELU6.gradient(g, y));
+    }
     let Formula::Unary(op) = formula else { return None };
     match op {
+        Unary::Relu6 => map!(isa, |x, _| Gate::RELU6.apply(x)),
         Unary::Floor => map!(isa, |x, _| x.floor()),
         Unary::Ceil => map!(isa, |x, _| x.ceil()),
         Unary::Round => map!(isa, |x, _| x.round()),

@@ -38,6 +38,8 @@ template <class X> FUNCTION X larger(X a, X b) { return a > b || a != a ? a : b;
 template <class X> FUNCTION X smaller(X a, X b) { return a < b || a != a ? a : b; }
 template <class X> FUNCTION X sign_of(X x) { return x > (X)0 ? (X)1 : (f64)x < 0 ? (X)-1 : x; }
 template <class X> FUNCTION X gated(X value, X gate) { return gate <= (X)0 ? (X)0 : value; }
+template <class X> FUNCTION X relu6(X x) { return x >= (X)6 ? (X)6 : gated(x, x); }
+template <class X> FUNCTION X relu6_grad(X g, X y) { return y >= (X)6 ? (X)0 : gated(g, y); }
 template <class X> FUNCTION X sigmoid(X x) { return (X)1 / ((X)1 + exp(-x)); }
 template <class X> FUNCTION X silu(X x) { return x * sigmoid(x); }
 template <class X> FUNCTION X silu_slope(X x) {

@@ -121,6 +121,7 @@ pub(super) fn expression(formula: Formula, x: &[String], from: DType, to: DType)
         Formula::Binary(Binary::Max) => "larger",
         Formula::Binary(Binary::Min) => "smaller",
         Formula::Binary(Binary::ReluGrad) => "gated",
+        Formula::Binary(Binary::Relu6Grad) => "relu6_grad",
         Formula::Binary(Binary::SwiGlu) => "swiglu",
         Formula::Compare(Compare::Equal) => return x.join(" == "),
         Formula::Compare(Compare::NotEqual) => return x.join(" != "),

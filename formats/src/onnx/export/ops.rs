@@ -113,6 +113,11 @@ impl Exporter<'_> {
         if let Some(op) = node.op::<Unary>() {
             if *op == Unary::GeluTanh {
                 (operator, attributes) = ("Gelu".into(), vec![Attribute::of_text("approximate", "tanh")]);
+            } else if *op == Unary::Relu6 {
+                operator = "Clip".into();
+                for bound in [0.0, 6.0] {
+                    inputs.push(self.constant(&Array::from_f64s(ty.dtype, &[], &[bound])?));
+                }
             }
         } else if let Some(op) = node.op::<Binary>() {
             match (op, ty.dtype) {

@@ -157,7 +157,19 @@ pub(super) fn clamp(c: &Call, x: Value, low: Option<Term>, high: Option<Term>) -
     high.map_or(Ok(x), |high| c.select(c.less(high, x)?, high, x))
 }
 
+/// Whether a clip is from 0 to 6. That is how `ReLU6` is exported, which passes no gradient on its bounds.
+fn is_relu6(c: &Call) -> Result<bool> {
+    let bound = |name, index| match c.optional(index) {
+        Some(value) => c.constant_number(value),
+        None => Ok(Some(c.float(name, f32::NAN))),
+    };
+    Ok(c.dtype(c.x()?).is_float() && bound("min", 1)? == Some(0.0) && bound("max", 2)? == Some(6.0))
+}
+
 fn clip(c: &Call) -> Result<Value> {
+    if is_relu6(c)? {
+        return c.op(Unary::Relu6, &[c.x()?]);
+    }
     let bound =
         |name, index| c.optional(index).map(Term::Value).or(c.node.attribute(name).map(|_| c.float(name, 0.0).into()));
     // A missing bound is the largest finite number. That only changes infinities, which PyTorch's clamp keeps, and so
