@@ -69,21 +69,65 @@ impl Columns {
                 }
             }
         });
-        let together = (CHUNK / (parts * width)).max(1);
-        workers.each(matrices.div_ceil(together), |group| {
-            for matrix in group * together..matrices.min((group + 1) * together) {
-                for (way, results) in results.iter().enumerate() {
-                    // SAFETY: the partials are finished, and each matrix has its own results.
-                    let (partials, result) = unsafe {
-                        (
-                            partials.read(matrix * parts * N * line, parts * N * line),
-                            results.write(matrix * width, width),
-                        )
-                    };
-                    result.fill(unit);
-                    partials.chunks_exact(N * line).for_each(|partial| merge(result, &partial[way * line..]));
+        for (way, results) in results.into_iter().enumerate() {
+            // SAFETY: the partials are finished, and the caller's promise.
+            unsafe {
+                let rows = Partials {
+                    all: &partials.read(0, matrices * parts * N * line)[way * line..],
+                    parts,
+                    stride: N * line,
+                };
+                rows.merge(workers, width, results, (unit, &combine));
+            }
+        }
+    }
+}
+
+/// Rows that are to be merged, `parts` of them for each row of the result.
+#[derive(Clone, Copy)]
+pub(super) struct Partials<'a, T> {
+    pub all: &'a [T],
+    pub parts: usize,
+    pub stride: usize,
+}
+
+impl<T: Number> Partials<'_, T> {
+    /// Merges each column in the order of the parts.
+    ///
+    /// # Safety
+    /// Nothing else uses `results` meanwhile.
+    #[inline(always)]
+    pub unsafe fn merge(
+        self,
+        workers: Workers,
+        width: usize,
+        results: Buffer<T>,
+        (unit, combine): (T, impl Fn(T, T) -> T + Sync),
+    ) {
+        let band = (CHUNK / self.parts.max(1)).max(1).next_multiple_of(32);
+        workers.each(results.len().div_ceil(band), |part| {
+            let end = results.len().min((part + 1) * band);
+            let mut start = part * band;
+            while start < end {
+                let (row, column) = (start / width, start % width);
+                // SAFETY: each part has its own results.
+                let result = unsafe { results.write(start, (width - column).min(end - start)) };
+                result.fill(unit);
+                for partial in row * self.parts..(row + 1) * self.parts {
+                    let terms = &self.all[partial * self.stride + column..];
+                    result.iter_mut().zip(terms).for_each(|(total, &term)| *total = combine(*total, term));
                 }
+                start += result.len();
             }
         });
+    }
+
+    /// Sums them into one row.
+    ///
+    /// # Safety
+    /// Likewise.
+    pub unsafe fn sum(self, workers: Workers, result: Buffer<T>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.merge(workers, result.len(), result, (T::ZERO, T::plus)) }
     }
 }

@@ -1,6 +1,6 @@
 //! The CPU as a device, with a file of kernels for each family of ops.
 //!
-//! Kernels split their work by shape, never by the number of threads, and each sum has a fixed order. Only the matrix
+//! The order of each sum follows from the shapes. The number of threads decides only cuts that change no sum. Only the matrix
 //! tiles and the transpose are written in intrinsics; the rest are plain loops, compiled once for each instruction set.
 
 mod attention;
@@ -32,6 +32,7 @@ mod rotary;
 mod rounding;
 mod simulation;
 mod softmax;
+mod stored;
 mod transpose;
 mod tune;
 mod update;
@@ -106,7 +107,8 @@ fn offer_narrow(request: Request) -> Offer {
     if let Some(kernel) = pairs::offer(request).or_else(|| linear_loss::offer_pairs(request)) {
         return Some(kernel);
     }
-    batch_norm::offer_narrow(request).or_else(|| index::offer_gather(request)).or_else(|| widen::offer(request))
+    let families = [batch_norm::offer_narrow, index::offer_gather, widen::offer];
+    families.iter().find_map(|family| family(request))
 }
 
 fn offer_float<T: gemm::Multiply>(request: Request) -> Offer {
@@ -134,9 +136,10 @@ impl Device for Cpu {
             .ok_or_else(|| error!(Invalid, "the CPU has no kernel for it"))
     }
 
-    /// Batch norm's passes over `bf16` are better spelled out, and joined with their neighbours.
-    fn supports(&self, op: &dyn Op, _: &[&Type], _: &[&Type]) -> bool {
-        op.downcast::<Mixed>().is_none_or(|mixed| mixed.op.is_large() || !mixed.op.can_expand())
+    /// Batch norm's passes over an odd mix of types are better spelled out, and joined with their neighbours.
+    fn supports(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> bool {
+        let Some(Mixed { op, .. }) = op.downcast() else { return true };
+        op.is_large() || !op.can_expand() || batch_norm::is_narrow(inputs, outputs)
     }
 
     fn tune(&self, program: Program, passes: Passes) -> Result<Program> {

@@ -2,6 +2,7 @@
 
 use polyreme_core::ops::{LayerNorm, LayerNormGrad};
 
+use super::columns::Partials;
 use super::isa::vectorized;
 use super::number::{Float, sum};
 use super::{Isa, Offer, Request, fill_chunks, kernel, rows_in_cache, rows_per_chunk};
@@ -97,13 +98,10 @@ fn layer_norm_grad<T: Float>(layout: Layout<T>) -> Offer {
             })
         });
         for which in 0..2 {
-            // SAFETY: the parts have ended, so this thread alone has the scratch memory and the outputs.
-            let (sums, total) = unsafe {
-                (launch.scratch::<T>().read(0, parts * 2 * width), launch.output::<T>(1 + which).write(0, width))
-            };
-            total.fill(T::ZERO);
-            for part in sums.chunks_exact(width).skip(which).step_by(2) {
-                total.iter_mut().zip(part).for_each(|(total, &part)| *total += part);
+            // SAFETY: the parts have ended, so nothing writes the scratch memory, and nothing else the outputs.
+            unsafe {
+                let all = launch.scratch::<T>().read(0, parts * 2 * width).get(which * width..).unwrap_or_default();
+                Partials { all, parts, stride: 2 * width }.sum(launch.workers, launch.output(1 + which));
             }
         }
     })

@@ -2,6 +2,7 @@
 
 use polyreme_core::ops::{RmsNorm, RmsNormGrad};
 
+use super::columns::Partials;
 use super::isa::vectorized;
 use super::number::{Float, sum};
 use super::{Isa, Offer, Request, fill_chunks, kernel, rows_per_chunk};
@@ -65,12 +66,10 @@ fn gradient<T: Float>(isa: Isa, rows: usize, width: usize, epsilon: T) -> Offer 
                 }
             })
         });
-        // SAFETY: the parts have ended, so this thread alone has the scratch memory and the output.
-        let (sums, total) =
-            unsafe { (launch.scratch::<T>().read(0, parts * width), launch.output::<T>(1).write(0, width)) };
-        total.fill(T::ZERO);
-        for part in sums.chunks_exact(width) {
-            total.iter_mut().zip(part).for_each(|(total, &part)| *total += part);
+        // SAFETY: the parts have ended, so nothing writes the scratch memory, and nothing else the output.
+        unsafe {
+            let all = launch.scratch::<T>().read(0, parts * width);
+            Partials { all, parts, stride: width }.sum(launch.workers, launch.output(1));
         }
     })
 }

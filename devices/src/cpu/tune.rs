@@ -7,6 +7,7 @@ use polyreme_core::ops::{Binary, Formula, MatMul, Mixed, Reduce, Reduction, Resh
 use polyreme_core::passes::{Pass, Passes, fuse, prune};
 use polyreme_core::{DType, Result};
 
+use super::batch_norm::join_gates;
 use super::frozen::use_forms;
 use super::matmul::Product;
 use super::rounding::absorb_casts;
@@ -32,6 +33,7 @@ pub(super) fn tune(isa: Isa, mut program: Program, passes: Passes) -> Result<Pro
         program = use_forms(isa, program)?;
     }
     if passes.has(Pass::Fuse) {
+        program = join_gates(program)?;
         if program.contains(|node| node.op::<Standardize>().is_some() || node.op::<Reduce>().is_some()) {
             program = prune(prepare_chains(&program)?);
         }

@@ -184,6 +184,24 @@ fn batch_norm_joins_the_ops_after_it() {
     assert!(!kernels(&inputs, &block).contains("batch_standardize "));
 }
 
+#[test]
+fn batch_norm_takes_over_its_residual_and_its_gate() {
+    let inputs = [&[900, 19][..], &[19], &[19]].map(noise);
+    for (gate, has_residual) in [(Unary::Relu, false), (Unary::Relu6, false), (Unary::Relu6, true)] {
+        let block = |b: &mut Builder, x: &[Value]| {
+            let scale = b.with_number(x[1], Binary::Mul, 12.0)?;
+            let mut y = b.apply(BatchNorm { epsilon: 1e-3 }, &[x[0], scale, x[2]])?;
+            if has_residual {
+                y = b.apply(Binary::Add, &[x[0], y])?;
+            }
+            b.apply(gate, &[y])
+        };
+        check_passes(&inputs, &block);
+        let kernels = kernels(&inputs, &block);
+        assert_eq!(kernels.contains("relu"), has_residual, "{kernels}");
+    }
+}
+
 /// Builds a formula of `x` in reverse Polish notation.
 fn formula(b: &mut Builder, x: Value, text: &str) -> Result<Value> {
     let mut stack = Vec::new();
