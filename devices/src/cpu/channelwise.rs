@@ -1,4 +1,4 @@
-//! The loops of windowed kernels in which each channel stays by itself: pooling and depthwise convolution.
+//! The loops of pooling, in which each channel stays by itself.
 
 use bytemuck::Pod;
 use polyreme_core::device::{Buffer, Launch};
@@ -14,7 +14,7 @@ pub(super) const LANES: usize = 32;
 /// Calls `body` with the first channel and the length of each run of channels. Where it is inlined, all lengths but
 /// that of a short rest are constants.
 #[inline(always)]
-pub(super) fn by_lanes(channels: usize, mut body: impl FnMut(usize, usize)) {
+fn by_lanes(channels: usize, mut body: impl FnMut(usize, usize)) {
     let mut first = 0;
     while first + LANES <= channels {
         body(first, LANES);

@@ -107,7 +107,7 @@ fn offer_narrow(request: Request) -> Offer {
     if let Some(kernel) = pairs::offer(request).or_else(|| linear_loss::offer_pairs(request)) {
         return Some(kernel);
     }
-    let families = [batch_norm::offer_narrow, index::offer_gather, widen::offer];
+    let families = [batch_norm::offer_narrow, convolution::offer_narrow, index::offer_gather, widen::offer];
     families.iter().find_map(|family| family(request))
 }
 

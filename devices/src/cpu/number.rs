@@ -61,6 +61,13 @@ pub(super) trait Float:
     fn tanh(self, fma: Fma) -> Self;
     fn erf(self, fma: Fma) -> Self;
     fn erfc(self, fma: Fma) -> Self;
+    fn fused(self, factor: Self, term: Self) -> Self;
+
+    /// `self * factor + term`.
+    #[inline(always)]
+    fn multiply_add(self, factor: Self, term: Self, fma: Fma) -> Self {
+        if fma.0 { self.fused(factor, term) } else { self * factor + term }
+    }
 
     #[inline(always)]
     fn sigmoid(self, fma: Fma) -> Self {
@@ -141,6 +148,11 @@ macro_rules! float {
 
         impl Float for $type {
             const TINY: Self = Self::MIN_POSITIVE;
+
+            #[inline(always)]
+            fn fused(self, factor: Self, term: Self) -> Self {
+                self.mul_add(factor, term)
+            }
 
             methods! {
                 floor() = Self::floor;

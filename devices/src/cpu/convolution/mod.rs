@@ -1,10 +1,13 @@
 //! Convolutions as matrix products whose left rows are windows of the image, read where they lie.
 
 mod depthwise;
+mod single;
 mod sweep;
 mod weights;
 mod winograd;
 
+use half::bf16;
+use polyreme_core::DType;
 use polyreme_core::ops::{Conv, ConvInputGrad, ConvWeightGrad};
 
 use super::gemm::Multiply;
@@ -38,22 +41,40 @@ impl Slide {
     }
 }
 
-pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
-    if let Some(kernel) = winograd::offer(request) {
-        return Some(kernel);
-    }
-    let (input, output) = (request.input_sizes(0), request.output_sizes(0));
+/// The slide of a convolution or of either gradient, and whether it is that of the weights.
+fn slide(request: Request) -> Option<(Slide, bool)> {
+    let (input, output) = (request.inputs.first()?.shape.sizes(), request.output_sizes(0));
     if let Some(ConvWeightGrad { conv, .. }) = request.op.downcast() {
-        let slide = Slide::new(conv, &input, &request.input_sizes(1), false);
-        return if slide.is_depthwise() {
-            depthwise::weights::<T>(request, slide)
-        } else {
-            weights::offer::<T>(request, slide)
-        };
+        return Some((Slide::new(conv, &input, &request.input_sizes(1), false), true));
     }
     let slide = match request.op.downcast() {
         Some(ConvInputGrad { conv, .. }) => Slide::new(conv, &output, &input, true),
         None => Slide::new(request.op.downcast()?, &input, &output, false),
     };
-    if slide.is_depthwise() { depthwise::sweep::<T>(request, slide) } else { sweep::offer::<T>(request, slide) }
+    Some((slide, false))
+}
+
+pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
+    if let Some(kernel) = winograd::offer(request) {
+        return Some(kernel);
+    }
+    match slide(request)? {
+        (slide, true) if slide.is_depthwise() => depthwise::weights::<T, T>(request, slide),
+        (slide, false) if slide.is_depthwise() => depthwise::sweep::<T, T>(request, slide),
+        (slide, true) => weights::offer::<T>(request, slide),
+        (slide, false) if slide.groups * slide.columns == 1 && slide.depth >= 16 => single::sweep::<T>(request, slide),
+        (slide, false) => sweep::offer::<T>(request, slide),
+    }
+}
+
+/// Depthwise convolutions whose images are `bf16`.
+pub(super) fn offer_narrow(request: Request) -> Offer {
+    use DType::{Bf16, F32};
+    let (slide, is_of_weights) = slide(request).filter(|(slide, _)| slide.is_depthwise())?;
+    let dtypes = Vec::from_iter(request.inputs.iter().chain(request.outputs).map(|ty| ty.dtype));
+    match dtypes[..] {
+        [Bf16, Bf16, F32] if is_of_weights => depthwise::weights::<bf16, f32>(request, slide),
+        [Bf16, Bf16, Bf16] | [Bf16, Bf16, F32, Bf16] if !is_of_weights => depthwise::sweep::<bf16, f32>(request, slide),
+        _ => None,
+    }
 }
