@@ -126,6 +126,16 @@ pub(super) fn prefetch<T>(_address: *const T) {
     };
 }
 
+/// The same, for the second-level cache.
+#[inline(always)]
+pub(super) fn prefetch_far<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: likewise.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast())
+    };
+}
+
 /// Runs a block of loops over `$T`, compiled for `$isa`.
 macro_rules! vectorized {
     ($isa:expr, $T:ty, $body:block) => {

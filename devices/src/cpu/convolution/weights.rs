@@ -8,15 +8,16 @@ use std::ops::Range;
 use polyreme_core::device::Launch;
 
 use super::Slide;
-use crate::cpu::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip};
+use crate::cpu::gemm::{Ahead, Block, DEPTH, Finish, Gemm, Matrix, Multiply, Prefetch, ROWS, Run, Strip, each_row};
 use crate::cpu::isa::vectorized;
 use crate::cpu::number::Float;
+use crate::cpu::phases::Tap;
 use crate::cpu::transpose::transpose;
 use crate::cpu::{Isa, Offer, Request, kernel};
 
 /// The rows that a piece has at most, and those below which it is not cut further. Each is a channel's tap.
-const HEIGHTS: [usize; 2] = [48 * ROWS, 24 * ROWS];
-const ENOUGH_PARTS: usize = 16;
+const MOST_ROWS: usize = 48 * ROWS;
+const FEWEST_ROWS: usize = ROWS;
 
 /// Some filters of one group, for some of their channels.
 struct Piece {
@@ -28,6 +29,18 @@ struct Piece {
     len: usize,
 }
 
+/// The windows of some pixels of the output.
+#[derive(Clone, Copy)]
+struct Pixels<'a, T> {
+    /// From the piece's first channel on.
+    image: *const T,
+    runs: &'a [Run],
+    len: usize,
+    /// The distance between the windows of a run.
+    step: usize,
+    ahead: &'a Ahead,
+}
+
 struct Gradient<T: 'static> {
     isa: Isa,
     gemm: Gemm<T>,
@@ -35,43 +48,80 @@ struct Gradient<T: 'static> {
     shares: usize,
 }
 
-fn cut(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..len).step_by(step).map(move |first| first..len.min(first + step))
+/// The channels and filters of a piece.
+#[derive(Clone, Copy)]
+struct Cut {
+    channels: usize,
+    filters: usize,
+}
+
+impl Cut {
+    fn coarsest<T>(slide: &Slide) -> Self {
+        let pieces = (slide.depth * slide.taps).div_ceil(MOST_ROWS);
+        Self { channels: slide.depth.div_ceil(pieces), filters: Block::columns::<T>() }
+    }
+
+    fn pieces(self, slide: &Slide) -> usize {
+        slide.groups * slide.columns.div_ceil(self.filters) * slide.depth.div_ceil(self.channels)
+    }
 }
 
 pub(super) fn offer<T: Multiply>(request: Request, slide: Slide) -> Offer {
-    let (Slide { groups, depth, columns, taps, .. }, width) = (&slide, Block::columns::<T>());
-    let count = |channels: usize| groups * columns.div_ceil(width) * depth.div_ceil(channels);
-    let mut channels = depth.div_ceil((depth * taps).div_ceil(HEIGHTS[0]));
-    let shares = (ENOUGH_PARTS / count(channels)).min(slide.phases.pixels / (3 * DEPTH)).max(1);
-    while shares * count(channels) < ENOUGH_PARTS / 2 && channels > 1 && channels * taps >= HEIGHTS[1] {
-        channels = channels.div_ceil(2);
-    }
-    let (mut pieces, mut scratch) = (Vec::new(), 0);
-    for (group, filters) in (0..*groups).flat_map(|group| cut(*columns, width).map(move |filters| (group, filters))) {
-        for channels in cut(*depth, channels) {
-            let len = channels.len() * taps * filters.len();
-            pieces.push(Piece { group, channels, filters: filters.clone(), offset: scratch, len });
-            scratch += (shares * len).next_multiple_of(16);
-        }
-    }
+    /// More shares keep more threads busy, but each adds all sums once more.
+    const MOST_SHARES: usize = 64;
+    const MOST_SUMS: usize = 1 << 19;
+    let weights = slide.groups * slide.columns * slide.depth * slide.taps;
+    let pieces = Cut::coarsest::<T>(&slide).pieces(&slide);
+    let shares = (MOST_SHARES / pieces).min(MOST_SUMS / weights).min(slide.phases.pixels / (3 * DEPTH)).max(1);
     let gradient = Gradient { isa: request.isa, gemm: T::gemm(request.isa), slide, shares };
-    kernel(scratch * size_of::<T>(), move |launch| {
-        launch.workers.each(shares * pieces.len(), |part| {
-            gradient.sum_share(launch, &pieces[part % pieces.len()], part / pieces.len());
+    kernel(shares * weights * size_of::<T>(), move |launch| {
+        let cut = gradient.cut(launch.workers.enough_parts().div_ceil(shares));
+        let pieces = cut.pieces(&gradient.slide);
+        launch.workers.each(shares * pieces, |part| {
+            let piece = gradient.piece(cut, part % pieces);
+            gradient.sum_share(launch, &piece, part / pieces);
             if shares == 1 {
-                gradient.finish(launch, &pieces[part]);
+                gradient.finish(launch, &piece);
             }
         });
         launch
             .workers
-            .each(if shares == 1 { 0 } else { pieces.len() }, |piece| gradient.finish(launch, &pieces[piece]));
+            .each(if shares == 1 { 0 } else { pieces }, |piece| gradient.finish(launch, &gradient.piece(cut, piece)));
     })
 }
 
 impl<T: Multiply> Gradient<T> {
+    /// One that gives about so many pieces. It changes no sum.
+    fn cut(&self, pieces: usize) -> Cut {
+        let mut cut = Cut::coarsest::<T>(&self.slide);
+        while cut.pieces(&self.slide) < pieces {
+            let rows = cut.channels * self.slide.taps;
+            let can_narrow = cut.filters.min(self.slide.columns) > 64;
+            if can_narrow && rows < Block::columns::<T>() {
+                cut.filters /= 2;
+            } else if cut.channels > 1 && rows >= 2 * FEWEST_ROWS {
+                cut.channels = cut.channels.div_ceil(2).next_multiple_of(if rows == cut.channels { ROWS } else { 1 });
+            } else {
+                break;
+            }
+        }
+        cut
+    }
+
+    fn piece(&self, cut: Cut, number: usize) -> Piece {
+        let Slide { depth, columns, taps, .. } = self.slide;
+        let [down, across] = [depth.div_ceil(cut.channels), columns.div_ceil(cut.filters)];
+        let range = |index: usize, step: usize, len: usize| index * step..len.min((index + 1) * step);
+        let channels = range(number % down, cut.channels, depth);
+        let filters = range(number / down % across, cut.filters, columns);
+        let group = number / down / across;
+        let before = (group * columns + filters.start) * depth + channels.start * filters.len();
+        let len = channels.len() * taps * filters.len();
+        Piece { group, channels, filters, offset: self.shares * taps * before, len }
+    }
+
     fn sum_share(&self, launch: &Launch, piece: &Piece, share: usize) {
-        let Slide { ref phases, groups, depth, columns, taps, .. } = self.slide;
+        let Slide { ref phases, groups, depth, columns, .. } = self.slide;
         let (inputs, outputs, width) = (groups * depth, groups * columns, piece.filters.len());
         // SAFETY: this share of this piece belongs to this part.
         let sums = unsafe { launch.scratch::<T>().write(piece.offset + share * piece.len, piece.len) };
@@ -94,26 +144,89 @@ impl<T: Multiply> Gradient<T> {
                     // SAFETY: these pixels and channels lie inside the output's gradient, and fit a block.
                     unsafe { self.gemm.pack(right, packed.as_mut_ptr(), done, len) };
                 });
-                let mut strip = Strip {
-                    rows: 0,
-                    left: [image.wrapping_add(phase.taps[0].offset * inputs); ROWS],
-                    runs: &runs[..count],
-                    step: phase.windows.step() as usize * inputs,
-                    results: [sums; ROWS],
-                    finish: Finish { adds: true, bias: None },
-                };
-                let mut rows_left = phase.taps.len() * piece.channels.len();
-                for tap in &phase.taps {
-                    for channel in 0..piece.channels.len() {
-                        strip.left[strip.rows] = image.wrapping_add(tap.offset * inputs + channel);
-                        strip.results[strip.rows] = sums.wrapping_add((channel * taps + tap.number) * width);
-                        (strip.rows, rows_left) = (strip.rows + 1, rows_left - 1);
-                        if strip.rows == ROWS || rows_left == 0 {
-                            // SAFETY: a phase's taps lie on the image, and the results are rows of `sums`.
-                            unsafe { self.gemm.multiply(&strip, packed.as_mut_ptr(), len, width) };
-                            strip.rows = 0;
-                        }
+                let step = phase.windows.step() as usize * inputs;
+                let next = (first + len < own.end).then_some(first + len);
+                let gradients = next.map(|next| Matrix {
+                    start: gradient.wrapping_add(phase.pixels.offset(next) * outputs),
+                    depth: len,
+                    width,
+                    strides,
+                });
+                let windows = next.map(|next| {
+                    let start = image.wrapping_add((phase.windows.offset(next) + phase.taps[0].offset) * inputs);
+                    Matrix { start, depth: len, width: piece.channels.len(), strides: [step, 1] }
+                });
+                let pixels = Pixels { image, runs: &runs[..count], len, step, ahead: &Ahead::of([gradients, windows]) };
+                // SAFETY: a phase's taps lie on the image, and `sums` has a row for each tap of each channel.
+                unsafe {
+                    if pixels.step > Block::columns::<T>() && piece.channels.len() >= 2 * ROWS {
+                        self.add_copied(piece, &phase.taps, pixels, packed.as_mut_ptr(), sums);
+                    } else {
+                        self.add_in_place(piece, &phase.taps, pixels, packed.as_mut_ptr(), sums);
                     }
+                }
+            }
+        }
+    }
+
+    /// Adds the products of some pixels and their `packed` gradients to the piece's `sums`.
+    unsafe fn add_in_place(&self, piece: &Piece, taps: &[Tap], pixels: Pixels<T>, packed: *const T, sums: *mut T) {
+        let (inputs, width) = (self.slide.groups * self.slide.depth, piece.filters.len());
+        let mut strip = Strip {
+            rows: 0,
+            left: [pixels.image.wrapping_add(taps[0].offset * inputs); ROWS],
+            runs: pixels.runs,
+            step: pixels.step,
+            prefetch: Prefetch::Packing(pixels.ahead),
+            results: [sums; ROWS],
+            finish: Finish { adds: true, bias: None },
+        };
+        let mut rows_left = taps.len() * piece.channels.len();
+        for tap in taps {
+            for channel in 0..piece.channels.len() {
+                strip.left[strip.rows] = pixels.image.wrapping_add(tap.offset * inputs + channel);
+                strip.results[strip.rows] = sums.wrapping_add((channel * self.slide.taps + tap.number) * width);
+                strip.rows += 1;
+                rows_left -= 1;
+                if strip.rows == ROWS || rows_left == 0 {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.gemm.multiply(&strip, packed, pixels.len, width) };
+                    strip.rows = 0;
+                }
+            }
+        }
+    }
+
+    /// The same sums, from copies of pixels that lie too far apart for the cache.
+    #[inline(never)]
+    unsafe fn add_copied(&self, piece: &Piece, taps: &[Tap], pixels: Pixels<T>, packed: *const T, sums: *mut T) {
+        let (inputs, width) = (self.slide.groups * self.slide.depth, piece.filters.len());
+        let band = Block::columns::<T>() / ROWS * ROWS;
+        let mut room = Block::EMPTY;
+        let room = room.as_mut_ptr::<T>();
+        for tap in taps {
+            for first in (0..piece.channels.len()).step_by(band) {
+                let channels = band.min(piece.channels.len() - first);
+                for run in pixels.runs {
+                    let start = pixels.image.wrapping_add(tap.offset * inputs + first + run.offset);
+                    let from = Matrix { start, depth: run.len, width: channels, strides: [pixels.step, 1] };
+                    // SAFETY: the caller's promise, and a band fits a block.
+                    unsafe { self.gemm.deal_rows::<ROWS>(from, room.add(run.first_row * ROWS), pixels.len) };
+                }
+                for top in (0..channels).step_by(ROWS) {
+                    let rows = ROWS.min(channels - top);
+                    let result = |row: usize| ((first + top + row) * self.slide.taps + tap.number) * width;
+                    let strip = Strip {
+                        rows,
+                        left: each_row(rows, |row| room.cast_const().wrapping_add(top * pixels.len + row)),
+                        runs: &[Run { offset: 0, len: pixels.len, first_row: 0 }],
+                        step: ROWS,
+                        prefetch: Prefetch::Packing(pixels.ahead),
+                        results: each_row(rows, |row| sums.wrapping_add(result(row))),
+                        finish: Finish { adds: true, bias: None },
+                    };
+                    // SAFETY: likewise.
+                    unsafe { self.gemm.multiply(&strip, packed, pixels.len, width) };
                 }
             }
         }

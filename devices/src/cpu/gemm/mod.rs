@@ -4,6 +4,7 @@
 //! each row and a list of runs, so a convolution needs no matrix of patches. Each result is one chain of multiply-adds
 //! in the order of the runs, whichever tile it falls in.
 
+mod ahead;
 mod pack;
 mod tile;
 pub(super) mod vector;
@@ -13,6 +14,7 @@ use std::mem::MaybeUninit;
 use super::Isa;
 use super::isa::Level;
 use super::number::Float;
+pub(super) use ahead::{Ahead, Prefetch};
 pub(super) use pack::Matrix;
 use tile::tiles;
 use vector::Vector;
@@ -66,6 +68,7 @@ pub(super) struct Strip<'a, T> {
     pub runs: &'a [Run],
     /// The distance between the elements of a run.
     pub step: usize,
+    pub prefetch: Prefetch<'a>,
     pub results: [*mut T; ROWS],
     pub finish: Finish<T>,
 }
@@ -157,6 +160,11 @@ impl<T: Float> Gemm<T> {
         self.lanes * self.tiles.len()
     }
 
+    /// The vectors of a whole panel.
+    pub fn vectors(&self) -> usize {
+        self.tiles.len()
+    }
+
     /// The elements that each row of a packed matrix takes.
     pub fn padded(&self, columns: usize) -> usize {
         columns.next_multiple_of(self.lanes)
@@ -216,6 +224,7 @@ impl<T: Float> Gemm<T> {
                 left: each_row(rows, |row| left.start.wrapping_add((top + row) * left.across)),
                 runs: &[Run { offset: 0, len: left.depth, first_row: 0 }],
                 step: left.step,
+                prefetch: Prefetch::Nothing,
                 results: each_row(rows, |row| target.start.wrapping_add((top + row) * target.across)),
                 finish: Finish { adds: target.adds, bias: None },
             };

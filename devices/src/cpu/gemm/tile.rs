@@ -1,8 +1,9 @@
 //! The innermost product: some rows by a few vectors of columns, held in registers.
 
+use super::ahead::{Prefetch, Stream};
 use super::vector::Vector;
 use super::{Finish, ROWS, Strip};
-use crate::cpu::isa::prefetch;
+use crate::cpu::isa::{prefetch, prefetch_far};
 use crate::cpu::number::Number;
 
 /// Multiplies the strip's rows by one packed `panel`, and writes `columns` results to each, from `first` on.
@@ -58,7 +59,60 @@ fn opaque(mut index: usize) -> usize {
     index
 }
 
+/// What the tile of these rows asks for.
+#[inline(always)]
+fn stream<T>(strip: &Strip<T>, left: &[*const T]) -> Option<Stream> {
+    /// How many bytes beyond its rows.
+    const AHEAD: usize = 2048;
+    match strip.prefetch {
+        Prefetch::Nothing => None,
+        Prefetch::LaterRows => Some(Stream {
+            start: left[left.len() - 1].wrapping_byte_add(AHEAD).cast(),
+            step: left.len() * size_of::<T>(),
+        }),
+        Prefetch::Packing(ahead) => ahead.next(),
+    }
+}
+
 // The sums stay in registers only while each loop over them is small and has constant bounds, and so is unrolled.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+unsafe fn add_runs<V: Vector, const VECTORS: usize, const HEIGHT: usize, const STREAMS: bool>(
+    strip: &Strip<V::Item>,
+    left: &[*const V::Item],
+    panel: *const V::Item,
+    stream: Stream,
+    sums: &mut [[V; VECTORS]; HEIGHT],
+) {
+    let step = strip.step;
+    let mut ahead = stream.start;
+    // SAFETY: the caller vouches for the runs of the left rows, and the panel.
+    unsafe {
+        for run in strip.runs {
+            let (mut at, mut line) = (run.offset, panel.add(run.first_row * VECTORS * V::LANES));
+            let end = line.add(run.len * VECTORS * V::LANES);
+            while line != end {
+                let mut right = [V::splat(V::Item::ZERO); VECTORS];
+                for vector in 0..VECTORS {
+                    right[vector] = V::load(line.add(vector * V::LANES));
+                }
+                for row in 0..HEIGHT {
+                    let factor = V::splat(*left[row].wrapping_add(at));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = sums[row][vector].plus_product(factor, right[vector]);
+                    }
+                }
+                if STREAMS {
+                    prefetch_far(ahead);
+                    ahead = ahead.wrapping_add(stream.step);
+                }
+                at = opaque(at + step);
+                line = line.add(VECTORS * V::LANES);
+            }
+        }
+    }
+}
+
 #[allow(clippy::needless_range_loop)]
 #[inline(always)]
 unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
@@ -78,25 +132,10 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
                 prefetch(result.add(first).wrapping_byte_add(64 * line));
             }
         }
-        let (zero, step) = (V::splat(V::Item::ZERO), strip.step);
-        let mut sums = [[zero; VECTORS]; HEIGHT];
-        for run in strip.runs {
-            let (mut at, mut line) = (run.offset, panel.add(run.first_row * VECTORS * V::LANES));
-            let end = line.add(run.len * VECTORS * V::LANES);
-            while line != end {
-                let mut right = [zero; VECTORS];
-                for vector in 0..VECTORS {
-                    right[vector] = V::load(line.add(vector * V::LANES));
-                }
-                for row in 0..HEIGHT {
-                    let factor = V::splat(*left[row].wrapping_add(at));
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = sums[row][vector].plus_product(factor, right[vector]);
-                    }
-                }
-                at = opaque(at + step);
-                line = line.add(VECTORS * V::LANES);
-            }
+        let mut sums = [[V::splat(V::Item::ZERO); VECTORS]; HEIGHT];
+        match stream::<V::Item>(strip, left) {
+            Some(stream) => add_runs::<V, VECTORS, HEIGHT, true>(strip, left, panel, stream, &mut sums),
+            None => add_runs::<V, VECTORS, HEIGHT, false>(strip, left, panel, Stream::NONE, &mut sums),
         }
         if rows < HEIGHT || columns < VECTORS * V::LANES {
             let spilled = std::hint::black_box(sums);

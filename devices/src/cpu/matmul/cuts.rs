@@ -6,11 +6,50 @@ use crate::cpu::number::Float;
 /// The multiply-adds below which a part is not worth handing to another thread.
 pub(super) const SMALLEST_PART: usize = 1 << 19;
 
+/// Each has the rows, the columns and the depth.
+#[derive(Clone, Copy)]
+pub(super) struct Cuts {
+    /// The sizes of a part.
+    pub part: [usize; 3],
+    /// How many lie along each axis.
+    pub counts: [usize; 3],
+}
+
+impl Cuts {
+    pub fn new<T: Float>(gemm: Gemm<T>, matrices: usize, sizes: [usize; 3], transposed_left: bool) -> Self {
+        Self::of_part(sizes, part(gemm, matrices, sizes, transposed_left))
+    }
+
+    fn of_part(sizes: [usize; 3], part: [usize; 3]) -> Self {
+        Self { part, counts: [0, 1, 2].map(|axis| sizes[axis].div_ceil(part[axis]).max(1)) }
+    }
+
+    /// Into how many shares the depth is cut.
+    pub fn shares(&self) -> usize {
+        self.counts[2]
+    }
+
+    /// With the rows and columns cut further, towards so many parts. That changes no sum.
+    pub fn refined<T: Float>(mut self, gemm: Gemm<T>, sizes: [usize; 3], parts: usize) -> Self {
+        let units = [ROWS, gemm.panel()];
+        while self.counts.iter().product::<usize>() < parts && self.part.iter().product::<usize>() > SMALLEST_PART {
+            let mut part = self.part;
+            let axis = usize::from(part[1] > units[1] && part[0] <= part[1]);
+            if part[axis] <= units[axis] {
+                break;
+            }
+            part[axis] = part[axis].div_ceil(2).next_multiple_of(units[axis]);
+            self = Self::of_part(sizes, part);
+        }
+        self
+    }
+}
+
 /// The rows, columns and depth of a part, for `matrices` products of those `sizes`.
 ///
 /// A part packs its right operand, reads its left, and adds its sums to those of other depths. Each of these costs,
 /// for one element, about as much as a few multiply-adds, and is spread over the part's extent on the third axis.
-pub(super) fn part<T: Float>(gemm: Gemm<T>, matrices: usize, sizes: [usize; 3], transposed_left: bool) -> [usize; 3] {
+fn part<T: Float>(gemm: Gemm<T>, matrices: usize, sizes: [usize; 3], transposed_left: bool) -> [usize; 3] {
     let costs = [6.0, if transposed_left { 6.0 } else { 2.0 }, 16.0];
     let least = [4 * ROWS, 64, 256];
     let units = [ROWS, gemm.panel(), 4];

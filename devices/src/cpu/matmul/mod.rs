@@ -6,12 +6,13 @@
 mod cuts;
 mod op;
 
+use cuts::Cuts;
 use polyreme_core::device::Buffer;
 use polyreme_core::executor::Workers;
 use polyreme_core::ops::{MatMul, Transpose};
 
 use super::frozen::{Packed, Panels, Row};
-use super::gemm::{Block, DEPTH, Finish, Gemm, Matrix, Multiply, ROWS, Run, Strip, each_row};
+use super::gemm::{Ahead, Block, DEPTH, Finish, Gemm, Matrix, Multiply, Prefetch, ROWS, Run, Strip, each_row};
 use super::isa::vectorized;
 use super::walk::{Walk, strides};
 use super::{Isa, Offer, Request, kernel, rows_per_chunk};
@@ -50,11 +51,10 @@ impl Stack {
 pub(super) struct Multiplier<T: 'static> {
     isa: Isa,
     gemm: Gemm<T>,
-    /// The rows, columns and depth: of the whole, and of a part.
+    /// The rows, columns and depth.
     sizes: [usize; 3],
-    part: [usize; 3],
-    /// How many parts lie along each.
-    cuts: [usize; 3],
+    /// For a few threads.
+    cuts: Cuts,
     /// Left, right and result.
     stacks: [Stack; 3],
     /// How the right operand is packed, if it is, and whether the product transposes it.
@@ -105,9 +105,8 @@ pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
 
 impl<T: Multiply> Multiplier<T> {
     fn new(isa: Isa, gemm: Gemm<T>, sizes: [usize; 3], stacks: [Stack; 3], op: MatMul) -> Self {
-        let part = cuts::part(gemm, stacks[2].matrices.len(), sizes, op.transpose_left);
-        let cuts = [0, 1, 2].map(|axis| sizes[axis].div_ceil(part[axis]).max(1));
-        Self { isa, gemm, sizes, part, cuts, stacks, panels: None, transposes_right: op.transpose_right }
+        let cuts = Cuts::new(gemm, stacks[2].matrices.len(), sizes, op.transpose_left);
+        Self { isa, gemm, sizes, cuts, stacks, panels: None, transposes_right: op.transpose_right }
     }
 
     /// For two dense matrices, and a result of these rows, columns and depth. It allocates nothing.
@@ -124,22 +123,29 @@ impl<T: Multiply> Multiplier<T> {
 
     /// The elements of scratch memory that it needs.
     pub fn scratch(&self) -> usize {
-        (self.cuts[2] - 1) * self.stacks[2].matrices.len() * self.sizes[0] * self.sizes[1]
+        (self.cuts.shares() - 1) * self.stacks[2].matrices.len() * self.sizes[0] * self.sizes[1]
     }
 
     /// # Safety
     /// The operands have its sizes, and nothing else uses the result or the scratch memory meanwhile.
     pub unsafe fn run(&self, workers: Workers, operands: Operands<T>) {
-        let cuts = self.cuts;
         let matrices = self.stacks[2].matrices.len();
+        let refined = self.cuts.refined(self.gemm, self.sizes, workers.enough_parts().div_ceil(matrices.max(1)));
+        let cuts = refined.counts;
         let blocks = matrices * cuts.iter().product::<usize>();
-        let together = cuts::SMALLEST_PART / self.part.iter().product::<usize>() + 1;
+        let together = cuts::SMALLEST_PART / refined.part.iter().product::<usize>() + 1;
         workers.each(blocks.div_ceil(together), |part| {
             let (mut left, mut right) = (Block::EMPTY, Block::EMPTY);
             for index in part * together..blocks.min((part + 1) * together) {
                 let (stacked, block) = (index / (cuts[0] * cuts[1]), index % (cuts[0] * cuts[1]));
                 let corner = [block / cuts[1], block % cuts[1], stacked / matrices];
-                self.block(&operands, stacked % matrices, corner, [left.as_mut_ptr(), right.as_mut_ptr()]);
+                self.block(
+                    &operands,
+                    stacked % matrices,
+                    refined.part,
+                    corner,
+                    [left.as_mut_ptr(), right.as_mut_ptr()],
+                );
             }
         });
         if cuts[2] > 1 {
@@ -147,11 +153,17 @@ impl<T: Multiply> Multiplier<T> {
         }
     }
 
-    fn block(&self, operands: &Operands<T>, matrix: usize, corner: [usize; 3], [left_room, packed]: [*mut T; 2]) {
+    fn block(
+        &self,
+        operands: &Operands<T>,
+        matrix: usize,
+        part: [usize; 3],
+        corner: [usize; 3],
+        [left_room, packed]: [*mut T; 2],
+    ) {
         let (gemm, share) = (self.gemm, corner[2]);
-        let [top, first, front] = [0, 1, 2].map(|axis| corner[axis] * self.part[axis]);
-        let [rows, columns, depth] =
-            [0, 1, 2].map(|axis| self.part[axis].min(self.sizes[axis] - corner[axis] * self.part[axis]));
+        let [top, first, front] = [0, 1, 2].map(|axis| corner[axis] * part[axis]);
+        let [rows, columns, depth] = [0, 1, 2].map(|axis| part[axis].min(self.sizes[axis] - corner[axis] * part[axis]));
         let at = |index: usize, row: usize, column: usize| {
             let Stack { matrices, strides } = &self.stacks[index];
             matrices.offset(matrix) + row * strides[0] + column * strides[1]
@@ -163,7 +175,7 @@ impl<T: Multiply> Multiplier<T> {
         let layer = depth.div_ceil(depth.div_ceil(DEPTH).max(1)).next_multiple_of(4).max(1);
         let is_one_row = self.sizes[0] == 1 && self.stacks[0].strides[1] == 1;
         if let Some(panels) = self.panels.filter(|panels| is_one_row && panels.has_row_kernel(self.transposes_right)) {
-            let bias = operands.bias.filter(|_| self.cuts[2] == 1);
+            let bias = operands.bias.filter(|_| self.cuts.shares() == 1);
             let row = Row {
                 left: bytemuck::cast_slice(&operands.left[at(0, 0, front)..][..depth]),
                 front,
@@ -177,7 +189,7 @@ impl<T: Multiply> Multiplier<T> {
         }
         for done in (0..depth.max(1)).step_by(layer) {
             let len = layer.min(depth - done);
-            let is_last = done + len == depth && self.cuts[2] == 1;
+            let is_last = done + len == depth && self.cuts.shares() == 1;
             let finish = Finish {
                 adds: done > 0 || (operands.adds && share == 0),
                 bias: operands.bias.filter(|_| is_last).map(|bias| bias[first..].as_ptr()),
@@ -195,6 +207,7 @@ impl<T: Multiply> Multiplier<T> {
                 width: columns,
                 strides: self.stacks[1].strides,
             };
+            let ahead = self.ahead(left, right, done, depth);
             let right = match &self.panels {
                 Some(panels) => {
                     let bytes = bytemuck::cast_slice(operands.right);
@@ -217,6 +230,7 @@ impl<T: Multiply> Multiplier<T> {
                     left: each_row(count, |own| start.wrapping_add(own * across)),
                     runs: &[Run { offset: 0, len, first_row: right.first_row }],
                     step,
+                    prefetch: Prefetch::Packing(&ahead),
                     results: each_row(count, |own| result.wrapping_add((row + own) * below)),
                     finish,
                 };
@@ -224,6 +238,18 @@ impl<T: Multiply> Multiplier<T> {
                 unsafe { gemm.multiply(&strip, right.start, right.depth, columns) };
             });
         }
+    }
+
+    /// What is packed after a layer that begins so far into the `depth` of its block: the next layer, or else the first
+    /// of the next columns.
+    fn ahead(&self, left: Matrix<T>, right: Matrix<T>, done: usize, depth: usize) -> Ahead {
+        let deeper =
+            |matrix: Matrix<T>| Matrix { start: matrix.start.wrapping_add(matrix.depth * matrix.strides[0]), ..matrix };
+        let is_last = done + right.depth == depth;
+        let beside = right.start.wrapping_sub(done * right.strides[0]).wrapping_add(right.width * right.strides[1]);
+        let right = if is_last { Matrix { start: beside, ..right } } else { deeper(right) };
+        let is_copied = left.strides[0] > Block::columns::<T>();
+        Ahead::of([self.panels.is_none().then_some(right), (is_copied && !is_last).then(|| deeper(left))])
     }
 
     /// Gives `multiply` the first row of each strip, its number of rows, and the start and strides of its left operand.
@@ -254,8 +280,8 @@ impl<T: Multiply> Multiplier<T> {
         let output = operands.result;
         let columns = self.sizes[1];
         // SAFETY: the shares are finished, and nothing writes the scratch memory any more.
-        let shares = unsafe { operands.scratch.read(0, (self.cuts[2] - 1) * output.len()) };
-        let chunk = rows_per_chunk(columns * self.cuts[2]) * columns;
+        let shares = unsafe { operands.scratch.read(0, (self.cuts.shares() - 1) * output.len()) };
+        let chunk = rows_per_chunk(columns * self.cuts.shares()) * columns;
         workers.each(output.len().div_ceil(chunk), |part| {
             // SAFETY: the chunks are disjoint.
             let sums = unsafe { output.write(part * chunk, chunk.min(output.len() - part * chunk)) };
