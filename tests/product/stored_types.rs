@@ -104,3 +104,26 @@ fn a_frozen_weight_that_the_model_writes_itself_is_read_anew() -> Result<()> {
     assert_eq!(train(Layout::new())?, train(Layout::new().sequential(true))?);
     Ok(())
 }
+
+#[test]
+fn joining_batch_norm_with_its_neighbours_changes_no_bit_of_bf16() {
+    let sandbox = Sandbox::new();
+    let trained = ["", "fuse"].map(|skipped| {
+        let mut command =
+            sandbox.command("train resnet --steps 3 --batch-size 8 --precision bf16 --save w.safetensors");
+        assert!(command.env("POLYREME_SKIP_PASSES", skipped).output().unwrap().status.success());
+        sandbox.read("w.safetensors")
+    });
+    assert!(trained[0] == trained[1]);
+}
+
+#[test]
+fn simulated_threads_change_no_bit_and_give_a_table() {
+    let sandbox = Sandbox::new();
+    let line = "train cnn --steps 3 --threads 1 --save";
+    sandbox.run(&format!("{line} plain.safetensors"));
+    let mut command = sandbox.command(&format!("{line} simulated.safetensors"));
+    let table = String::from_utf8(command.env("POLYREME_SIMULATE_THREADS", "64").output().unwrap().stderr).unwrap();
+    assert!(table.contains("64 threads") && table.contains("\nconv_weight_grad "), "{table}");
+    assert!(sandbox.read("plain.safetensors") == sandbox.read("simulated.safetensors"));
+}

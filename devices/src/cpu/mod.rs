@@ -28,6 +28,7 @@ mod pool;
 mod random;
 mod reduce;
 mod rms_norm;
+mod room;
 mod rotary;
 mod rounding;
 mod simulation;

@@ -1,11 +1,13 @@
 //! The CPU's ways of doing less than the plain formula says.
 
-use polyreme_core::executor::Engine;
+use std::sync::Arc;
+
+use polyreme_core::executor::{Engine, Executor, Setup};
 use polyreme_core::ir::{Builder, Type, Value};
 use polyreme_core::ops::*;
 use polyreme_core::random::Key;
 use polyreme_core::{Array, DType, Scope};
-use polyreme_devices::cpu::Isa;
+use polyreme_devices::cpu::{Cpu, Isa, Simulation};
 
 use crate::harness::{assert_close, eager_threads, executor, run_on};
 
@@ -41,6 +43,7 @@ fn winograd_loses_a_few_bits_and_does_not_depend_on_threads() {
     for (image, filters, padding) in [
         ([2, 13, 14, 32], 48, [[1, 1], [1, 1]]),
         ([1, 17, 12, 80], 32, [[0, 0], [2, 1]]),
+        ([3, 7, 9, 16], 32, [[1, 1], [1, 1]]),
         ([5, 30, 27, 48], 80, [[1, 0], [0, 2]]),
     ] {
         let exact = convolve(Isa::best(), Engine::parallel(2), DType::F64, image, filters, padding);
@@ -117,4 +120,87 @@ fn an_embedding_learns_by_rows_as_from_its_whole_gradient() {
     check(Sgd { momentum: 0.0, weight_decay: 0.1 }, 0);
     check(Sgd { momentum: 0.9, weight_decay: 0.0 }, 1);
     check(Adam { betas: [0.9, 0.99], epsilon: 1e-8, weight_decay: 0.1, decoupled: true }, 2);
+}
+
+/// A convolution of any kind, with the gradients of its image and weights.
+fn with_gradients(
+    executor: &mut Executor,
+    dtype: DType,
+    image: [usize; 4],
+    filters: [usize; 3],
+    stride: usize,
+) -> Vec<Array> {
+    let [count, channels, size] = filters;
+    let conv = Conv { window: Window::uniform(2, size, stride, size / 2), groups: image[3] / channels };
+    let inputs = [draws(1, dtype, &image), draws(2, dtype, &[count, channels, size, size])];
+    let both = |b: &mut Builder, x: &[Value]| {
+        let y = b.apply(conv, x)?;
+        let loss = b.reduce_all(Reduction::SumSquares, y)?;
+        Ok([vec![y], b.gradients(loss, x)?].concat())
+    };
+    run_on(executor, &inputs, both).unwrap()
+}
+
+fn with_many_threads(isa: Isa) -> Executor {
+    Executor::new(Setup::new(Arc::new(Simulation::new(Cpu { isa }, 64)), Engine::parallel(1))).unwrap()
+}
+
+#[test]
+fn convolutions_that_are_cut_for_many_threads_keep_their_bits() {
+    for (image, filters, stride) in [
+        ([1, 14, 14, 144], [80, 144, 3], 1),
+        ([1, 7, 7, 200], [150, 200, 3], 1),
+        ([1, 15, 15, 600], [130, 600, 3], 2),
+        ([2, 31, 30, 290], [200, 290, 1], 1),
+        ([2, 14, 14, 300], [70, 150, 1], 2),
+        ([3, 20, 21, 40], [40, 1, 3], 1),
+        ([3, 20, 21, 24], [24, 1, 5], 2),
+        ([2, 12, 13, 1], [37, 1, 3], 1),
+        ([2, 12, 13, 19], [1, 19, 3], 2),
+    ] {
+        let exact = with_gradients(&mut executor(Isa::best(), Engine::parallel(2)), DType::F64, image, filters, stride);
+        for isa in Isa::available() {
+            let alone = with_gradients(&mut executor(isa, Engine::Sequential), DType::F32, image, filters, stride);
+            for (ours, exact) in alone.iter().zip(&exact) {
+                assert_close(&format!("{image:?} on {isa}"), &ours.to_f64s(), &exact.to_f64s(), 1e-5);
+            }
+            let shared = with_gradients(&mut with_many_threads(isa), DType::F32, image, filters, stride);
+            assert!(shared == alone, "{image:?} on {isa}");
+        }
+    }
+}
+
+#[test]
+fn products_that_are_cut_for_many_threads_keep_their_bits() {
+    for (dtype, [rows, depth, columns]) in
+        [(DType::F32, [197, 384, 300]), (DType::F32, [40, 3000, 90]), (DType::Bf16, [700, 600, 290])]
+    {
+        let inputs = [draws(1, dtype, &[rows, depth]), draws(2, dtype, &[depth, columns])];
+        for isa in Isa::available() {
+            let [alone, shared] = [executor(isa, Engine::Sequential), with_many_threads(isa)]
+                .map(|mut executor| run_on(&mut executor, &inputs, |b, x| b.apply_all(MatMul::default(), x)).unwrap());
+            assert!(alone == shared, "{rows} by {columns} on {isa}");
+        }
+    }
+}
+
+#[test]
+fn batch_moments_are_exact_about_a_large_mean_and_beside_an_outlier() {
+    const ROWS: usize = 4096;
+    // The guess of the mean is taken from rows 128, 384 and so on.
+    let number = |row: usize, column: usize| match column {
+        0 => 1e4 + f64::from(Key::new(1).uniform(row as u64)),
+        1 if row % 256 == 128 => 1e3,
+        1 => f64::from(Key::new(2).uniform(row as u64)),
+        _ => 0.1,
+    };
+    let numbers = Vec::from_iter((0..3 * ROWS).map(|at| number(at / 3, at % 3)));
+    let x = Array::from_f64s(DType::F32, &[ROWS, 3], &numbers).unwrap();
+    let [ours, exact] = [x.clone(), x.cast(DType::F64).unwrap()]
+        .map(|x| run_on(&mut executor(Isa::best(), Engine::Sequential), &[x], |b, x| b.apply_all(Moments, x)).unwrap());
+    for (ours, exact) in ours.iter().zip(&exact) {
+        for (ours, exact) in ours.numbers().zip(exact.numbers()) {
+            assert!((ours - exact).abs() <= 2e-6 * exact, "{ours} for {exact}");
+        }
+    }
 }

@@ -8,19 +8,21 @@ use std::ops::Range;
 
 use polyreme_core::device::Launch;
 
-use super::{Head, Layout, Mask, Room, Rows, tiles};
+use super::{Head, Layout, Mask, ROOM, Rows, tiles};
 use crate::cpu::gemm::Multiply;
 use crate::cpu::isa::{Fma, vectorized};
 use crate::cpu::number::sum;
+use crate::cpu::room::{Rest, Room};
 use crate::cpu::{CHUNK, Offer, fill_chunks, kernel, rows_per_chunk};
 
-/// Tiles are dealt out until there are so many jobs.
-const FEWEST_JOBS: usize = 8;
+/// Tiles are dealt out until there are so many jobs. Each share takes memory, so they are few.
+const FEWEST_JOBS: usize = 32;
+const MOST_SHARES: usize = 8;
 
 pub(super) fn offer<T: Multiply>(layout: Layout<T>, to_scores: bool) -> Offer {
     let key_heads = layout.batch * layout.key_heads;
     let key_tiles = layout.keys.div_ceil(layout.tile_keys);
-    let shares = FEWEST_JOBS.div_ceil(key_heads.max(1)).next_power_of_two().min(key_tiles).max(1);
+    let shares = FEWEST_JOBS.div_ceil(key_heads.max(1)).next_power_of_two().min(MOST_SHARES).min(key_tiles).max(1);
     let pass = Pass { layout, to_scores, shares };
     let scratch = (shares - 1) * pass.query_elements() + pass.rows();
     let jobs = key_heads * shares;
@@ -28,7 +30,8 @@ pub(super) fn offer<T: Multiply>(layout: Layout<T>, to_scores: bool) -> Offer {
     kernel(scratch * size_of::<T>(), move |launch| {
         pass.prepare(launch);
         launch.workers.each(jobs.div_ceil(together), |part| {
-            let mut room = Room::new();
+            let mut room = Room::<ROOM>::EMPTY;
+            let mut room = room.open();
             let buffers = Buffers::new(&layout, &mut room);
             for job in part * together..jobs.min((part + 1) * together) {
                 let key_head = job / shares;
@@ -63,7 +66,7 @@ struct Buffers<T> {
 }
 
 impl<T: Multiply> Buffers<T> {
-    fn new(layout: &Layout<T>, room: &mut Room) -> Self {
+    fn new(layout: &Layout<T>, room: &mut Rest) -> Self {
         let Layout { gemm, tile_queries, tile_keys, width, value_width, .. } = *layout;
         Self {
             weights: room.take(tile_queries * tile_keys),

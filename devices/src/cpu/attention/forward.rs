@@ -4,24 +4,27 @@ use std::ops::Range;
 
 use polyreme_core::device::Launch;
 
-use super::{Head, Layout, Mask, Room, Rows, tiles};
+use super::{Head, Layout, Mask, ROOM, Rows, tiles};
 use crate::cpu::gemm::Multiply;
 use crate::cpu::isa::{Fma, vectorized};
 use crate::cpu::number::sum;
+use crate::cpu::room::Room;
 use crate::cpu::softmax::largest;
 use crate::cpu::{Offer, kernel};
 
-/// So many tiles of queries share the packing of each tile of keys.
+/// Up to so many tiles of queries share the packing of each tile of keys.
 const TILES_IN_JOB: usize = 4;
 
 pub(super) fn offer<T: Multiply>(layout: Layout<T>) -> Offer {
-    let span = TILES_IN_JOB * layout.tile_queries;
-    let spans = layout.queries.div_ceil(span);
-    let jobs = layout.batch * layout.heads * spans;
-    let together = layout.jobs_in_part(jobs);
+    let all_tiles = layout.batch * layout.heads * layout.queries.div_ceil(layout.tile_queries);
     kernel(0, move |launch| {
+        let span = (all_tiles / launch.workers.enough_parts()).clamp(1, TILES_IN_JOB) * layout.tile_queries;
+        let spans = layout.queries.div_ceil(span);
+        let jobs = layout.batch * layout.heads * spans;
+        let together = layout.jobs_in_part(jobs);
         launch.workers.each(jobs.div_ceil(together), |part| {
-            let mut room = Room::new();
+            let mut room = Room::<ROOM>::EMPTY;
+            let mut room = room.open();
             let buffers = Buffers {
                 scores: room.take(layout.tile_queries * layout.tile_keys),
                 keys: room.take(layout.tile_keys * layout.width),

@@ -7,7 +7,6 @@ mod backward;
 mod forward;
 mod mask;
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use polyreme_core::device::Launch;
@@ -112,28 +111,8 @@ impl<T: Copy> Rows<T> {
     }
 }
 
-/// A part's room for tiles and packed operands, on its thread's stack. It stays in that core's second-level cache.
-#[repr(align(64))]
-struct Room {
-    bytes: MaybeUninit<[u8; Room::BYTES]>,
-    used: usize,
-}
-
-impl Room {
-    const BYTES: usize = 352 << 10;
-
-    #[inline(always)]
-    fn new() -> Self {
-        Self { bytes: MaybeUninit::uninit(), used: 0 }
-    }
-
-    fn take<T>(&mut self, elements: usize) -> *mut T {
-        let start = self.used;
-        self.used += (elements * size_of::<T>()).next_multiple_of(64);
-        assert!(self.used <= Self::BYTES, "the tiles are chosen to fit");
-        self.bytes.as_mut_ptr().wrapping_byte_add(start).cast()
-    }
-}
+/// A part's room for tiles and packed operands.
+const ROOM: usize = 352 << 10;
 
 /// Consecutive ranges of at most `len`.
 fn tiles(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
@@ -150,7 +129,7 @@ impl<T: Multiply> Layout<T> {
         let gemm = T::gemm(request.isa);
         // The backward pass needs the most: two tiles, three packed operands of keys, and two of queries.
         let widest = gemm.padded(width.max(value_width));
-        let fits = |&keys: &usize| (keys * keys + 4 * keys * widest + 7 * 16) * size_of::<T>() <= Room::BYTES;
+        let fits = |&keys: &usize| (keys * keys + 4 * keys * widest + 7 * 16) * size_of::<T>() <= ROOM;
         let tile_keys = [MOST_KEYS, 128, 64, 32].into_iter().find(fits).expect("no head is that wide");
         Self {
             isa: request.isa,

@@ -61,7 +61,7 @@ const AT_FAR: f32 = 1.0 / (2.0 * FAR2 * (FAR2 - NEAR2));
 
 /// Six neighbouring pixels of an image, as values at the points.
 #[inline(always)]
-pub fn of_image(x: [Channels; 6]) -> [Channels; 6] {
+fn of_image(x: [Channels; 6]) -> [Channels; 6] {
     let near_even = x[4] - x[2] * FAR2;
     let near_odd = (x[3] - x[1] * FAR2) * NEAR;
     let far_even = x[4] - x[2] * NEAR2;
@@ -115,7 +115,7 @@ pub fn to_outputs(m: [Channels; 6]) -> [Channels; 4] {
 
 /// The transpose of [`to_outputs`].
 #[inline(always)]
-pub fn of_outputs(y: [Channels; 4]) -> [Channels; 6] {
+fn of_outputs(y: [Channels; 4]) -> [Channels; 6] {
     let near_even = y[0] + y[2] * NEAR2;
     let near_odd = (y[1] + y[3] * NEAR2) * NEAR;
     let far_even = y[0] + y[2] * FAR2;
@@ -123,29 +123,50 @@ pub fn of_outputs(y: [Channels; 4]) -> [Channels; 6] {
     [y[0], near_even + near_odd, near_even - near_odd, far_even + far_odd, far_even - far_odd, y[3]]
 }
 
-/// Applies a transform down the columns of a square and then along its rows. The closures take a row and a column.
-#[allow(clippy::needless_range_loop)]
-#[inline(always)]
-pub fn both_ways<const FROM: usize, const TO: usize>(
-    transform: impl Fn([Channels; FROM]) -> [Channels; TO],
-    read: impl Fn(usize, usize) -> Channels,
-    mut write: impl FnMut(usize, usize, Channels),
-) {
-    let mut between = [[Channels::ZERO; FROM]; TO];
-    for column in 0..FROM {
-        let mut line = [Channels::ZERO; FROM];
-        for row in 0..FROM {
-            line[row] = read(row, column);
+/// Applies a transform of so many vectors down the columns of a square, and then along its rows. `between` has room for the
+/// first results. It is a macro, because a closure that is not inlined would lose the instruction set.
+macro_rules! both_ways {
+    (
+        $transform:expr, $from:expr, $between:ident,
+        |$row:ident, $column:ident| $read:expr,
+        |$value:ident| $write:expr
+    ) => {{
+        for $column in 0..$from {
+            let mut line = [Channels::ZERO; $from];
+            for ($row, slot) in line.iter_mut().enumerate() {
+                *slot = $read;
+            }
+            for (row, value) in $between.iter_mut().zip(&$transform(line)) {
+                row[$column] = *value;
+            }
         }
-        let line = transform(line);
-        for row in 0..TO {
-            between[row][column] = line[row];
+        for ($row, line) in $between.iter().enumerate() {
+            for ($column, &$value) in $transform(*line).iter().enumerate() {
+                $write;
+            }
         }
+    }};
+}
+pub(super) use both_ways;
+
+/// What takes the pixels along a side of a square to the points.
+pub trait ToPoints<const SIDE: usize> {
+    fn apply(pixels: [Channels; SIDE]) -> [Channels; 6];
+}
+
+pub struct OfImage;
+pub struct OfOutputs;
+
+impl ToPoints<6> for OfImage {
+    #[inline(always)]
+    fn apply(pixels: [Channels; 6]) -> [Channels; 6] {
+        of_image(pixels)
     }
-    for row in 0..TO {
-        let line = transform(between[row]);
-        for column in 0..TO {
-            write(row, column, line[column]);
-        }
+}
+
+impl ToPoints<4> for OfOutputs {
+    #[inline(always)]
+    fn apply(pixels: [Channels; 4]) -> [Channels; 6] {
+        of_outputs(pixels)
     }
 }
