@@ -7,10 +7,11 @@ use polyreme_core::DType;
 use polyreme_core::device::Launch;
 use polyreme_core::ops::{Conv, ConvInputGrad, ConvWeightGrad, WindowAxis};
 
-use super::lines::{Lines, Patches};
+use super::lines::{Lines, Patches, lines_ahead};
 use super::matmul::bias;
 use super::patch::{SIDE, mask};
 use super::{Dense, Elements, Factors, Multiplier, Operand, Sink};
+use crate::cpu::isa::prefetch;
 use crate::cpu::math::to_bf16;
 use crate::cpu::phases::{Geometry, combinations};
 use crate::cpu::walk::Walk;
@@ -36,10 +37,22 @@ struct Axis {
     target: [usize; 2],
 }
 
+impl Axis {
+    /// Whether all taps of a window lie on the source.
+    #[inline(always)]
+    fn holds(&self, corner: isize) -> bool {
+        let ends = self.taps.first().zip(self.taps.last());
+        ends.is_some_and(|(first, last)| corner + first.offset >= 0 && corner + last.offset < self.size as isize)
+    }
+}
+
 /// A vector's worth of a window. It begins `skipped` elements into a run of neighbouring pixels.
 struct Piece {
     offsets: [isize; 3],
     skipped: usize,
+    /// For a window that is all on the source: how far from its corner the piece lies, and which elements it has.
+    distance: isize,
+    present: u32,
 }
 
 /// Windows that all have the same taps. Each is a line of runs, and each run is padded to whole vectors.
@@ -47,8 +60,6 @@ struct Grid {
     axes: [Axis; 3],
     images: usize,
     channels: usize,
-    /// The pixels of a run.
-    run: usize,
     pieces: Vec<Piece>,
     /// For each tap: its place in the weights, and that of its first channel in a line.
     taps: Vec<[usize; 2]>,
@@ -66,12 +77,16 @@ impl Grid {
             if index % run == 0 {
                 start = pieces.len() * SIDE;
                 let offsets = tap.map(|tap| tap.offset);
-                pieces.extend((0..run * channels).step_by(SIDE).map(|skipped| Piece { offsets, skipped }));
+                let pixels = (0..3).fold(0, |pixels, axis| pixels * axes[axis].size as isize + offsets[axis]);
+                for skipped in (0..run * channels).step_by(SIDE) {
+                    let distance = pixels * channels as isize + skipped as isize;
+                    pieces.push(Piece { offsets, skipped, distance, present: mask(run * channels - skipped) });
+                }
             }
             let number = (0..3).fold(0, |number, axis| number * geometry.axes[axis].size + tap[axis].number);
             taps.push([number, start + index % run * channels]);
         }
-        Self { axes, images, channels, run, pieces, taps }
+        Self { axes, images, channels, pieces, taps }
     }
 
     /// From the image to the output.
@@ -135,9 +150,10 @@ struct Windows<'a> {
 impl Lines for Windows<'_> {
     #[target_feature(enable = "avx512f,avx512bw")]
     unsafe fn read(&self, top: usize, along: Range<usize>, to: Patches) {
-        let Grid { ref axes, images, channels, run, .. } = *self.grid;
+        let Grid { ref axes, images, channels, .. } = *self.grid;
         let [deep, high, broad] = axes.each_ref().map(|axis| axis.size as isize);
         let channels = channels as isize;
+        let ahead = (lines_ahead(along.len()) * axes[2].stride) as isize * channels;
         let mut position = [0; 3];
         let mut image = top;
         for axis in (0..3).rev() {
@@ -146,20 +162,21 @@ impl Lines for Windows<'_> {
         }
         for line in 0..SIDE {
             let corner = [0, 1, 2].map(|axis| (position[axis] * axes[axis].stride) as isize);
+            let start = (((image as isize * deep + corner[0]) * high + corner[1]) * broad + corner[2]) * channels;
+            let start = self.source.as_ptr().wrapping_offset(start);
+            let is_whole = image < images && (0..3).all(|axis| axes[axis].holds(corner[axis]));
             for (patch, piece) in self.grid.pieces[along.clone()].iter().enumerate() {
-                let [d, h, w] = [0, 1, 2].map(|axis| corner[axis] + piece.offsets[axis]);
-                let is_inside = image < images && (0..deep).contains(&d) && (0..high).contains(&h);
-                let up_to = |pixels: isize| mask((pixels * channels - piece.skipped as isize).max(0) as usize);
-                let present = if is_inside { up_to((broad - w).min(run as isize)) & !up_to(-w) } else { 0 };
-                let at = (((image as isize * deep + d) * high + h) * broad + w) * channels + piece.skipped as isize;
+                let mut present = piece.present;
+                if !is_whole {
+                    let [d, h, w] = [0, 1, 2].map(|axis| corner[axis] + piece.offsets[axis]);
+                    let is_inside = image < images && (0..deep).contains(&d) && (0..high).contains(&h);
+                    let up_to = |pixels: isize| mask((pixels * channels - piece.skipped as isize).max(0) as usize);
+                    present &= if is_inside { up_to(broad - w) & !up_to(-w) } else { 0 };
+                }
+                let from = start.wrapping_offset(piece.distance);
+                prefetch(from.wrapping_offset(ahead));
                 // SAFETY: the mask keeps it on the source, and the caller has room.
-                unsafe {
-                    to.set(
-                        patch,
-                        line,
-                        _mm512_maskz_loadu_epi16(present, self.source.as_ptr().wrapping_offset(at).cast()),
-                    )
-                };
+                unsafe { to.set(patch, line, _mm512_maskz_loadu_epi16(present, from.cast())) };
             }
             let carries = |&axis: &usize| {
                 position[axis] += 1;

@@ -67,6 +67,13 @@ pub trait Lines {
     unsafe fn read(&self, top: usize, along: Range<usize>, to: Patches);
 }
 
+/// How many lines ahead memory is asked for, if so many vectors of each are read. They are too short for the processor to
+/// see a stream.
+#[inline(always)]
+pub fn lines_ahead(vectors: usize) -> usize {
+    (48 / vectors.max(1)).max(4)
+}
+
 /// Lines that follow one another in memory.
 #[derive(Clone, Copy)]
 pub struct Dense<'a> {
@@ -78,8 +85,7 @@ pub struct Dense<'a> {
 impl Lines for Dense<'_> {
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
     unsafe fn read(&self, top: usize, along: Range<usize>, to: Patches) {
-        /// So many lines ahead, memory is asked for. They are too short for the processor to see a stream.
-        const AHEAD: usize = 8;
+        let ahead = lines_ahead(along.len()) * self.len;
         for line in 0..SIDE {
             let len = if top + line < self.lines { self.len } else { 0 };
             for (patch, first) in along.clone().map(|patch| patch * SIDE).enumerate() {
@@ -90,13 +96,13 @@ impl Lines for Dense<'_> {
                     let elements = match self.elements {
                         Elements::Narrow(all) => {
                             let start = all.as_ptr().wrapping_add(at);
-                            prefetch(start.wrapping_add(AHEAD * self.len));
+                            prefetch(start.wrapping_add(ahead));
                             _mm512_maskz_loadu_epi16(present, start.cast())
                         }
                         Elements::Wide(all) => {
                             let start = all.as_ptr().wrapping_add(at);
-                            prefetch(start.wrapping_add(AHEAD * self.len));
-                            prefetch(start.wrapping_add(AHEAD * self.len + 16));
+                            prefetch(start.wrapping_add(ahead));
+                            prefetch(start.wrapping_add(ahead + 16));
                             let low = _mm512_maskz_loadu_ps(present as u16, start);
                             let high = _mm512_maskz_loadu_ps((present >> 16) as u16, start.wrapping_add(16));
                             std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low))

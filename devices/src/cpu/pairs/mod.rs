@@ -22,9 +22,13 @@ use tiles::{Sums, Tiles};
 
 use super::{Isa, Offer, Request};
 
-/// The most patches of a part along its rows or columns, and those of the depth that are packed at a time.
+/// The most patches of a part along its rows, and along its columns.
+const TALLEST: usize = 16;
 const WIDEST: usize = 8;
+
+/// The patches of the depth, and of the rows, that are packed at a time.
 const DEEPEST: usize = 16;
+const BAND: usize = 4;
 
 pub(super) fn offer(request: Request) -> Offer {
     request.isa.has_bf16().then_some(())?;
@@ -58,9 +62,9 @@ struct Part {
 
 /// What a part works in. It lies on the stack of its thread, and stays in that core's second-level cache.
 struct Room {
-    left: [Patch; WIDEST * DEEPEST],
+    left: [Patch; BAND * DEEPEST],
     right: [Patch; WIDEST * DEEPEST],
-    sums: [Sums; WIDEST * WIDEST],
+    sums: [Sums; TALLEST * WIDEST],
 }
 
 fn piece(size: usize, number: usize, pieces: usize) -> Range<usize> {
@@ -87,10 +91,10 @@ impl Multiplier {
     /// The pieces of the rows and of the columns. They change no sum, so they may follow the threads.
     fn cuts(&self, others: usize, threads: usize) -> [usize; 2] {
         let patches = [self.rows, self.columns].map(|size| size.div_ceil(SIDE));
-        let mut cuts = patches.map(|patches| patches.div_ceil(WIDEST).max(1));
-        while threads > 1 && others * cuts[0] * cuts[1] < 4 * threads {
+        let mut cuts = [patches[0].div_ceil(TALLEST).max(1), patches[1].div_ceil(WIDEST).max(1)];
+        while threads > 1 && others * cuts[0] * cuts[1] < 3 * threads {
             let axis = usize::from(patches[1] / cuts[1] > patches[0] / cuts[0]);
-            if patches[axis] / cuts[axis] < 4 {
+            if patches[axis] / cuts[axis] < 2 {
                 break;
             }
             cuts[axis] *= 2;
@@ -148,8 +152,8 @@ impl Multiplier {
         let room = room.as_mut_ptr();
         let tiles = Tiles::new(self.isa);
         let layers = part.depth.len().div_ceil(DEEPEST).max(1);
-        // SAFETY: the caller's promise. A part has at most `WIDEST` patches on a side, and a layer `DEEPEST`. Sums are
-        // read only after the first layer has written them.
+        // SAFETY: the caller's promise. The room is made for the largest part. Sums are read
+        // only after the first layer has written them.
         unsafe {
             let left = (&raw mut (*room).left).cast::<Patch>();
             let right = (&raw mut (*room).right).cast::<Patch>();
@@ -158,14 +162,19 @@ impl Multiplier {
                 let [front, back] =
                     [layer, layer + 1].map(|layer| part.depth.start + layer * part.depth.len() / layers);
                 let deep = back - front;
-                factors.left.pack_left(self.isa, part.rows.clone(), front..back, left);
                 factors.right.pack_right(self.isa, part.columns.clone(), front..back, right);
                 for (down, row) in part.rows.clone().enumerate() {
+                    if down % BAND == 0 {
+                        factors.left.pack_left(self.isa, row..part.rows.end.min(row + BAND), front..back, left);
+                    }
                     for (across, column) in part.columns.clone().enumerate() {
                         let sums = all_sums.add(if layers > 1 { down * part.columns.len() + across } else { 0 });
-                        tiles.multiply(left.add(down * deep), right.add(across * deep), deep, sums, layer > 0);
+                        let [top, first] = [row, column].map(|patch| patch * SIDE);
                         if layer + 1 == layers {
-                            let [top, first] = [row, column].map(|patch| patch * SIDE);
+                            sink.prefetch(top, first);
+                        }
+                        tiles.multiply(left.add(down % BAND * deep), right.add(across * deep), deep, sums, layer > 0);
+                        if layer + 1 == layers {
                             sink.write(&*sums, top..self.rows.min(top + SIDE), first..self.columns.min(first + SIDE));
                         }
                     }

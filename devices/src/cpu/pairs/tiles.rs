@@ -12,6 +12,7 @@ use polyreme_core::device::{Buffer, Launch};
 
 use super::patch::{Patch, SIDE, mask};
 use crate::cpu::Isa;
+use crate::cpu::isa::prefetch;
 use crate::cpu::walk::Walk;
 
 /// Those of a patch of the result, with two vectors for each row.
@@ -204,6 +205,19 @@ impl Sink<'_> {
     pub fn of_output(launch: &Launch, dtype: DType, first: usize, row: usize) -> Self {
         let start = launch.output::<u8>(0).as_ptr().wrapping_add(first * dtype.size());
         Self { start, is_narrow: dtype == DType::Bf16, row, rows: None, bias: None, adds: false }
+    }
+
+    /// Asks for the patch at this row and column, if its rows follow one another.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, top: usize, first: usize) {
+        if self.rows.is_none_or(Walk::is_dense) {
+            let size = if self.is_narrow { 2 } else { 4 };
+            for row in top..top + SIDE {
+                let start = self.start.wrapping_add((row * self.row + first) * size);
+                prefetch(start);
+                prefetch(start.wrapping_add(SIDE * size - 1));
+            }
+        }
     }
 
     /// Writes up to 32 elements.
