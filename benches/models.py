@@ -74,10 +74,6 @@ def odd() -> nn.Module:
     return nn.Sequential(*stages, nn.Flatten(), nn.Linear(45 * 7 * 7, 117), nn.ReLU(), nn.Linear(117, 11))
 
 
-def resnet18() -> nn.Module:
-    return torchvision.models.resnet18(num_classes=10)
-
-
 def resnet50() -> nn.Module:
     return torchvision.models.resnet50()
 
@@ -86,14 +82,20 @@ def mobilenet() -> nn.Module:
     return torchvision.models.mobilenet_v2(num_classes=10, dropout=0.0)
 
 
-class Bert(nn.Module):
-    """Six layers of width 384, as in MiniLM."""
+def vit() -> nn.Module:
+    """ViT-S/16."""
+    sizes = {"num_layers": 12, "num_heads": 6, "hidden_dim": 384, "mlp_dim": 1536}
+    model = torchvision.models.VisionTransformer(image_size=224, patch_size=16, **sizes)
+    nn.init.normal_(model.heads.head.weight, std=0.02)
+    return model
+
+
+class Smol(nn.Module):
+    NAME = "HuggingFaceTB/SmolLM2-135M"
 
     def __init__(self) -> None:
         super().__init__()
-        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536, "num_labels": 10}
-        config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-        self.bert = transformers.BertForSequenceClassification(config)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(self.NAME, dtype=torch.float32)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.bert(x).logits
+        return self.model(x, use_cache=False).logits
