@@ -16,7 +16,7 @@ use std::time::Instant;
 
 pub use dataset::{Batching, Dataset, Field, Share};
 use polyreme_profiler::{Category, Label, LabelId, Track};
-pub use source::{Augment, Generator, Piece, Samples, Source, resize};
+pub use source::{Assemble, Augment, DrawsOf, Generator, Piece, Samples, Source, resize};
 use worker::{Order, Worker};
 
 use crate::cancel::Canceller;

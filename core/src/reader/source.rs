@@ -39,11 +39,22 @@ pub type Generator = dyn Fn(u64) -> Pieces + Send + Sync;
 /// Changes one sample in place.
 pub type Augment = dyn Fn(&mut [Array], &mut Draws) -> Result<()> + Send + Sync;
 
+/// A dataset whose batches are more than its samples side by side: they depend on chance, or on each other.
+pub trait Assemble: Dataset {
+    /// Makes `batch` the `own` rows of the batch of the samples `all`. `draws` gives the random numbers of a sample.
+    fn assemble(&self, all: &[usize], own: Range<usize>, draws: &DrawsOf, batch: &mut Vec<Array>) -> Result<()>;
+}
+
+/// Gives the random numbers of a sample, in the epoch at hand.
+pub type DrawsOf<'a> = dyn Fn(usize) -> Draws + Sync + 'a;
+
 /// Where samples come from.
 #[derive(Clone)]
 pub enum Samples {
     /// Any can be fetched by its number.
     Indexed(Arc<dyn Dataset>),
+    /// Likewise, and it makes its own batches.
+    Assembled(Arc<dyn Assemble>),
     /// They come in order.
     Generated(Vec<Field>, Arc<Generator>),
 }
@@ -53,7 +64,17 @@ impl Samples {
     pub fn fields(&self) -> &[Field] {
         match self {
             Self::Indexed(dataset) => dataset.fields(),
+            Self::Assembled(dataset) => dataset.fields(),
             Self::Generated(fields, _) => fields,
+        }
+    }
+
+    /// Unless they come from a generator.
+    pub fn dataset(&self) -> Option<Arc<dyn Dataset>> {
+        match self {
+            Self::Indexed(dataset) => Some(dataset.clone()),
+            Self::Assembled(dataset) => Some(dataset.clone()),
+            Self::Generated(..) => None,
         }
     }
 
@@ -144,6 +165,19 @@ impl Source for Assembler {
                     batch.clear();
                     blame(&**dataset, own, error)
                 })?;
+                (index * size, all.len())
+            }
+            Samples::Assembled(dataset) => {
+                /// Keeps these draws apart from the others of the same seed.
+                const ASSEMBLING: u64 = u64::MAX - 2;
+                if is_new {
+                    self.batching.order(dataset.len(), epoch, &mut self.order);
+                }
+                let Some(all) = self.order.chunks(size).nth(index) else { return Ok(None) };
+                let key = Key::new(self.batching.seed).child(ASSEMBLING).child(epoch);
+                let draws = |sample: usize| Draws::new(key.child(sample as u64));
+                guarded(|| dataset.assemble(all, share.rows(all.len()), &draws, batch))
+                    .inspect_err(|_| batch.clear())?;
                 (index * size, all.len())
             }
             Samples::Generated(_, start) => {

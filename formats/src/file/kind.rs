@@ -26,6 +26,7 @@ pub(super) enum Kind {
     Hdf5,
     Gguf,
     TensorFlowLite,
+    Parquet,
     /// Rows in a format that is not read, with its description.
     Table(&'static str),
     Image(&'static str),
@@ -91,7 +92,7 @@ impl Kind {
         }
         match bytes[..] {
             [b'P', b'K', ..] => Self::of_zip(bytes),
-            [b'P', b'A', b'R', b'1', .., b'P', b'A', b'R', b'1'] => Some(Self::Table("a Parquet file")),
+            [b'P', b'A', b'R', b'1', .., b'P', b'A', b'R', b'1'] => Some(Self::Parquet),
             [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..] => Some(Self::Image("a BMP image")),
             [0x80, 2..=5, .., b'.'] => Some(Self::Pickle),
             [0, 0, 0x08..=0x0e, 1..=4, ..] => Some(Self::Idx),
@@ -155,6 +156,7 @@ impl Kind {
             Self::Checkpoint => "a Polyreme checkpoint (safetensors)",
             Self::Npz => "a NumPy .npz archive",
             Self::Npy => "a NumPy .npy array",
+            Self::Parquet => "a Parquet file",
             Self::Idx => "an IDX file",
             Self::Trace => "a trace in JSON",
             Self::PyTorch => "a PyTorch file",

@@ -26,6 +26,10 @@ pub enum Wanted {
     Tensors,
     /// Data or inputs in an `.npz` archive.
     Npz,
+    /// Data in an `.npy` file.
+    Npy,
+    /// Data in a Parquet file.
+    Parquet,
     /// Data in a CSV or TSV file.
     Table,
     /// Data in an IDX file.
@@ -77,7 +81,9 @@ impl Wanted {
             Self::Trace => matches!(kind, Kind::Trace | Kind::Gzip),
             Self::Tensors => kind == Kind::Safetensors,
             Self::Npz => kind == Kind::Npz,
-            Self::Table => kind == Kind::Text,
+            Self::Npy => kind == Kind::Npy,
+            Self::Parquet => kind == Kind::Parquet,
+            Self::Table => kind == if extension(path) == "gz" { Kind::Gzip } else { Kind::Text },
             Self::Idx => matches!(kind, Kind::Idx | Kind::Gzip),
             Self::Text if kind == Kind::Html => ["html", "htm"].contains(&extension(path).as_str()),
             Self::Text if matches!(kind, Kind::Json | Kind::Trace) => extension(path) != "json",
@@ -95,6 +101,8 @@ impl Wanted {
             Self::Trace => "not a trace",
             Self::Tensors => "not data in a safetensors file",
             Self::Npz => "not an .npz archive",
+            Self::Npy => "not an .npy array",
+            Self::Parquet => "not a Parquet file",
             Self::Table => "not a table in CSV or TSV",
             Self::Idx => "not an IDX file",
             Self::Text => "but a file of this name would be read as plain text",
@@ -123,7 +131,9 @@ impl Wanted {
             (_, Kind::Trace) => "`polyreme report` reads traces",
             (Self::Model | Self::SideFile, _) => advice_for_a_model(kind),
             (Self::Weights, _) => advice_for_weights(kind),
-            (Self::Tensors | Self::Npz | Self::Table | Self::Idx | Self::Text, _) => advice_for_data(kind),
+            (Self::Tensors | Self::Npz | Self::Npy | Self::Parquet | Self::Table | Self::Idx | Self::Text, _) => {
+                advice_for_data(kind)
+            }
         }
     }
 }
@@ -164,14 +174,20 @@ fn advice_for_data(kind: Kind) -> &'static str {
         Kind::Safetensors => "as --data, it needs a name that ends in .safetensors",
         Kind::Text => "as --data, a table needs a name that ends in .csv or .tsv, and other text one such as .txt",
         Kind::Idx => "as --data, name its folder",
-        Kind::Gzip => "unpack it first; for IDX files, name their folder",
+        Kind::Gzip => {
+            "a gzipped table needs a name that ends in .csv.gz; for IDX files, name their folder; else unpack it first"
+        }
         Kind::Onnx => "name it as the model",
         Kind::Checkpoint => "to start from its weights, pass it to --weights",
-        Kind::Npy | Kind::PyTorch | Kind::Pickle | Kind::Hdf5 => {
+        Kind::Npy => "as --data, it needs a name that ends in .npy",
+        Kind::Parquet => "as --data, it needs a name that ends in .parquet",
+        Kind::PyTorch | Kind::Pickle | Kind::Hdf5 => {
             "load it in Python, and save the arrays by name, as with numpy.savez(path, x=x, label=label)"
         }
-        Kind::Image(_) => "save the images and their labels as arrays, as with numpy.savez(path, x=x, label=label)",
+        Kind::Image(_) => "name a folder that has a folder of JPEG or PNG files for each class",
         Kind::Table(_) | Kind::Json => "save its rows as .csv, or as arrays in an .npz archive",
-        _ => "data is a folder of IDX files, .npz, .safetensors, .csv, .tsv, or text in UTF-8",
+        _ => {
+            "data is a folder of images or IDX files, .npz, .npy, .safetensors, .csv, .tsv, .parquet, or text in UTF-8"
+        }
     }
 }
