@@ -11,6 +11,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::file::{self, damaged};
 use crate::stored::Encoding;
+use crate::table::Text;
 use crate::{Stored, Unread};
 
 /// What an archive holds, in the file's order.
@@ -18,7 +19,9 @@ use crate::{Stored, Unread};
 pub struct Contents {
     /// The arrays of numbers.
     pub arrays: Vec<(String, Stored)>,
-    /// The others.
+    /// The vectors of text.
+    pub texts: Vec<Text>,
+    /// Those, and the others.
     pub unread: Vec<Unread>,
 }
 
@@ -57,17 +60,58 @@ pub fn contents(path: &Path, is_ignored: &dyn Fn(&str) -> bool) -> Result<Conten
                 entry.read_to_end(&mut plain).map_err(|cause| broken(cause.into()))?;
                 plain.into()
             };
-            match parse(&name, content).map_err(|error| error.context(format!("in the array {name:?}")))? {
-                Entry::Numbers(array) => contents.arrays.push((name, array)),
-                Entry::Other(unread) => contents.unread.push(unread),
-            }
+            contents.add(&name, content).map_err(|error| error.context(format!("in the array {name:?}")))?;
         }
         Ok(contents)
     })
 }
 
+impl Contents {
+    fn add(&mut self, name: &str, bytes: Bytes) -> Result<()> {
+        match parse(name, bytes)? {
+            Entry::Numbers(array) => self.arrays.push((name.to_owned(), array)),
+            Entry::Text(cells) => {
+                self.unread.push(Unread { name: name.to_owned(), rows: Some(cells.len()), content: "text" });
+                self.texts.push(Text { name: name.to_owned(), cells });
+            }
+            Entry::Other(unread) => self.unread.push(unread),
+        }
+        Ok(())
+    }
+
+    /// Adds the array of an `.npy` file, under this name.
+    pub fn add_file(&mut self, name: &str, path: &Path) -> Result<()> {
+        file::read_as(path, file::Wanted::Npy, |bytes| self.add(name, bytes))
+    }
+}
+
+/// The cells of a vector of text.
+fn cells(element: &npyz::TypeStr, rows: usize, bytes: &[u8]) -> Result<Vec<String>> {
+    let is_unicode = element.type_char() == TypeChar::UnicodeStr;
+    let width = (element.size_field() as usize).saturating_mul(if is_unicode { 4 } else { 1 });
+    if width == 0 || width.checked_mul(rows) != Some(bytes.len()) {
+        return Err(damaged("an array", "its text has another length than it declares"));
+    }
+    let code = if element.endianness() == Endianness::Big { u32::from_be_bytes } else { u32::from_le_bytes };
+    let cell = |bytes: &[u8]| {
+        let text = if is_unicode {
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&word| char::from_u32(code(word)).unwrap_or(char::REPLACEMENT_CHARACTER))
+                .collect()
+        } else {
+            String::from_utf8_lossy(bytes).into_owned()
+        };
+        text.trim_end_matches('\0').to_owned()
+    };
+    Ok(bytes.chunks_exact(width).map(cell).collect())
+}
+
 enum Entry {
     Numbers(Stored),
+    Text(Vec<String>),
     Other(Unread),
 }
 
@@ -96,7 +140,10 @@ fn parse(name: &str, bytes: Bytes) -> Result<Entry> {
         }
         (TypeChar::Object, _) => return other("Python objects"),
         (TypeChar::DateTime | TypeChar::TimeDelta, _) => return other("dates or times"),
-        (TypeChar::ByteStr | TypeChar::UnicodeStr, _) => return other("text"),
+        (TypeChar::ByteStr | TypeChar::UnicodeStr, _) => match *header.shape() {
+            [rows] | [rows, 1] => return cells(&element, rows as usize, rest).map(Entry::Text),
+            _ => return other("text"),
+        },
         _ => return other("raw bytes"),
     };
     let mut stored =

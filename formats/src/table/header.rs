@@ -15,12 +15,10 @@ pub(super) struct Header {
     pub line: u64,
     /// Trimmed, and up to the last that is not empty.
     pub names: Vec<String>,
-    /// The column of the labels.
-    pub label: Option<usize>,
 }
 
 /// The form in which names and text labels are compared.
-pub(super) fn key(name: &str) -> String {
+pub fn key(name: &str) -> String {
     name.nfkc().collect::<String>().split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
@@ -45,17 +43,19 @@ fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
 }
 
 impl Header {
-    /// The header, and a reader of the rows below it. It is the row that names the label, or else the widest, under
-    /// the separator that gives it the most names; of equals, the first.
-    pub fn find<'a>(text: &'a str, label: &str) -> Result<(Self, Reader<&'a [u8]>)> {
+    /// The header, and a reader of the rows below it. It is the row that names the label, or else a `known` column, or
+    /// else the widest, under the separator that gives it the most names; of equals, the first.
+    pub fn find<'a>(text: &'a str, label: &str, known: &[String]) -> Result<(Self, Reader<&'a [u8]>)> {
         let label = key(label);
         let mut candidates = Vec::new();
         for delimiter in *b"\t;,|" {
             for (index, record) in reader(text, delimiter).records().take(SEARCHED).map_while(Result::ok).enumerate() {
                 let names = cells(&record).filter(|cell| cell.chars().any(char::is_alphabetic)).count();
                 let width = cells(&record).filter(|cell| !cell.is_empty()).count();
-                let rank = (cells(&record).any(|cell| key(column_name(cell)) == label), names > 0, width);
-                if width >= 2 {
+                let keys = HashSet::<String>::from_iter(cells(&record).map(|cell| key(column_name(cell))));
+                let is_known = known.iter().any(|name| keys.contains(name));
+                let rank = ((keys.contains(&label), is_known), names > 0, width);
+                if width >= 2 || is_known {
                     candidates.push((rank, delimiter, index, record));
                 }
             }
@@ -79,6 +79,6 @@ impl Header {
         }
         let mut rows = reader(text, delimiter);
         rows.records().nth(index);
-        Ok((Self { delimiter, line, label: names.iter().position(|name| key(name) == label), names }, rows))
+        Ok((Self { delimiter, line, names }, rows))
     }
 }

@@ -1,11 +1,90 @@
-//! The label column of a table: whole numbers, real numbers, or the names of classes.
+//! A column of labels: whole numbers, real numbers, or the names of classes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use polyreme_core::{Array, DType, Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
 use super::header::key;
+
+/// Labels, and the classes by which they are numbered.
+#[derive(Clone)]
+pub struct LabelColumn {
+    /// The name of its field.
+    pub name: String,
+    /// The name of each class, as it is written. Empty if the labels are numbers.
+    pub classes: Vec<String>,
+    /// The number of each row.
+    pub array: Array,
+    cells: Arc<Labels>,
+    /// Whether its classes have come with an order.
+    is_ordered: bool,
+}
+
+impl LabelColumn {
+    pub(super) fn new(name: &str, cells: Labels) -> Result<Self> {
+        let classes = cells.classes()?;
+        let array = cells.array(&keys(&classes))?;
+        Ok(Self { name: name.to_owned(), classes, array, cells: Arc::new(cells), is_ordered: false })
+    }
+
+    /// Of the names of classes, which are numbered in alphabetical order.
+    pub fn of_names(name: &str, rows: &[String]) -> Result<Self> {
+        let mut cells = Labels::default();
+        for (row, text) in rows.iter().enumerate() {
+            ensure!(!text.trim().is_empty(), Data, "the label of sample {row} (counted from 0) is empty; fill it in");
+            cells.push(text.trim(), None, 0);
+        }
+        Self::new(name, cells)
+    }
+
+    /// Of each row's position among some classes.
+    pub(crate) fn of_positions(name: &str, classes: Vec<String>, rows: &[usize]) -> Result<Self> {
+        let mut seen = HashMap::new();
+        for class in &classes {
+            if let Some(other) = seen.insert(key(class), class) {
+                bail!(
+                    Data,
+                    "the classes {other:?} and {class:?} differ only in letter case or spaces; rename or join them"
+                );
+            }
+        }
+        let mut cells = Labels::default();
+        rows.iter().for_each(|&class| cells.push(&classes[class], None, 0));
+        let array = cells.array(&keys(&classes))?;
+        Ok(Self { name: name.to_owned(), classes, array, cells: Arc::new(cells), is_ordered: true })
+    }
+
+    /// Its classes, in the form in which they are compared.
+    pub fn keys(&self) -> Vec<String> {
+        keys(&self.classes)
+    }
+
+    /// The same labels, numbered as other `classes` are.
+    pub fn aligned(&self, classes: &[String]) -> Result<Self> {
+        Ok(Self { classes: classes.to_vec(), array: self.cells.array(&keys(classes))?, ..self.clone() })
+    }
+
+    /// For each class that is written in ways that may mean different things, two of them.
+    pub fn merged(&self) -> Vec<[&str; 2]> {
+        if self.is_ordered { Vec::new() } else { self.cells.merged() }
+    }
+
+    /// Two classes that are in this order here, and in the other wherever capitals come first.
+    pub fn reordered(&self) -> Option<[&str; 2]> {
+        self.cells.reordered().filter(|_| !self.is_ordered)
+    }
+
+    /// Whether its labels are numbers that are taken as they are.
+    pub fn is_plain(&self) -> bool {
+        !self.cells.name(&self.keys())
+    }
+}
+
+fn keys(classes: &[String]) -> Vec<String> {
+    classes.iter().map(|class| key(class)).collect()
+}
 
 /// The cells of the column.
 #[derive(Default)]
@@ -20,7 +99,7 @@ pub(super) struct Labels {
 }
 
 /// The form in which classes are compared. Programs write a whole number among words as `1` or as `1.0`.
-fn class_key(name: &str) -> String {
+pub(super) fn class_key(name: &str) -> String {
     let key = key(name);
     let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     match key.trim_end_matches('0').strip_suffix(['.', ',']) {
@@ -40,7 +119,8 @@ pub fn list_classes(classes: &[String]) -> String {
 impl Labels {
     pub fn push(&mut self, cell: &str, number: Option<f64>, line: u64) {
         let next = self.spellings.len();
-        self.rows.push(*self.spellings.entry(cell.to_owned()).or_insert(next));
+        let known = self.spellings.get(cell).copied();
+        self.rows.push(known.unwrap_or_else(|| *self.spellings.entry(cell.to_owned()).or_insert(next)));
         match number {
             Some(number) => self.numbers.push(number),
             None => _ = self.first_text.get_or_insert_with(|| (cell.to_owned(), line)),
@@ -66,7 +146,7 @@ impl Labels {
         groups
     }
 
-    /// The names of its own classes, in alphabetical order.
+    /// A spelling of each of its own classes, in alphabetical order.
     pub fn classes(&self) -> Result<Vec<String>> {
         // A slip among numbers would otherwise turn every number into a class of its own.
         if let Some((cell, line)) = &self.first_text {
@@ -77,8 +157,8 @@ impl Labels {
             );
         }
 
-        let mut classes = Vec::from_iter(self.groups().values().map(|spellings| key(spellings[0])));
-        classes.sort();
+        let mut classes = Vec::from_iter(self.groups().values().map(|spellings| spellings[0].to_owned()));
+        classes.sort_by_cached_key(|class| key(class));
         Ok(classes)
     }
 

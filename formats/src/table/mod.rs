@@ -1,29 +1,40 @@
-//! CSV and TSV files, as people really save them: a header, a column of labels, and columns of numbers.
+//! Tables: a column of labels, and columns of numbers, categories or sentences.
 
+mod columns;
+mod delimited;
 mod header;
 mod labels;
 mod numbers;
+mod parquet;
+mod preparation;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use columns::{Cells, Feature};
+pub use columns::{Choice, Columns, Role, Text};
+pub use header::key;
+pub use labels::{LabelColumn, list_classes};
 use polyreme_core::{Array, DType, Result, ensure, error};
+pub use preparation::{Preparation, Preparing};
 use serde::{Deserialize, Serialize};
 
 use crate::{Arrays, file};
-use header::{Header, cells, key};
-use labels::Labels;
-pub use labels::list_classes;
-use numbers::Numbers;
+
+/// The most numbers of a table's features.
+const MOST_NUMBERS: usize = 1 << 31;
 
 /// What the positions in a table's arrays stand for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Legend {
-    /// The name of each feature, in lower case.
+    /// The name of each column that the features are made of, in lower case.
     pub columns: Vec<String>,
     /// The text of each class, in lower case. Empty if the labels are numbers.
     pub classes: Vec<String>,
+    /// What is done to each column. Empty if all are taken as they are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub preparation: Vec<Preparation>,
 }
 
 /// A table in memory.
@@ -31,94 +42,83 @@ pub struct Legend {
 pub struct Table {
     /// What its features and classes stand for.
     pub legend: Legend,
+    /// As the legend numbers them.
+    pub labels: Option<LabelColumn>,
+    /// For each column with categories that the legend lacks: its name, and one of those.
+    pub unknown: Vec<[String; 2]>,
+    columns: Arc<[Feature]>,
+    spare: Vec<String>,
     /// The name of each feature, as the header has it.
     names: Vec<String>,
     /// As `f64`, for the models that take more than `f32` holds.
     features: Array,
-    labels: Option<LabelColumn>,
 }
 
-#[derive(Clone)]
-struct LabelColumn {
-    name: String,
-    cells: Arc<Labels>,
-    /// As the legend numbers them.
-    array: Array,
-}
-
-/// Reads a table. If no column is called `label`, all are features.
-pub fn read(path: &Path, label: &str) -> Result<Table> {
-    read_without(path, label, &|_| false)
-}
-
-/// The same, without the features whose names are ignored. Their cells may hold anything.
-pub fn read_without(path: &Path, label: &str, is_ignored: &dyn Fn(&str) -> bool) -> Result<Table> {
-    file::read_as(path, file::Wanted::Table, |bytes| {
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!malformed, Data, "it is not UTF-8 text; save it as \"CSV UTF-8\"");
-        parse(&text, label, is_ignored)
-    })
-}
-
-fn parse(text: &str, label: &str, is_ignored: &dyn Fn(&str) -> bool) -> Result<Table> {
-    let (header, mut records) = Header::find(text, label)?;
-    let is_read =
-        |&(column, name): &(usize, &String)| Some(column) == header.label || name.is_empty() || !is_ignored(name);
-    let mut read = Vec::from_iter(header.names.iter().enumerate().filter(is_read));
-    read.truncate(read.iter().rposition(|(_, name)| !name.is_empty()).map_or(0, |last| last + 1));
-    let is_feature = |&&(column, name): &&(usize, &String)| Some(column) != header.label && !name.is_empty();
-    let names = Vec::from_iter(read.iter().filter(is_feature).map(|(_, name)| name.to_string()));
-    ensure!(!names.is_empty(), Data, "no column is left beside the label; name the features, and do not ignore all");
-
-    let (mut numbers, mut labels) = (Numbers::new(header.delimiter), Labels::default());
-    let (mut features, mut rows, mut record) = (Vec::new(), 0, csv::StringRecord::new());
-    while records.read_record(&mut record).map_err(|cause| file::damaged("a table", cause))? {
-        if cells(&record).all(str::is_empty) {
-            continue;
-        }
-        let line = header::line(text, &record);
-        let filled =
-            record.iter().enumerate().filter(|(_, cell)| !cell.trim().is_empty()).last().map_or(0, |(at, _)| at + 1);
-        ensure!(
-            filled <= header.names.len(),
-            Data,
-            "line {line} has {filled} cells, but the header on line {} has {}",
-            header.line,
-            header.names.len()
-        );
-        for &(column, name) in &read {
-            let cell = record.get(column).unwrap_or_default().trim();
-            let at = |error: polyreme_core::Error| error.context(format!("at line {line}, column {name:?}"));
-            if name.is_empty() {
-                // Unnamed columns are margins, or the row numbers that pandas and R write.
-                ensure!(
-                    cell.is_empty() || (column == 0 && cell.parse::<u64>().is_ok()),
-                    Data,
-                    "column {} holds {cell:?} on line {line}, but has no name; name it or remove it",
-                    column + 1
-                );
-            } else if cell.is_empty() || ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan"].contains(&cell) {
-                return Err(at(error!(Data, "the value is missing ({cell:?}); fill it in or remove the row")));
-            } else if Some(column) == header.label {
-                labels.push(cell, numbers.parse(cell, line).ok(), line);
-            } else {
-                features.push(numbers.parse(cell, line).map_err(at)?);
-            }
-        }
-        rows += 1;
+/// Whether a file is read as a table, by its name.
+pub fn is_table(path: &Path) -> bool {
+    match &*file::extension(path) {
+        "gz" => ["csv", "tsv"].contains(&&*file::extension(&path.with_extension(""))),
+        extension => ["csv", "tsv", "parquet", "pq"].contains(&extension),
     }
-    ensure!(rows > 0, Data, "it has a header on line {}, but no rows", header.line);
-    numbers.check()?;
+}
 
-    let legend = Legend { columns: names.iter().map(|name| key(name)).collect(), classes: labels.classes()? };
-    let array = labels.array(&legend.classes)?;
-    let labels = header.label.map(|_| LabelColumn { name: label.to_owned(), cells: Arc::new(labels), array });
-    Ok(Table { legend, features: Array::new(&[rows, names.len()], &features)?, names, labels })
+/// Reads the columns of a table.
+pub fn read_columns(path: &Path, choice: &Choice) -> Result<Columns> {
+    let is_parquet = ["parquet", "pq"].contains(&&*file::extension(path));
+    if is_parquet { parquet::read(path, choice) } else { delimited::read(path, choice) }
+}
+
+/// Reads a table of numbers. If no column is called `label`, all are features.
+pub fn read(path: &Path, label: &str) -> Result<Table> {
+    let choice = Choice { label, role: &|_| Role::Number, known: &[], allows_gaps: false, is_for_prediction: false };
+    Table::new(read_columns(path, &choice)?, Preparing::default())
 }
 
 impl Table {
     /// The name of the features as one array.
     pub const FEATURES: &str = "features";
+
+    /// With a preparation that is learnt from all its rows.
+    pub fn new(columns: Columns, how: Preparing) -> Result<Self> {
+        ensure!(
+            !columns.features.is_empty(),
+            Data,
+            "no column is left beside the label; name the features, and do not ignore all"
+        );
+        let rows = Vec::from_iter(0..columns.rows);
+        Self::without_features(columns)?.learnt_from(&rows, how)
+    }
+
+    /// With the columns of another table, prepared as they were there, and with classes of its own.
+    pub fn like(columns: Columns, legend: &Legend) -> Result<Self> {
+        Self::without_features(columns)?.with_columns(legend)
+    }
+
+    fn without_features(columns: Columns) -> Result<Self> {
+        Ok(Self {
+            legend: Legend::default(),
+            labels: columns.labels,
+            unknown: Vec::new(),
+            columns: columns.features.into(),
+            spare: columns.spare,
+            names: Vec::new(),
+            features: Array::zeros(DType::F64, &[columns.rows, 0])?,
+        })
+    }
+
+    /// With a preparation that is learnt from some of its rows.
+    pub fn learnt_from(&self, rows: &[usize], how: Preparing) -> Result<Self> {
+        let learnt = self.columns.iter().map(|feature| Preparation::learn(feature, rows, how));
+        let mut legend = Legend {
+            columns: self.columns.iter().map(|feature| key(&feature.name)).collect(),
+            classes: Vec::new(),
+            preparation: learnt.collect::<Result<_>>()?,
+        };
+        if legend.preparation.iter().all(|own| *own == Preparation::default()) {
+            legend.preparation.clear();
+        }
+        self.with_columns(&legend)
+    }
 
     /// The features as `f32`, and the labels if there are any.
     pub fn arrays(&self) -> Result<Arrays> {
@@ -134,60 +134,83 @@ impl Table {
         Arrays::new(named)
     }
 
-    /// The name of each feature, as the header has it.
+    /// The name of each feature, as the header has it. That of a category is `column=category`.
     pub fn names(&self) -> &[String] {
         &self.names
     }
 
-    /// The features as they were read, row after row.
+    /// The features, row after row.
     pub fn features(&self) -> &[f64] {
         self.features.as_slice().expect("they are kept as f64")
     }
 
-    /// For each class that is written in ways that may mean different things, two of them.
-    pub fn merged_classes(&self) -> Vec<[&str; 2]> {
-        self.labels.as_ref().map_or(Vec::new(), |labels| labels.cells.merged())
+    /// Its columns of numbers as they were read, with NaN for a gap, and their names.
+    pub fn numbers(&self) -> impl Iterator<Item = (&str, &[f64])> {
+        let used: HashSet<&String> = self.legend.columns.iter().collect();
+        self.columns.iter().filter_map(move |feature| match &feature.cells {
+            Cells::Numbers(numbers) if used.contains(&key(&feature.name)) => Some((&*feature.name, &numbers[..])),
+            _ => None,
+        })
     }
 
-    /// Two classes that are in this order here, and in the other wherever capitals come first.
-    pub fn reordered_classes(&self) -> Option<[&str; 2]> {
-        self.labels.as_ref()?.cells.reordered()
+    /// The names of the columns that its legend lacks, and that have not been ignored.
+    pub fn spare_columns(&self) -> Vec<&str> {
+        let used: HashSet<&String> = self.legend.columns.iter().collect();
+        let names = self.columns.iter().map(|feature| &feature.name).filter(|name| !used.contains(&key(name)));
+        names.chain(&self.spare).map(String::as_str).collect()
     }
 
-    /// Whether its labels are numbers that are taken as they are.
-    pub fn has_plain_labels(&self) -> bool {
-        self.labels.as_ref().is_some_and(|labels| !labels.cells.name(&self.legend.classes))
-    }
-
-    /// The names of the features that `legend` lacks.
-    pub fn spare_columns(&self, legend: &Legend) -> Vec<&str> {
-        let wanted: HashSet<&String> = legend.columns.iter().collect();
-        let columns = self.legend.columns.iter().zip(&self.names);
-        columns.filter(|(key, _)| !wanted.contains(key)).map(|(_, name)| name.as_str()).collect()
-    }
-
-    /// This table with its columns and classes in the order of another's, so that one model serves both.
+    /// This table with its columns and classes as another has them, so that one model serves both.
     pub fn aligned(&self, legend: &Legend) -> Result<Self> {
-        let own: HashMap<&String, usize> = self.legend.columns.iter().zip(0..).collect();
-        let position = |name: &String| {
-            let missing = || error!(Data, "it has no column {name:?}, which the model was trained on");
-            own.get(name).copied().ok_or_else(missing)
-        };
-        let order: Vec<usize> = legend.columns.iter().map(position).collect::<Result<_>>()?;
-        let is_sound = !order.is_empty() && HashSet::<&usize>::from_iter(&order).len() == order.len();
+        self.with_columns(legend)?.with_classes(&legend.classes)
+    }
+
+    /// With its labels numbered as these classes are.
+    pub fn with_classes(mut self, classes: &[String]) -> Result<Self> {
+        self.labels = self.labels.map(|labels| labels.aligned(classes)).transpose()?;
+        self.legend.classes = classes.iter().map(|class| key(class)).collect();
+        Ok(self)
+    }
+
+    /// With the columns of a legend, in its order and under its preparation.
+    pub fn with_columns(&self, legend: &Legend) -> Result<Self> {
+        if (&legend.columns, &legend.preparation) == (&self.legend.columns, &self.legend.preparation)
+            && !self.names.is_empty()
+        {
+            return Ok(self.clone());
+        }
+        let is_sound = !legend.columns.is_empty()
+            && HashSet::<&String>::from_iter(&legend.columns).len() == legend.columns.len()
+            && [0, legend.columns.len()].contains(&legend.preparation.len());
         ensure!(is_sound, Data, "the list of columns that was saved with the model is damaged");
 
-        let rows = self.features().chunks_exact(self.names.len());
-        let features = Vec::from_iter(rows.flat_map(|row| order.iter().map(|&column| row[column])));
-        let mut labels = self.labels.clone();
-        if let Some(labels) = &mut labels {
-            labels.array = labels.cells.array(&legend.classes)?;
+        let own: HashMap<String, &Feature> = self.columns.iter().map(|feature| (key(&feature.name), feature)).collect();
+        let plain = Preparation::default();
+        let mut names = Vec::new();
+        let mut steps = Vec::new();
+        for (position, name) in legend.columns.iter().enumerate() {
+            let feature = own
+                .get(name)
+                .ok_or_else(|| error!(Data, "it has no column {name:?}, which the model was trained on"))?;
+            let preparation = legend.preparation.get(position).unwrap_or(&plain);
+            steps.push((*feature, preparation, names.len()));
+            names.extend(preparation.names(&feature.name));
         }
-        Ok(Self {
-            legend: legend.clone(),
-            names: order.iter().map(|&column| self.names[column].clone()).collect(),
-            features: Array::new(&[self.features.shape()[0], order.len()], &features)?,
-            labels,
-        })
+
+        let rows = self.features.shape()[0];
+        ensure!(
+            rows.saturating_mul(names.len()) <= MOST_NUMBERS,
+            Data,
+            "its {rows} rows of {} features are over 2^31 numbers; use fewer categories, or arrays in an .npz file",
+            names.len()
+        );
+        let mut features = Array::zeros(DType::F64, &[rows, names.len()])?;
+        let mut unknown = Vec::new();
+        for (feature, preparation, first) in steps {
+            let rows = features.as_mut_slice::<f64>()?.chunks_exact_mut(names.len()).map(|row| &mut row[first..]);
+            unknown.extend(preparation.apply(feature, rows)?.map(|category| [feature.name.clone(), category]));
+        }
+        let classes = self.labels.as_ref().map_or(Vec::new(), LabelColumn::keys);
+        Ok(Self { legend: Legend { classes, ..legend.clone() }, unknown, names, features, ..self.clone() })
     }
 }

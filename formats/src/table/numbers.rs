@@ -33,7 +33,7 @@ impl Numbers {
                 _ => bail!(
                     Data,
                     "{cell:?} is not a number; write it with no unit and no separator of thousands, or leave the \
-                     column out (--ignore)"
+                     column out (--ignore)\n  --categorical takes a column of categories, and --text with --tokenizer one of sentences"
                 ),
             }
         };

@@ -6,6 +6,7 @@ use polyreme_core::random::Key;
 use polyreme_core::reader::Dataset;
 use polyreme_core::{Array, Result};
 use polyreme_formats::idx::{self, Part};
+use polyreme_formats::images::{Images, Listing, Wishes};
 use polyreme_formats::{Note, Stored, npz, safetensors, table};
 
 use crate::arrays::{IMAGES, LABELS, gzip};
@@ -63,4 +64,49 @@ fn readers_of_data_never_panic() -> Result<()> {
         });
     }
     Ok(())
+}
+
+fn own_file(name: &str) -> Vec<u8> {
+    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/own").join(name)).unwrap()
+}
+
+#[test]
+fn readers_of_tables_never_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    let role = |name: &str| if ["id", "city"].contains(&name) { table::Role::Category } else { table::Role::Number };
+    let choice = table::Choice { label: "price", role: &role, known: &[], allows_gaps: true, is_for_prediction: false };
+    for name in ["houses-none.parquet", "houses-snappy.parquet", "houses-zstd.parquet", "houses.csv.gz"] {
+        let path = folder.path().join(name);
+        survive(&path, &own_file(name), 400, || {
+            let how = table::Preparing { fills: true, standardizes: true };
+            table::Table::new(table::read_columns(&path, &choice)?, how).map(drop)
+        });
+    }
+    for name in ["kinds.npy", "points.npy"] {
+        let path = folder.path().join(name);
+        survive(&path, &own_file(name), 400, || npz::Contents::default().add_file("x", &path));
+    }
+}
+
+#[test]
+fn readers_of_images_never_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    let read = || {
+        let wishes = Wishes { size: Some(8), ..Wishes::default() };
+        let images = Images::new(Listing::new(folder.path(), false)?, "label", wishes)?;
+        for (number, field) in images.fields().iter().enumerate() {
+            images.gather(number, &[0], &mut field.zeros(1)?)?;
+        }
+        Ok(())
+    };
+    let path = folder.path().join("image.png");
+    for name in ["cat/wide.jpg", "cat/TALL.JPG", "bird/turn-6.jpg", "Dog/palette.png", "Dog/alpha.png"] {
+        survive(&path, &own_file(&format!("photos/{name}")), 200, read);
+    }
+
+    for part in ["images", "masks"] {
+        std::fs::create_dir(folder.path().join(part)).unwrap();
+    }
+    std::fs::write(folder.path().join("images/1.png"), own_file("scenes/images/1.png")).unwrap();
+    survive(&folder.path().join("masks/1.png"), &own_file("scenes/masks/1.png"), 200, read);
 }

@@ -77,7 +77,7 @@ fn a_class_is_one_however_its_name_or_number_is_written() -> Result<()> {
     let table = read("a,label\n0,1\n0,1.0\n0,Other\n0,other\n0,10\n0,1.10\n0,x\n0,x\n0,x\n")?;
     assert_eq!(table.legend.classes, ["1", "1.10", "10", "other", "x"]);
     assert_eq!(all(&table)[1], "label i64[] [0.0, 0.0, 3.0, 3.0, 2.0, 1.0, 4.0, 4.0, 4.0]");
-    assert_eq!(table.merged_classes(), [["Other", "other"]]);
+    assert_eq!(table.labels.as_ref().unwrap().merged(), [["Other", "other"]]);
 
     let only_numbers = read("a,label\n0,10.0\n0,1\n")?.aligned(&table.legend)?;
     assert_eq!(all(&only_numbers)[1], "label i64[] [2.0, 0.0]");
@@ -86,7 +86,8 @@ fn a_class_is_one_however_its_name_or_number_is_written() -> Result<()> {
 
 #[test]
 fn a_legend_that_keeps_1_and_1_0_apart_is_followed() -> Result<()> {
-    let legend = Legend { columns: vec!["a".into()], classes: ["1", "1.0", "x"].map(String::from).into() };
+    let legend =
+        Legend { columns: vec!["a".into()], classes: ["1", "1.0", "x"].map(String::from).into(), ..Legend::default() };
     assert_eq!(all(&read("a,label\n0,1.0\n0,1\n")?.aligned(&legend)?)[1], "label i64[] [1.0, 0.0]");
     Ok(())
 }
