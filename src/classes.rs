@@ -48,7 +48,12 @@ impl Batch<'_> {
     /// The axis of the model's output that has the classes.
     pub(crate) fn class_axis(&self, output: &Tensor) -> Result<usize> {
         let Some(given) = self.given_class_axis else {
-            return class_axis(output, &self.labels()?, self.likely_class_axis.get().copied());
+            let likely = self.likely_class_axis.get().copied();
+            if self.is_for_prediction {
+                // Images have their channels first.
+                return Ok(likely.unwrap_or(if output.rank() > 3 { 1 } else { output.axis(-1)? }));
+            }
+            return class_axis(output, &self.labels()?, likely);
         };
         let axis = output.axis(given).ok().filter(|&axis| output.shape()[axis].fixed().is_some());
         ensure!(
@@ -87,7 +92,9 @@ impl Batch<'_> {
                 Logits::OfClasses(classes)
             }
         };
-        warn("and the loss takes logits, so it is taken before that");
+        if !self.is_for_prediction {
+            warn("and the loss takes logits, so it is taken before that");
+        }
         output.apply(logits, &[])
     }
 }

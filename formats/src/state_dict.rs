@@ -32,6 +32,11 @@ pub fn open(path: &Path) -> Result<(BTreeMap<String, Deferred>, Note)> {
     Ok((checkpoint.variables, note))
 }
 
+/// Only the note of those.
+pub fn note(path: &Path) -> Result<Note> {
+    Ok(read(path)?.note)
+}
+
 /// The tensors of a file, of an index, or of a folder that has either under its usual name.
 pub(crate) fn read(path: &Path) -> Result<Opened> {
     if path.is_dir() {

@@ -22,6 +22,7 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
         data.check_read(&port.name)?;
         let name = match (is_named(&port), &unnamed[..], &spare[..]) {
             (true, ..) => &port.name,
+            (false, [_], &[0, ..]) if data.sentences().is_some() => &data.fields()[0].name,
             (false, [_], &[field]) => &data.fields()[field].name,
             _ => bail!(
                 Data,
@@ -33,6 +34,12 @@ pub(super) fn bind(ports: &[Port], batch: &Batch) -> Result<Vec<Tensor>> {
         let tensor = batch.get(name)?;
         let given = tensor.ty();
         let dtype = port.dtype.unwrap_or(tensor.dtype());
+        ensure!(
+            dtype.is_float() || data.images().is_none() || data.position(name) != Some(0),
+            Data,
+            "the model's input {:?} is {port}, but images come as floats; export it with an input of float32",
+            port.name
+        );
         let converted = reshape(port, &tensor).and_then(|tensor| batch.convert(name, &tensor, dtype, Bytes::Numbers));
         converted.map_err(|error| {
             error.context(format!("the model's input {:?} is {port}, but {data} gives it {given}", port.name))
@@ -63,7 +70,8 @@ pub(super) fn find(port: &Port, given: &[(&str, &Tensor)]) -> Result<Tensor> {
 /// places.
 fn reshape(port: &Port, tensor: &Tensor) -> Result<Tensor> {
     let sizes: Vec<usize> = tensor.shape()[1..].iter().filter_map(|dim| dim.fixed()).collect();
-    if port.admits(1, &sizes) {
+    let has_free_length = matches!(port.shape.as_deref(), None | Some([_, Axis::Free(_)])) && tensor.rank() == 2;
+    if port.admits(1, &sizes) || has_free_length {
         return Ok(tensor.clone());
     }
     let fixed = |axis: &Axis| if let Axis::Fixed(size) = axis { Some(*size) } else { None };

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use polyreme_core::ensure;
 use polyreme_core::ir::Type;
+use polyreme_formats::images;
 use polyreme_formats::onnx::{Axis, Float, Network, Port, Trainable};
 
 use crate::graph::Selection;
@@ -95,8 +96,7 @@ impl Onnx {
         };
         let fitted: Weights = weights.values.keys().map(fit).collect::<Result<_>>()?;
         let mut network = self.network().with_weights(|name| Some(fitted.get(name)?.clone().into()))?;
-        network.note.legend = weights.note.legend.clone().or(network.note.legend);
-        network.note.scale = weights.note.scale.or(network.note.scale);
+        network.note = weights.note.or(&network.note).clone();
         Ok(Self { trainable: Trainable::new(network)?, ..self })
     }
 
@@ -117,6 +117,21 @@ impl Onnx {
         } else {
             None
         }
+    }
+
+    /// What its first input of four axes says of images.
+    pub(crate) fn image_input(&self) -> Option<images::Input> {
+        let shape = self.network().inputs().into_iter().filter_map(|port| port.shape).find(|shape| shape.len() == 4)?;
+        let sizes =
+            Vec::from_iter(shape.iter().map(|axis| if let Axis::Fixed(size) = axis { Some(*size) } else { None }));
+        let is_channels = |axis: usize| matches!(sizes[axis], Some(1 | 3));
+        let channels_last = is_channels(3) && !is_channels(1);
+        let [channels, height, width] = if channels_last { [3, 1, 2] } else { [1, 2, 3] }.map(|axis| sizes[axis]);
+        Some(images::Input {
+            size: height.zip(width).map(<[usize; 2]>::from),
+            channels: channels.unwrap_or(3),
+            channels_last,
+        })
     }
 
     /// Zeros for its inputs and its label, so that [`Trainer::plan`](crate::Trainer::plan) needs no data.

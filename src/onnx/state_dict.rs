@@ -40,7 +40,7 @@ impl Onnx {
                 values.insert(parameter.name.clone(), Deferred::new(ty, move || extract(&value.make()?, &parameter)));
             }
         }
-        Ok(Preset { values, note: weights.note.clone() })
+        Ok(Preset { values, ..weights.clone() })
     }
 
     /// A warning of the weights that [`Self::state_dict`] has no name for.
@@ -66,7 +66,7 @@ impl Onnx {
                 values.insert(float.names[0].clone(), float.stored.to_array()?.into());
             }
         }
-        Ok(Preset { values, note: given.note.clone() })
+        Ok(Preset { values, ..given.clone() })
     }
 
     fn by_file_names(&self, given: &Preset) -> Result<Values> {
@@ -176,7 +176,8 @@ fn assemble(given: &Preset, float: &Float, parameters: &[Parameter]) -> Result<O
         ensure!(
             entry.ty().shape.sizes() == *shape,
             Data,
-            "the model's {name:?} has shape {shape:?}, but the given weights have {:?}; are they of another model or data?",
+            "the model's {name:?} has shape {shape:?}, but the given weights have {:?}; are they of another model or data?\n  \
+             to train a new head, leave its weights out with --skip-weights",
             entry.ty().shape
         );
         match arrangement {

@@ -52,6 +52,25 @@ pub struct Progress {
     /// The losses of the epoch so far, unless it began under a release that did not keep them.
     #[serde(default)]
     pub epoch_loss: Option<Mean>,
+    /// The learning rate of the last step.
+    #[serde(default)]
+    pub rate: f64,
+    /// The best evaluation so far, if the run watches for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
+}
+
+/// The lowest loss of a run's evaluations.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Best {
+    /// The step that it came after.
+    pub step: u64,
+    /// That loss.
+    pub loss: f64,
+    /// The evaluations since.
+    pub since: u64,
+    /// The step of the last of all.
+    pub last_step: u64,
 }
 
 /// A weighted mean in the making.
