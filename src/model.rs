@@ -45,10 +45,16 @@ pub struct Batch<'a> {
     pub(crate) tensors: Vec<Tensor>,
     /// Whether the user has chosen the loss.
     pub(crate) is_loss_chosen: bool,
+    /// The label that does not count, beside -100.
+    pub(crate) ignored_label: Option<i64>,
+    /// Whether the output goes into no loss, and there may be no labels.
+    pub(crate) is_for_prediction: bool,
     /// The axis of the output that the user says has the classes.
     pub(crate) given_class_axis: Option<isize>,
     /// The one that the model points to, as by its softmax.
     pub(crate) likely_class_axis: OnceLock<usize>,
+    /// The one that has been taken.
+    pub(crate) class_axis: OnceLock<usize>,
     /// What an imported model's own loss is a mean over, if not the rows.
     pub(crate) count: OnceLock<Tensor>,
 }
@@ -68,8 +74,11 @@ impl<'a> Batch<'a> {
             sizes,
             tensors,
             is_loss_chosen: true,
+            ignored_label: None,
+            is_for_prediction: false,
             given_class_axis: None,
             likely_class_axis: OnceLock::new(),
+            class_axis: OnceLock::new(),
             count: OnceLock::new(),
         })
     }
@@ -103,6 +112,9 @@ impl<'a> Batch<'a> {
         let field = &data.fields()[self.input_field()?];
         ensure!(!field.shape.contains(&0), Data, "{:?} in {data} is {}, and holds no numbers", field.name, x.ty());
 
+        if self.is_for_prediction {
+            return Ok(x);
+        }
         let label = &data.fields()[data.label()?];
         let others = Vec::from_iter(data.fields().iter().filter(|&other| other != field && other != label));
         if let (true, [first, ..]) = (self.graph().is_training(), &others[..]) {

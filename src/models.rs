@@ -146,11 +146,10 @@ fn images(batch: &Batch) -> Result<Tensor> {
 
 /// The last layer, with the outputs that the labels ask for.
 fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
-    let label = batch.data.label()?;
     let outputs = match (batch.graph().preset_shape(&format!("{name}.weight")).as_deref(), batch.loss) {
         (Some(&[outputs, _]), _) => outputs,
         (_, Loss::CrossEntropy) => {
-            let seen = classes(batch, label)?;
+            let seen = classes(batch, batch.data.label()?)?;
             let (classes, used) = (seen.len(), seen.iter().filter(|&&seen| seen).count());
             if 2 * used < classes {
                 batch.graph().warn(format!(
@@ -158,18 +157,15 @@ fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
                     this a regression (--loss mse)?",
                     classes - 1
                 ));
-            } else if used > MANY_CLASSES
-                && !batch.is_loss_chosen
-                && batch.data.legend().is_none_or(|own| own.classes.is_empty())
-            {
+            } else if used > MANY_CLASSES && !batch.is_loss_chosen && batch.data.classes().is_empty() {
                 batch.graph().warn(format!(
                     "the labels are {used} different whole numbers, and each is trained as a class of its own; pass --loss \
                      mse if they are amounts, or --loss cross-entropy if they are classes"
                 ));
             }
-            classes.max(2)
+            classes.max(batch.data.classes().len()).max(2)
         }
-        _ => batch.data.fields()[label].shape.iter().product(),
+        _ => batch.data.fields()[batch.data.label()?].shape.iter().product(),
     };
     Linear::new(name, outputs).forward(x)
 }
@@ -183,6 +179,9 @@ fn classes(batch: &Batch, field: usize) -> Result<Vec<bool>> {
     );
     let mut seen = Vec::new();
     batch.data.scan(field, |number| {
+        if batch.ignored_label == Some(number as i64) && batch.data.label().is_ok_and(|label| label == field) {
+            return Ok(());
+        }
         let class = number as usize;
         ensure!(
             class < MAX_CLASSES,

@@ -3,22 +3,44 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use globset::GlobMatcher;
 use polyreme_core::ir::Type;
 use polyreme_core::{Deferred, bail, ensure};
 use polyreme_formats::{Note, state_dict};
 
+use crate::graph::glob;
 use crate::{Result, Weights};
 
 #[derive(Clone, Default)]
 pub(crate) struct Preset {
     pub values: BTreeMap<String, Deferred>,
     pub note: Note,
+    /// The model's weights that keep their own first values.
+    pub skipped: Vec<GlobMatcher>,
 }
 
 impl Preset {
     pub fn open(path: &Path) -> Result<Self> {
         let (values, note) = state_dict::open(path)?;
-        Ok(Self { values, note })
+        Ok(Self { values, note, skipped: Vec::new() })
+    }
+
+    /// Without the weights that match a glob.
+    pub fn without(mut self, pattern: &str) -> Result<Self> {
+        let glob = glob(pattern)?;
+        self.values.retain(|name, _| !glob.is_match(name));
+        self.skipped.push(glob);
+        Ok(self)
+    }
+
+    /// Whether the model may give other classes than the weights were trained on.
+    pub fn is_partial(&self) -> bool {
+        !self.skipped.is_empty()
+    }
+
+    /// Whether it leaves out a weight that goes by any of these names.
+    pub fn skips(&self, names: &[String]) -> bool {
+        self.skipped.iter().any(|glob| names.iter().any(|name| glob.is_match(name)))
     }
 
     pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
@@ -38,7 +60,8 @@ impl Preset {
         ensure!(
             given.shape == ty.shape,
             Data,
-            "the model's {name:?} is {ty}, but the given weights have {given}; are they of another model or data?"
+            "the model's {name:?} is {ty}, but the given weights have {given}; are they of another model or data?\n  \
+             to train a new head, leave its weights out with --skip-weights"
         );
         Ok(value.clone().cast(ty.dtype))
     }
@@ -55,6 +78,6 @@ impl Preset {
 impl From<&Weights> for Preset {
     fn from(weights: &Weights) -> Self {
         let values = weights.iter().map(|(name, array)| (name.to_owned(), array.clone().into())).collect();
-        Self { values, note: weights.note.clone() }
+        Self { values, note: weights.note.clone(), skipped: Vec::new() }
     }
 }

@@ -1,14 +1,14 @@
-//! Whether the names of a table's classes can be told to stand for a model's outputs.
+//! Whether the names of the data's classes can be told to stand for a model's outputs.
 
 use polyreme_core::ensure;
-use polyreme_formats::table::{Table, list_classes};
+use polyreme_formats::table::{LabelColumn, list_classes};
 
 use super::trained::Origin;
 use crate::{Data, Graph, Result};
 
 impl Data {
     pub(super) fn warn_of_merged_classes(mut self) -> Self {
-        let merged = self.table.as_ref().map_or(Vec::new(), Table::merged_classes);
+        let merged = self.label_column().map_or(Vec::new(), LabelColumn::merged);
         if let [[one, other], rest @ ..] = &merged[..] {
             let others = if rest.is_empty() { String::new() } else { format!(", as do {} more pairs", rest.len()) };
             let warning = format!(
@@ -22,8 +22,8 @@ impl Data {
 
     /// Refuses more names than the model has classes, and warns where it may number them otherwise than the table.
     pub(crate) fn check_classes(&self, graph: &Graph, classes: usize) -> Result<()> {
-        let Some(table) = self.table.as_ref().filter(|table| !table.legend.classes.is_empty()) else { return Ok(()) };
-        let names = &table.legend.classes;
+        let Some(labels) = self.label_column().filter(|labels| !labels.classes.is_empty()) else { return Ok(()) };
+        let names = &labels.keys();
         ensure!(
             names.len() <= classes,
             Data,
@@ -34,8 +34,8 @@ impl Data {
         );
 
         let origin = self.trained.map(|trained| trained.origin);
-        let doubt = match (origin, table.reordered_classes()) {
-            (Some(Origin::Table), _) => return Ok(()),
+        let doubt = match (origin, labels.reordered()) {
+            (Some(Origin::Named), _) => return Ok(()),
             _ if names.len() < classes => format!("{self} names {} of the model's {classes} classes", names.len()),
             (Some(Origin::Arrays), _) => format!("{self} names its classes, but the model was trained on numbers"),
             (Some(Origin::Unknown), Some([first, second])) => {

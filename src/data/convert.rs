@@ -45,7 +45,7 @@ impl Data {
 
     fn warn_of_identifiers(&self, graph: &Graph, field: usize) {
         // Weights that have been trained on a table need all its columns.
-        let is_free = graph.is_training() && self.trained.is_none_or(|trained| trained.origin != Origin::Table);
+        let is_free = graph.is_training() && self.trained.is_none_or(|trained| trained.origin != Origin::Named);
         let Some(table) = self.table.as_ref().filter(|_| field == 0 && is_free) else { return };
         for name in identifiers(table) {
             graph.warn(format!(
@@ -121,8 +121,8 @@ impl Data {
 
     fn warn_of_loss(&self, graph: &Graph, name: &str, to: DType, lost: &str) {
         graph.warn(format!(
-            "{name:?} in {self} is rounded to {to}, in which {lost}; if that matters, standardise the numbers before \
-             you save them"
+            "{name:?} in {self} is rounded to {to}, in which {lost}; if that matters, standardise the numbers, \
+             which --standardize does for a table"
         ));
     }
 }

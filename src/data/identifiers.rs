@@ -45,10 +45,9 @@ const QUANTITIES: [&str; 26] = [
 
 /// The names of such columns.
 pub(super) fn identifiers(table: &Table) -> Vec<&str> {
-    let names = table.names();
-    let column = |index| table.features().iter().copied().skip(index).step_by(names.len());
-    let found = names.iter().enumerate().filter(|&(index, name)| identifies(name, column(index), names.len() == 1));
-    found.map(|(_, name)| name.as_str()).collect()
+    let is_only_feature = table.names().len() == 1;
+    let found = table.numbers().filter(|(name, numbers)| identifies(name, numbers.iter().copied(), is_only_feature));
+    found.map(|(name, _)| name).collect()
 }
 
 fn identifies(name: &str, column: impl Iterator<Item = f64>, is_only_feature: bool) -> bool {

@@ -175,7 +175,7 @@ impl DataLoader {
 
     /// A loader that gives each sample of `data` once, in batches of this one's size.
     pub(crate) fn in_order(&self, data: Data) -> Self {
-        Self::new(data).batch_size(self.batching.size).shuffle(false)
+        Self::new(data.unaugmented()).batch_size(self.batching.size).shuffle(false)
     }
 
     /// What decides its batches, by name. Checkpoints hold these, so their wording must not change.
@@ -199,6 +199,7 @@ impl DataLoader {
         own.into_iter()
             .map(|(name, value)| Ok((name.to_owned(), value)))
             .chain(data.fields().iter().enumerate().map(field))
+            .chain(data.images().map(|images| Ok(("images".to_owned(), images.description()))))
             .collect()
     }
 
@@ -208,7 +209,8 @@ impl DataLoader {
         self.batching
             .check(samples.unwrap_or(usize::MAX))
             .map_err(|error| error.context(format!("cannot use {}", self.data)))?;
-        ensure!(self.data.augment.is_empty() || !self.data.is_packed(), Setting, "rows of tokens cannot be augmented");
+        let has_tokens = self.data.is_packed() || self.data.sentences().is_some();
+        ensure!(self.data.augment.is_empty() || !has_tokens, Setting, "rows of tokens cannot be augmented");
         ensure!(!self.data.fields().is_empty(), Data, "{} has no fields", self.data);
         Ok(samples.map(|samples| self.batching.batches(samples)))
     }

@@ -5,33 +5,39 @@ mod convert;
 mod digits;
 mod epoch;
 mod generate;
+mod globs;
+mod hold_out;
 mod identifiers;
-mod ignore;
 mod loader;
 mod open;
+mod options;
 pub(crate) mod packed;
 mod precision;
 mod process;
 mod registry;
 mod scale;
 mod trained;
+mod view;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use epoch::{Epoch, Loaded};
 pub use loader::{DataLoader, Workers};
-pub use open::DataOptions;
+pub use options::{Augmentation, DataOptions, Normalization};
 use packed::Packed;
 use polyreme_core::ir::Type;
 use polyreme_core::reader::{Augment, Batching, Samples, Source};
 use polyreme_core::{bail, error, with_element};
 use polyreme_formats::language::Corpus;
-use polyreme_formats::table::{Legend, Table};
+use polyreme_formats::sentences::Sentences;
+use polyreme_formats::table::{Preparing, Table, Text, key};
 use polyreme_formats::{Arrays, Unread};
 pub use registry::{Registry, Sources};
 pub(crate) use scale::Bytes;
 use trained::Trained;
+pub(crate) use trained::saved_note;
+use view::View;
 
 use crate::model::BATCH;
 use crate::{Array, Dataset, Dim, Element, Field, Graph, Result};
@@ -48,7 +54,15 @@ pub struct Data {
     /// What errors call it.
     source: String,
     label: String,
+    /// What to do, if it is of a kind that has its labels elsewhere, and has none.
+    lacks_labels: Option<&'static str>,
     table: Option<Table>,
+    /// What the table's preparation has been learnt by, unless it is a trained model's.
+    preparing: Option<Preparing>,
+    /// What the samples are put together from, if they are.
+    view: Option<View>,
+    /// The columns that predictions are written beside.
+    pub(crate) carried: Arc<[Text]>,
     test: Option<Box<Data>>,
     /// Whether its first field gives the bytes of a file divided by 255.
     has_pixels: bool,
@@ -87,7 +101,7 @@ impl Data {
 
     pub(crate) fn of_corpus(mut corpus: Corpus, source: String) -> Self {
         let warnings = std::mem::take(&mut corpus.warnings);
-        let packed = Packed { corpus: Arc::new(corpus), keeps_rows_apart: false };
+        let packed = Packed { corpus: Arc::new(corpus), keeps_rows_apart: false, rows: None };
         let fields = packed.fields();
         let mut data = Self { source, ..Self::of_content(Content::Packed(packed, fields)) };
         for warning in warnings {
@@ -104,7 +118,11 @@ impl Data {
             recipe: None,
             source: "the data".to_owned(),
             label: "label".to_owned(),
+            lacks_labels: None,
             table: None,
+            preparing: None,
+            view: None,
+            carried: Arc::default(),
             test: None,
             has_pixels: false,
             is_exact: false,
@@ -132,21 +150,28 @@ impl Data {
     pub fn samples(&self) -> Option<usize> {
         match &self.samples {
             Content::Rows(_) => Some(self.dataset()?.len()),
-            Content::Packed(packed, _) => Some(packed.corpus.rows()),
+            Content::Packed(packed, _) => Some(packed.len()),
         }
     }
 
     fn dataset(&self) -> Option<&dyn Dataset> {
-        if let Content::Rows(Samples::Indexed(dataset)) = &self.samples { Some(&**dataset) } else { None }
+        match &self.samples {
+            Content::Rows(Samples::Indexed(dataset)) => Some(&**dataset),
+            Content::Rows(Samples::Assembled(dataset)) => Some(&**dataset),
+            _ => None,
+        }
     }
 
     pub(crate) fn is_packed(&self) -> bool {
         matches!(self.samples, Content::Packed(..))
     }
 
-    /// If it is packed, the sequences and their length in a batch of its longest rows.
+    /// If its rows differ in length, the sequences and their length in a batch of its longest rows.
     pub(crate) fn largest_batch(&self, size: usize, shards: usize) -> Option<[usize; 2]> {
-        if let Content::Packed(packed, _) = &self.samples { Some(packed.largest_batch(size, shards)) } else { None }
+        match &self.samples {
+            Content::Packed(packed, _) => Some(packed.largest_batch(size, shards)),
+            Content::Rows(_) => Some([size, self.sentences()?.fields()[0].shape[0]]),
+        }
     }
 
     /// For a model that draws random numbers.
@@ -159,9 +184,11 @@ impl Data {
     /// That of a batch of one of its fields.
     pub(crate) fn type_of(&self, field: &Field) -> Type {
         let mut shape = vec![BATCH];
-        match self.samples {
-            Content::Rows(_) => shape.extend(field.shape.iter().map(|&size| Dim::Fixed(size))),
-            Content::Packed(..) => shape.push(Dim::Named(packed::LENGTH)),
+        let is_padded = self.sentences().is_some_and(|sentences| !sentences.is_fixed && !field.shape.is_empty());
+        if is_padded || self.is_packed() {
+            shape.push(Dim::Named(packed::LENGTH));
+        } else {
+            shape.extend(field.shape.iter().map(|&size| Dim::Fixed(size)));
         }
         Type::new(field.dtype, &shape[..])
     }
@@ -173,7 +200,7 @@ impl Data {
         }
     }
 
-    /// The test set that came with it: an IDX folder's, or the digits that are held out.
+    /// The test set that came with it: a folder's, or what has been [held out](Self::hold_out).
     pub fn test(&self) -> Option<&Self> {
         self.test.as_deref()
     }
@@ -185,16 +212,22 @@ impl Data {
     }
 
     pub(crate) fn column(&self, name: &str) -> Option<usize> {
-        self.legend()?.columns.iter().position(|column| *column == name.to_lowercase())
+        let table = self.table.as_ref()?;
+        let wanted = key(name);
+        if table.legend.preparation.is_empty() {
+            return table.legend.columns.iter().position(|column| *column == wanted);
+        }
+        table.names().iter().position(|column| key(column) == wanted)
     }
 
-    pub(crate) fn legend(&self) -> Option<&Legend> {
-        self.table.as_ref().map(|table| &table.legend)
+    /// The name of each class, as it is written, if its labels are names.
+    pub(crate) fn classes(&self) -> &[String] {
+        self.label_column().map_or(&[], |labels| &labels.classes)
     }
 
     /// The first names of its fields or columns, for errors.
     pub(crate) fn names(&self) -> Vec<&str> {
-        let columns = self.legend().into_iter().flat_map(|legend| &legend.columns);
+        let columns = self.table.iter().flat_map(|table| &table.legend.columns);
         let fields = self.fields().iter().skip(usize::from(self.table.is_some())).map(|field| &field.name);
         fields.chain(columns).map(String::as_str).take(40).collect()
     }
@@ -203,18 +236,25 @@ impl Data {
     pub(crate) fn check_read(&self, wanted: &str) -> Result<()> {
         let unread = self.unread.iter().find(|unread| unread.name.trim().eq_ignore_ascii_case(wanted.trim()));
         if let (Some(Unread { name, content, .. }), None) = (unread, self.position(wanted)) {
-            bail!(Data, "cannot read {name:?} in {self}: it holds {content}; save it as float32 or int64");
+            bail!(
+                Data,
+                "cannot read {name:?} in {self}: it holds {content}; save it as float32 or int64{}",
+                if wanted == self.label { ", or the names of classes with .astype(str)" } else { "" }
+            );
         }
         Ok(())
     }
 
     pub(crate) fn label(&self) -> Result<usize> {
         self.check_read(&self.label)?;
+        if let Some(advice) = self.lacks_labels {
+            bail!(Data, "{self} has no labels; {advice}");
+        }
         let missing = || {
             error!(
                 Data,
                 "{self} has no {:?}; it has {:?}, so rename the label, or choose it among these (--label); a file's arrays \
-                 of text or objects are not read",
+                 of objects are not read",
                 self.label,
                 self.names()
             )
@@ -232,6 +272,19 @@ impl Data {
 
     /// Hands its warnings to a graph that reads it.
     fn pass_warnings(&self, graph: &Graph) {
+        if let Some(sentences) = self.sentences().filter(|sentences| sentences.truncated > 0) {
+            let Sentences { truncated, tokenizing, .. } = sentences;
+            let context = tokenizing.context;
+            graph.warn(format!(
+                "the rows of {self} with over {context} tokens ({truncated} of {}) lose their end; --context sets that",
+                sentences.len()
+            ));
+        }
+        // The training rows of a table have all its categories.
+        let is_learnt_here = self.preparing.is_some() && graph.is_training();
+        for [column, category] in self.table.iter().filter(|_| !is_learnt_here).flat_map(|table| &table.unknown) {
+            graph.warn(format!("{column:?} in {self} has categories that the model is not trained on, such as {category:?}; they count as none"));
+        }
         for warning in &self.warnings {
             if graph.is_training() || !warning.is_for_training {
                 graph.warn(warning.text.clone());
@@ -272,19 +325,28 @@ impl Data {
         Ok(Some(crc.finalize()))
     }
 
-    /// Shows `check` each number of a field. Its error gets the place of that number. A generator's are not shown.
+    /// What errors call a sample.
+    pub(crate) fn describe(&self, sample: usize) -> String {
+        let row = self.row_in_file(sample);
+        self.images().map_or(format!("sample {row} (counted from 0)"), |images| images.file(row).display().to_string())
+    }
+
+    /// Shows `check` each number of a field. Its error gets the place of that number. A generator's are not shown,
+    /// and of masks only the first.
     pub(crate) fn scan(&self, index: usize, mut check: impl FnMut(f64) -> Result<()>) -> Result<()> {
+        const FIRST_MASKS: usize = 64;
         let Some(dataset) = self.dataset() else { return Ok(()) };
         let field = &self.fields()[index];
         let width = field.shape.iter().product::<usize>().max(1);
         let step = (1usize << 16).div_ceil(width);
-        for first in (0..dataset.len()).step_by(step) {
-            let rows: Vec<usize> = (first..dataset.len()).take(step).collect();
+        let has_masks = self.images().is_some_and(|images| images.has_masks());
+        let samples = if has_masks { dataset.len().min(FIRST_MASKS) } else { dataset.len() };
+        for first in (0..samples).step_by(step) {
+            let rows: Vec<usize> = (first..samples).take(step).collect();
             let mut batch = field.zeros(rows.len())?;
             dataset.gather(index, &rows, &mut batch)?;
             with_element!(field.dtype, T => for (at, number) in batch.as_slice::<T>()?.iter().enumerate() {
-                let place = || format!("cannot use {:?} of sample {} (counted from 0) in {self}", field.name, first +
-                    at / width);
+                let place = || format!("cannot use {:?} of {} in {self}", field.name, self.describe(first + at / width));
                 check(number.to_f64()).map_err(|error| error.context(place()))?;
             });
         }

@@ -24,6 +24,8 @@ pub(super) struct Packed {
     /// Whether each row is a sequence by itself. Random draws follow a token's place in the batch, which packing would
     /// make depend on the layout.
     pub keeps_rows_apart: bool,
+    /// Those of the corpus that it has, unless it has all.
+    pub rows: Option<Arc<[usize]>>,
 }
 
 /// The rows of each sequence, and the length that all are padded to.
@@ -38,16 +40,29 @@ fn padded(length: usize) -> usize {
 }
 
 impl Packed {
+    pub fn len(&self) -> usize {
+        self.rows.as_ref().map_or(self.corpus.rows(), |rows| rows.len())
+    }
+
+    fn in_corpus(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows[row])
+    }
+
+    /// With only some of its rows.
+    pub fn only(&self, rows: &[usize]) -> Self {
+        Self { rows: Some(rows.iter().map(|&row| self.in_corpus(row)).collect()), ..self.clone() }
+    }
+
     /// The shape of each is that of the longest row.
     pub fn fields(&self) -> Vec<Field> {
-        let shape = [(0..self.corpus.rows()).map(|row| self.inputs(row)).max().unwrap_or(0)];
+        let shape = [(0..self.len()).map(|row| self.inputs(row)).max().unwrap_or(0)];
         let fields = [("x", DType::I64), (POSITION, DType::I64), ("label", DType::I64), (IS_TOKEN, DType::Bool)];
         fields.map(|(name, dtype)| Field::new(name, dtype, &shape)).into()
     }
 
     /// The last token of a row is only a label.
     fn inputs(&self, row: usize) -> usize {
-        self.corpus.row(row).len() - 1
+        self.corpus.row(self.in_corpus(row)).len() - 1
     }
 
     /// The longest row that is left goes to the shortest sequence.
@@ -70,7 +85,7 @@ impl Packed {
 
     /// The sequences and their length in a batch of the longest rows.
     pub fn largest_batch(&self, size: usize, shards: usize) -> [usize; 2] {
-        let mut rows = Vec::from_iter(0..self.corpus.rows());
+        let mut rows = Vec::from_iter(0..self.len());
         rows.sort_by_key(|&row| Reverse(self.inputs(row)));
         rows.truncate(size);
         let Deal { sequences, length } = self.deal(&rows, shards);
@@ -94,7 +109,7 @@ impl Source for Packer {
     fn fill(&mut self, epoch: u64, index: usize, batch: &mut Vec<Array>) -> Result<Option<usize>> {
         let Batching { size, share, .. } = self.batching;
         if self.epoch.replace(epoch) != Some(epoch) {
-            self.batching.order(self.packed.corpus.rows(), epoch, &mut self.order);
+            self.batching.order(self.packed.len(), epoch, &mut self.order);
         }
         let Some(rows) = self.order.chunks(size).nth(index) else { return Ok(None) };
         let Deal { sequences, length } = self.packed.deal(rows, share.parts);
@@ -106,7 +121,8 @@ impl Source for Packer {
         let mut labels = vec![IGNORED_LABEL; tokens.len()];
         let mut is_token = vec![false; tokens.len()];
         for (sequence, rows) in own.iter().enumerate() {
-            let pairs = rows.iter().flat_map(|&row| self.packed.corpus.row(row).windows(2).zip(0..));
+            let pairs =
+                rows.iter().flat_map(|&row| self.packed.corpus.row(self.packed.in_corpus(row)).windows(2).zip(0..));
             for (at, (pair, position)) in (sequence * length..).zip(pairs) {
                 tokens[at] = pair[0].number().into();
                 positions[at] = position;

@@ -107,7 +107,7 @@ impl Data {
     }
 
     fn is_table_for_table(&self) -> bool {
-        self.table.is_some() && self.trained.is_some_and(|trained| trained.origin == Origin::Table)
+        self.table.is_some() && self.trained.is_some_and(|trained| trained.origin == Origin::Named)
     }
 
     /// Of data that is not stored, only bytes say by their type what they are like.

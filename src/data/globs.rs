@@ -1,4 +1,4 @@
-//! The columns and arrays that the user wants left out.
+//! The columns and arrays that the user picks by their names. The label is never among them.
 
 use std::cell::Cell;
 
@@ -7,18 +7,20 @@ use polyreme_core::error;
 
 use crate::Result;
 
-pub(super) struct Ignored<'a> {
+#[derive(Clone)]
+pub(super) struct Globs<'a> {
     patterns: Vec<Pattern<'a>>,
     label: &'a str,
 }
 
+#[derive(Clone)]
 struct Pattern<'a> {
     text: &'a str,
     glob: GlobMatcher,
     has_matched: Cell<bool>,
 }
 
-impl<'a> Ignored<'a> {
+impl<'a> Globs<'a> {
     pub fn new(globs: &'a [String], label: &'a str) -> Result<Self> {
         let pattern = |text: &'a String| {
             let glob =
