@@ -23,8 +23,8 @@ use readings::Readings;
 pub(crate) use selection::{Selection, glob};
 pub(crate) use source::Source;
 use variable::Declared;
+pub(crate) use variable::{AVERAGE, Role, Weight};
 pub use variable::{Init, Variable};
-pub(crate) use variable::{Role, Weight};
 
 use crate::host::cpu;
 use crate::lora::Adapters;
@@ -88,6 +88,8 @@ pub(crate) struct Settings {
     /// Weights that replace the model's own first values.
     pub preset: Option<Preset>,
     pub adapters: Option<Arc<Adapters>>,
+    /// The weights whose moving averages are read in their stead, with their types.
+    pub averaged: HashMap<String, DType>,
 }
 
 impl Default for Graph {

@@ -1,7 +1,7 @@
-//! The keys of a graph's random draws.
+//! A graph's random draws, and their keys.
 
-use polyreme_core::ir::{Builder, Origin, Value};
-use polyreme_core::ops::Binary;
+use polyreme_core::ir::{Builder, Origin, Shape, Value};
+use polyreme_core::ops::{Binary, Distribution, Random, RandomLike};
 
 use super::{Graph, Mode};
 use crate::tensor::Content;
@@ -13,7 +13,47 @@ pub(crate) const RUNS: &str = "polyreme.random";
 /// The variable that is added to that key in a loop, and counts the draws there.
 const TRIPS: &str = "polyreme.random.trips";
 
+impl Tensor {
+    /// Numbers of its shape and type that are uniform in [0, 1). They follow from the graph's seed, the run and the position in
+    /// the whole batch, so they are the same on any layout.
+    #[track_caller]
+    pub fn uniform_like(&self) -> Result<Self> {
+        self.random_like(Distribution::Uniform)
+    }
+
+    /// The same, normal with mean 0 and variance 1.
+    #[track_caller]
+    pub fn normal_like(&self) -> Result<Self> {
+        self.random_like(Distribution::Normal)
+    }
+
+    #[track_caller]
+    fn random_like(&self, distribution: Distribution) -> Result<Self> {
+        let (key, stream) = self.graph().random(1)?;
+        self.detach()?.apply(RandomLike { distribution, stream, batch_axis: None }, &[&key])
+    }
+}
+
 impl Graph {
+    /// Numbers of `f32` that are uniform in [0, 1), and new in each run. For a batch, use [`Tensor::uniform_like`].
+    #[track_caller]
+    pub fn uniform(&self, shape: &[usize]) -> Result<Tensor> {
+        self.draw(Distribution::Uniform, shape)
+    }
+
+    /// The same, normal with mean 0 and variance 1.
+    #[track_caller]
+    pub fn normal(&self, shape: &[usize]) -> Result<Tensor> {
+        self.draw(Distribution::Normal, shape)
+    }
+
+    #[track_caller]
+    fn draw(&self, distribution: Distribution, shape: &[usize]) -> Result<Tensor> {
+        let (key, stream) = self.random(1)?;
+        let op = Random { distribution, stream, shape: Shape::fixed(shape), rows: None };
+        Ok(self.apply(&[&key], |b, key| b.apply_all(op, key))?.remove(0))
+    }
+
     /// The key of the next random draws, and the first of `count` streams that nothing else draws from.
     pub(crate) fn random(&self, count: u64) -> Result<(Tensor, u64)> {
         self.check_outside_rule("random draws")?;

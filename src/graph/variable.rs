@@ -10,6 +10,9 @@ use super::{Graph, Mode, Settings};
 use crate::tensor::Content;
 use crate::{Array, DType, Result, Tensor, Weights};
 
+/// What the name of a weight's moving average begins with.
+pub(crate) const AVERAGE: &str = "polyreme.average.";
+
 /// The first value of a weight. Random ones follow from the graph's seed and the weight's name alone.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -171,6 +174,17 @@ impl Graph {
         self.declare(name, dtype, &shape, false, || Ok(Some(initial.into())))
     }
 
+    /// The weights that have been declared so far and that learn, with their names, in the order of their first use. Each
+    /// tensor is its value at this point.
+    #[track_caller]
+    pub fn parameters(&self) -> Result<Vec<(String, Tensor)>> {
+        let mut parameters = Vec::new();
+        for weight in self.declared().into_iter().filter(|weight| weight.role == Role::Learns) {
+            parameters.push((weight.names[0].clone(), weight.current()?));
+        }
+        Ok(parameters)
+    }
+
     /// The weights of an eager graph, as they are now. A program's are in its scope.
     pub fn weights(&self) -> Result<Weights> {
         self.declared().into_iter().map(|weight| Ok((weight.names[0].clone(), weight.tensor.to_array()?))).collect()
@@ -247,7 +261,7 @@ impl Graph {
             state.main.variable(name, dtype, shape)?;
             drop(state);
             let tensor = self.read_weight(declared.id, name, declared.role)?;
-            return self.adapt(self.resolve(declared, tensor));
+            return self.adapt(self.resolve(declared, self.averaged(name, tensor)?));
         }
         let ty = Type::fixed(dtype, shape);
         let learns = state.settings.selection.learns(names);
@@ -255,6 +269,7 @@ impl Graph {
         let Settings { preset, adapters, .. } = &state.settings;
         let is_factor = || adapters.as_ref().is_some_and(|adapters| adapters.is_factor(name));
         let preset = preset.as_ref().filter(|preset| preset.values.contains_key(name) || !is_factor());
+        let preset = preset.filter(|preset| !preset.skips(names));
         let preset = preset.map(|preset| preset.matching(name, &ty)).transpose()?;
         drop(state);
         let first = || preset.map_or_else(first, |value| Ok(Some(value)));
@@ -281,7 +296,24 @@ impl Graph {
         state.weight_numbers.insert(name.clone(), number);
         state.weights.push(declared.clone());
         drop(state);
-        self.adapt(self.resolve(declared, tensor))
+        self.adapt(self.resolve(declared, self.averaged(name, tensor)?))
+    }
+
+    /// The moving average of a weight if the graph reads that, and else the weight.
+    #[track_caller]
+    fn averaged(&self, name: &str, weight: Tensor) -> Result<Tensor> {
+        if !self.state().settings.averaged.contains_key(name) {
+            return Ok(weight);
+        }
+        self.average_of(name, &weight.ty())?.load()?.cast(weight.dtype())
+    }
+
+    /// The variable that has the moving average of a weight of this type.
+    #[track_caller]
+    pub(crate) fn average_of(&self, name: &str, ty: &Type) -> Result<Variable> {
+        let ty = Type::new(if ty.dtype == DType::Bf16 { DType::F32 } else { ty.dtype }, ty.shape.clone());
+        let zeros = || Ok(Some(Deferred::zeros(ty.clone())));
+        self.declare(&format!("{AVERAGE}{name}"), ty.dtype, &ty.shape.sizes(), false, zeros)
     }
 
     #[track_caller]

@@ -8,15 +8,19 @@ mod attention;
 mod causal;
 mod dense;
 mod norm;
+mod recurrent;
 mod rotary;
+mod upsample;
 mod window;
 
 pub use attention::{SelfAttention, attention};
 pub use causal::{Cache, CausalAttention};
 pub use dense::{Embedding, Linear, dropout};
-pub use norm::{BatchNorm, LayerNorm, RmsNorm};
+pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use recurrent::Recurrent;
 pub use rotary::Rotary;
-pub use window::{Conv, Pool};
+pub use upsample::Upsample;
+pub use window::{Conv, ConvTranspose, Pool};
 
 use crate::{Graph, Init, Result, Tensor};
 

@@ -1,9 +1,10 @@
 //! Layers that standardise.
 
+use polyreme_core::ensure;
 use polyreme_core::ops::{self, Normalize};
 
 use crate::graph::Role;
-use crate::{Init, Result, Tensor};
+use crate::{Array, Dim, Init, Result, Tensor};
 
 /// Standardises the last axis, then scales and shifts it.
 #[derive(Clone, Debug)]
@@ -59,6 +60,52 @@ impl RmsNorm {
         let _layer = x.graph().layer(&self.name);
         let scale = x.graph().parameter(&format!("{}.weight", self.name), &[x.size(-1)?], Init::Constant(1.0))?;
         x.apply(ops::RmsNorm { epsilon: self.epsilon }, &[&scale])
+    }
+}
+
+/// Standardises each group of a sample's channels, then scales and shifts each channel.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GroupNorm {
+    name: String,
+    groups: usize,
+    epsilon: f64,
+}
+
+impl GroupNorm {
+    /// A layer with epsilon 1e-5.
+    pub fn new(name: impl Into<String>, groups: usize) -> Self {
+        Self { name: name.into(), groups, epsilon: 1e-5 }
+    }
+
+    /// Sets what is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Applies it to `[batch, channels, any axes..]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let _layer = x.graph().layer(&self.name);
+        let Self { groups, epsilon, .. } = *self;
+        let channels = x.size(1)?;
+        ensure!(
+            groups > 0 && channels.is_multiple_of(groups),
+            Invalid,
+            "{channels} channels do not fall into {groups} groups{}",
+            x.graph().origin()
+        );
+        let width = x.flatten(1)?.size(1)? / groups;
+        let line = |number: f64| x.graph().constant(Array::scalar(number)).cast(x.dtype())?.broadcast(&[width.into()]);
+        let grouped = x.reshape(&[x.shape()[0], groups.into(), width.into()])?;
+        let standard = grouped.apply(ops::LayerNorm { epsilon }, &[&line(1.0)?, &line(0.0)?])?.reshape(&x.shape())?;
+
+        let mut shape = vec![Dim::Fixed(1); x.rank() - 1];
+        shape[0] = channels.into();
+        let weight = |part, first| {
+            x.graph().parameter(&format!("{}.{part}", self.name), &[channels], Init::Constant(first))?.reshape(&shape)
+        };
+        (standard * weight("weight", 1.0)?)? + weight("bias", 0.0)?
     }
 }
 

@@ -115,6 +115,8 @@ impl Tensor {
         softplus = Softplus;
         /// Zero in place of negative numbers. NaN stays.
         relu = Relu;
+        /// [`Self::relu`], but at most 6.
+        relu6 = Relu6;
         /// `x · sigmoid(x)`.
         silu = Silu;
         /// The exact GELU.

@@ -1,5 +1,6 @@
 //! The tensor, and how an op reaches a program or runs at once. Its ops are in the files beside this one.
 
+mod activations;
 mod arithmetic;
 mod eager;
 mod reduce;

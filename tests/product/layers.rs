@@ -1,9 +1,11 @@
 //! What layers, losses and tensor methods add to the ops, which have a table of their own in `devices`.
 
-use polyreme::nn::{BatchNorm, Conv, Embedding, Linear, Pool, attention, dropout};
-use polyreme::{Array, Executor, Graph, Layout, Loss, Result, Scope, Tensor};
+use polyreme::nn::{
+    BatchNorm, Conv, ConvTranspose, Embedding, GroupNorm, Linear, Pool, Recurrent, Upsample, attention, dropout,
+};
+use polyreme::{Array, DType, Executor, Graph, Layout, Loss, Result, Scope, Tensor, Weights, check_gradient};
 
-use crate::sandbox::{assert_close, noise};
+use crate::sandbox::{Sandbox, assert_close, noise};
 
 fn constant(graph: &Graph, shape: &[usize], numbers: &[f32]) -> Tensor {
     graph.constant(Array::new(shape, numbers).unwrap())
@@ -125,5 +127,99 @@ fn losses_are_means_over_the_labels_that_count() -> Result<()> {
     let (output, labels) = (constant(&graph, &[2, 1], &[200.0, -1.0]), constant(&graph, &[2], &[0.0, 1.0]));
     assert_eq!(value(Loss::Mse.of(&output, &labels)), [(40_000.0 + 4.0) / 2.0]);
     assert_close(&value(Loss::Bce.of(&output, &labels)), &[(200.0 + softplus(1.0)) / 2.0], 1e-6);
+    Ok(())
+}
+
+#[test]
+fn layers_and_their_gradients_are_pytorchs() -> Result<()> {
+    type Layer = fn(&str, &Tensor) -> Result<Tensor>;
+    let layers: [(&str, Layer); 15] = [
+        ("group_norm", |name, x| GroupNorm::new(name, 2).forward(x)),
+        ("transposed", |name, x| {
+            ConvTranspose::new(name, 6, 3).stride(2).padding(1).output_padding(1).groups(2).forward(x)
+        }),
+        ("transposed_1d", |name, x| ConvTranspose::new(name, 2, 2).stride(2).bias(false).forward(x)),
+        ("nearest", |_, x| Upsample::nearest(2).forward(x)),
+        ("linear", |_, x| Upsample::linear(3).forward(x)),
+        ("rnn", |name, x| Recurrent::rnn(name, 2).forward(x)),
+        ("gru", |name, x| Recurrent::gru(name, 2).layers(2).forward(x)),
+        ("lstm", |name, x| Recurrent::lstm(name, 2).layers(2).bidirectional(true).forward(x)),
+        ("leaky_relu", |_, x| x.leaky_relu(0.2)),
+        ("elu", |_, x| x.elu(1.5)),
+        ("hard_sigmoid", |_, x| x.hard_sigmoid()),
+        ("hard_swish", |_, x| x.hard_swish()),
+        ("mish", |_, x| x.mish()),
+        ("relu6", |_, x| x.relu6()),
+        ("clamp", |_, x| x.clamp(-1.0, 2.0)),
+    ];
+    let sandbox = Sandbox::with_fixtures_in("options");
+    let known = Weights::load(sandbox.path("layers.safetensors"))?;
+    for (name, layer) in layers {
+        let part = |part: &str| known.get(&format!("{name}.{part}")).unwrap();
+        let x = Graph::new().with_weights(known.clone()).constant(part("x").clone());
+        let y = layer(name, &x)?;
+        let gradient = (&y * &y)?.sum_all()?.gradients(&[&x])?.remove(0);
+        assert_close(&value(Ok(y)), &part("y").to_f64s(), 1e-5);
+        assert_close(&value(Ok(gradient)), &part("gradient").to_f64s(), 1e-4);
+
+        // As a model, it goes to ONNX and comes back.
+        let rows = part("x").shape()[0];
+        let data = polyreme::Data::from_arrays([("x", part("x").clone()), ("label", part("y").clone())])?;
+        let loader = polyreme::DataLoader::new(data).batch_size(rows);
+        let model = |x: &Tensor| layer(name, x)? * x.graph().parameter("one", &[1], polyreme::Init::Constant(1.0))?;
+        let mut weights = Vec::from_iter(known.iter().map(|(name, array)| (name.to_owned(), array.clone())));
+        weights.push(("one".to_owned(), Array::new(&[1], &[1f32])?));
+        polyreme::Trainer::new(model, polyreme::optim::Optimizer::sgd(0.0))
+            .weights(Weights::from_iter(weights))
+            .loss(Loss::Mse)
+            .save(sandbox.path("layer.onnx"))
+            .fit(loader.clone(), polyreme::Length::Steps(1))?;
+        let outputs = polyreme::Evaluator::new(polyreme::Onnx::load(sandbox.path("layer.onnx"))?).outputs(loader)?;
+        assert_close(&outputs.to_f64s(), &part("y").to_f64s(), 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn random_tensors_have_their_moments_and_are_new_in_each_run() -> Result<()> {
+    type Draw = fn(&Tensor) -> Result<Tensor>;
+    let draws: [(Draw, [f64; 2]); 4] = [
+        (|x| x.uniform_like(), [0.5, 1.0 / 3.0]),
+        (|x| x.normal_like(), [0.0, 1.0]),
+        (|x| x.graph().uniform(&[100, 100]), [0.5, 1.0 / 3.0]),
+        (|x| x.graph().normal(&[100, 100]), [0.0, 1.0]),
+    ];
+    for (draw, moments) in draws {
+        let x = Graph::new().constant(Array::zeros(DType::F32, &[100, 100])?);
+        let (runs, _) = run(&draw(&x)?, 2)?;
+        let moment = |power| runs[0].iter().map(|number| number.powi(power)).sum::<f64>() / 1e4;
+        assert_close(&[moment(1), moment(2)], &moments, 0.04);
+        assert!(runs[0] != runs[1]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_graph_lists_the_weights_that_learn() -> Result<()> {
+    let graph = Graph::new();
+    let x = graph.constant(noise(0, &[4, 3]));
+    BatchNorm::new("norm").forward(&Linear::new("first", 2).forward(&x)?)?;
+    let names = Vec::from_iter(graph.parameters()?.into_iter().map(|(name, _)| name));
+    assert_eq!(names, ["first.weight", "first.bias", "norm.weight", "norm.bias"]);
+    Ok(())
+}
+
+#[test]
+fn a_gradient_check_names_the_element_that_is_wrong() -> Result<()> {
+    for dtype in [DType::F32, DType::F64] {
+        let inputs = [noise(1, &[2, 3]).cast(dtype)?, noise(2, &[3, 4]).cast(dtype)?];
+        check_gradient(|x| x[0].matmul(&x[1])?.mish(), &inputs)?;
+        let lacking = |x: &[Tensor]| {
+            let last = x[1].narrow(0, 2, 1)?.detach()?;
+            x[0].matmul(&Tensor::concat(&[&x[1].narrow(0, 0, 2)?, &last], 0)?)
+        };
+        let error = check_gradient(lacking, &inputs).unwrap_err().to_string();
+        assert!(error.contains("element 8 of input 1 is 0"), "{error}");
+    }
     Ok(())
 }

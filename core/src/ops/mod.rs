@@ -48,7 +48,7 @@ pub use mixed::Mixed;
 pub use movement::{Broadcast, Identity, Reshape, Transpose};
 pub use norm::{LayerNorm, LayerNormGrad, RmsNorm, RmsNormGrad};
 pub use pool::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad};
-pub use random::{Distribution, Dropout, Random, Rows};
+pub use random::{Distribution, Dropout, Random, RandomLike, Rows};
 pub use reduce::{ArgExtreme, CumSum, Extent, Reduce, Reduction, SizeOf};
 pub use replicas::{Across, Pattern, Replica};
 pub use reshard::Reshard;

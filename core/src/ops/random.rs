@@ -65,6 +65,37 @@ impl Op for Random {
     }
 }
 
+/// Draws in the shape and type of its first input, under the key that is its second.
+#[derive(Clone, Copy, Debug)]
+pub struct RandomLike {
+    /// What is drawn.
+    pub distribution: Distribution,
+    /// Tells this op's draws from those of others.
+    pub stream: u64,
+    /// The axis that has the batch in it, if the input is a shard's.
+    pub batch_axis: Option<usize>,
+}
+
+impl Op for RandomLike {
+    fn name(&self) -> &str {
+        "random_like"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let [x, key] = operands(inputs)?;
+        same_float(&[x])?;
+        check_key(key)?;
+        Ok(vec![x.clone()])
+    }
+
+    fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+        let Self { distribution, stream, batch_axis } = *self;
+        let rows = batch_axis.map(|axis| Rows { axis, ..Rows::default() });
+        let draws = b.apply(Random { distribution, stream, shape: b.shape(inputs[0]), rows }, &inputs[1..])?;
+        Ok(Some(vec![b.cast(draws, b.dtype(inputs[0]))?]))
+    }
+}
+
 /// Zeroes elements of its first input at random, under the key that is its second, and scales the others to keep the
 /// mean. It also gives which elements were kept.
 #[derive(Clone, Copy, Debug)]

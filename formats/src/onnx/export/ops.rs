@@ -226,6 +226,13 @@ fn channels_first(node: &ir::Node) -> Option<(&'static str, Vec<Attribute>)> {
     let pool = |window: &Window| [sliding(window), vec![Attribute::of_int("ceil_mode", window.ceil.into())]].concat();
     if let Some(Conv { window, groups }) = node.op() {
         Some(("Conv", [sliding(window), vec![Attribute::of_int("group", *groups as i64)]].concat()))
+    } else if let Some(ConvInputGrad { conv: Conv { window, groups }, image }) = node.op() {
+        let beyond = window.axes.iter().zip(&image[1..]).map(|(axis, size)| {
+            let reach = axis.dilation * (axis.size - 1) + 1;
+            (size.size() + axis.padding[0] + axis.padding[1] - reach) % axis.stride
+        });
+        let own = vec![Attribute::of_int("group", *groups as i64), Attribute::of_ints("output_padding", beyond)];
+        Some(("ConvTranspose", [sliding(window), own].concat()))
     } else if let Some(MaxPool { window }) = node.op() {
         Some(("MaxPool", pool(window)))
     } else if let Some(AvgPool { window, count_padding }) = node.op() {
