@@ -28,8 +28,17 @@ pub(crate) struct Terms {
     pub mean: Tensor,
     /// How many terms it is the mean of.
     pub count: Tensor,
-    /// How many of them are predicted right.
-    pub correct: Option<Tensor>,
+    /// How many are predicted right, and of how many.
+    pub correct: Option<[Tensor; 2]>,
+    /// What the loss compares, unless it is the model's own.
+    pub compared: Option<Compared>,
+}
+
+pub(crate) struct Compared {
+    /// Any classes are on its last axis.
+    pub output: Tensor,
+    /// In the shape and type that the loss takes.
+    pub labels: Tensor,
 }
 
 impl Loss {
@@ -47,7 +56,7 @@ impl Loss {
     /// Classes are on the last axis.
     pub(crate) fn terms(&self, output: &Tensor, labels: &Tensor) -> Result<Terms> {
         let count = |truths: &Tensor| truths.cast(DType::I64)?.sum_all();
-        let (losses, correct) = match self {
+        let (losses, fitted, correct) = match self {
             Self::CrossEntropy => {
                 let classes = output.size(-1)?;
                 ensure!(
@@ -60,26 +69,32 @@ impl Loss {
                 let valid = count(&labels.not_equal(IGNORED_LABEL as f64)?)?;
                 let total = output.apply(CrossEntropy, &[&labels])?.sum_all()?;
                 let mean = (total / valid.maximum(1)?.cast(output.dtype())?)?;
-                return Ok(Terms { mean, count: valid, correct: Some(count(&output.argmax(-1)?.equal(&labels)?)?) });
+                let correct = Some([count(&output.argmax(-1)?.equal(&labels)?)?, valid.clone()]);
+                return Ok(Terms {
+                    mean,
+                    count: valid,
+                    correct,
+                    compared: Some(Compared { output: output.clone(), labels }),
+                });
             }
             Self::Mse => {
-                let difference = (output - fit(labels, &output.shape(), output)?.cast(output.dtype())?)?;
-                ((&difference * &difference)?, None)
+                let fitted = fit(labels, &output.shape(), output)?.cast(output.dtype())?;
+                let difference = (output - &fitted)?;
+                ((&difference * &difference)?, fitted, None)
             }
             Self::Bce => {
                 let labels = fit(labels, &output.shape(), output)?.cast(output.dtype())?;
-                (
-                    (output.softplus()? - (output * &labels)?)?,
-                    Some(count(&output.greater(0)?.equal(labels.greater(0.5)?)?)?),
-                )
+                let losses = (output.softplus()? - (output * &labels)?)?;
+                let correct = count(&output.greater(0)?.equal(labels.greater(0.5)?)?)?;
+                (losses, labels, Some(correct))
             }
             Self::Output(name) => bail!(Setting, "the loss is the model's output {name:?}, and takes no labels"),
         };
-        Ok(Terms {
-            mean: losses.mean_all()?,
-            count: rows(labels)?,
-            correct: correct.map(|correct| correct.cast(DType::F64)? / per_row(&losses)?).transpose()?,
-        })
+        let mean = losses.mean_all()?;
+        let count = rows(labels)?;
+        let correct = correct.map(|correct| correct.cast(DType::F64)? / per_row(&losses)?).transpose()?;
+        let correct = correct.map(|correct| [correct, count.clone()]);
+        Ok(Terms { mean, count, correct, compared: Some(Compared { output: output.clone(), labels: fitted }) })
     }
 }
 

@@ -119,7 +119,7 @@ impl Sketch<'_> {
         let mut inputs = Vec::new();
         for input in program.inputs() {
             let mut shape = input.ty.shape.with(0, share.rows(sequences).len());
-            if let Some([_, length]) = packed {
+            if let Some([_, length]) = packed.filter(|_| shape.get(1).is_some_and(|dim| dim.fixed().is_none())) {
                 shape = shape.with(1, length);
             }
             inputs.push(Some(Type::new(input.ty.dtype, shape)));

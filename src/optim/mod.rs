@@ -1,11 +1,16 @@
 //! Optimizers, with PyTorch's formulas. The schedule and the clipping are part of the program, like the update.
 
 mod gradients;
+mod group;
 mod reach;
 mod schedule;
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+pub use group::Group;
+use group::Groups;
 use polyreme_core::ir::Operation;
 use polyreme_core::ops::{Adam, BlockSquares, Guarded, Op, Sgd};
 use polyreme_core::{Deferred, ensure, error};
@@ -55,6 +60,32 @@ pub struct Optimizer {
     schedule: Schedule,
     warmup: u64,
     pub(crate) steps: Option<u64>,
+    groups: Vec<Group>,
+    /// Whether the norm of the gradients is wanted even without clipping.
+    pub(crate) measures_norm: bool,
+    /// How much of a weight's moving average each step keeps, if there is one.
+    pub(crate) average: Option<f64>,
+}
+
+/// What a step has recorded beside its updates.
+pub(crate) struct Stepped {
+    /// Of each update, if they are guarded.
+    alarms: Vec<Tensor>,
+    pub rate: Tensor,
+    pub norm: Option<Tensor>,
+    /// The weights that have a moving average, with their types.
+    pub averaged: HashMap<String, DType>,
+}
+
+/// What all updates of a step share.
+struct Factors {
+    /// The number of the step.
+    step: Tensor,
+    /// The share of each rate that the schedule leaves.
+    share: Tensor,
+    /// The factor of the gradients.
+    scale: Tensor,
+    norm: Option<Tensor>,
 }
 
 impl Optimizer {
@@ -72,6 +103,9 @@ impl Optimizer {
             schedule,
             warmup: 0,
             steps: None,
+            groups: Vec::new(),
+            measures_norm: false,
+            average: None,
         }
     }
 
@@ -100,9 +134,20 @@ impl Optimizer {
         Self { epsilon, ..self }
     }
 
-    /// Sets the weight decay, which applies to every weight that learns.
+    /// Sets the weight decay, which applies to every weight that learns, unless its [group](Self::group) has another.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
+    }
+
+    /// Gives some weights a rate or a decay of their own. It can be repeated, and the last group with a setting decides it.
+    pub fn group(mut self, group: Group) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Adds a group without weight decay.
+    pub fn no_decay(self, glob: impl Into<String>) -> Self {
+        self.group(Group::new(glob).weight_decay(0.0))
     }
 
     /// Scales all gradients down together whenever their joint norm exceeds `norm`.
@@ -140,18 +185,17 @@ impl Optimizer {
     }
 
     /// [`Self::minimize`] with [guarded](Guarded) updates. It gives their alarm, which is NaN if any gradient is not finite.
-    pub(crate) fn minimize_guarded(&self, loss: &Tensor) -> Result<Tensor> {
-        let alarms = self.step(loss, None, true)?;
+    pub(crate) fn minimize_guarded(&self, loss: &Tensor) -> Result<(Tensor, Stepped)> {
+        let stepped = self.step(loss, None, true)?;
         let _section = loss.graph().section("optimizer");
-        let mut sum = alarms[0].cast(DType::F32)?;
-        for alarm in &alarms[1..] {
+        let mut sum = stepped.alarms[0].cast(DType::F32)?;
+        for alarm in &stepped.alarms[1..] {
             sum = (sum + alarm.cast(DType::F32)?)?;
         }
-        Ok(sum)
+        Ok((sum, stepped))
     }
 
-    /// Gives the alarms of the updates.
-    fn step(&self, loss: &Tensor, glob: Option<&str>, is_guarded: bool) -> Result<Vec<Tensor>> {
+    fn step(&self, loss: &Tensor, glob: Option<&str>, is_guarded: bool) -> Result<Stepped> {
         self.check()?;
         let graph = loss.graph();
         let _section = graph.section("optimizer");
@@ -162,7 +206,9 @@ impl Optimizer {
         );
         let mut weights = graph.declared();
         let selection = Selection::new(&[], &Vec::from_iter(glob.map(str::to_owned)))?;
-        selection.check(&weights.iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        let names = Vec::from_iter(weights.iter().flat_map(|weight| &weight.names));
+        selection.check(&names)?;
+        Selection::new(&[], &Vec::from_iter(self.groups.iter().map(|group| group.glob.clone())))?.check(&names)?;
         weights.retain(|weight| weight.role == Role::Learns && selection.learns(&weight.names));
 
         let mut stepped = Vec::new();
@@ -175,13 +221,38 @@ impl Optimizer {
         }
         ensure!(!stepped.is_empty(), Setting, "the loss depends on no weight that learns; freeze fewer");
 
-        let settings =
-            self.factors(&widened, &glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}")))?;
-        let mut alarms = Vec::new();
+        let counter = glob.map_or("polyreme.step".to_owned(), |glob| format!("polyreme.step.{glob}"));
+        let Factors { step, share, scale, norm } = self.factors(&widened, &counter)?;
+        let rate = (&share * self.rate)?;
+        let settings_of = |rate: &Tensor| Tensor::concat(&[rate, &scale, &step], 0);
+        let mut settings = HashMap::from([(self.rate.to_bits(), settings_of(&rate)?)]);
+        let groups = Groups::new(&self.groups)?;
+        let mut recorded = Stepped { alarms: Vec::new(), rate, norm, averaged: HashMap::new() };
+        // The first step's weights are the first average.
+        let pull = self
+            .average
+            .map(|decay| (1.0 - (step.greater(1)?.cast(DType::F64)? * decay)?)?.reshape(&[]))
+            .transpose()?;
+
         for (weight, gradient) in stepped.iter().zip(&widened) {
-            alarms.extend(self.update(weight, gradient, &settings, is_guarded)?);
+            let rate = groups.setting(&weight.names, |group| group.rate).unwrap_or(self.rate);
+            if let Entry::Vacant(missing) = settings.entry(rate.to_bits()) {
+                missing.insert(settings_of(&(&share * rate)?)?);
+            }
+            let weight_decay = groups.setting(&weight.names, |group| group.weight_decay).unwrap_or(self.weight_decay);
+            let own = Self { weight_decay, groups: Vec::new(), ..*self };
+            let (new, alarm) = own.update(weight, gradient, &settings[&rate.to_bits()], is_guarded)?;
+            recorded.alarms.extend(alarm);
+            if let Some(pull) = &pull {
+                let name = &weight.names[0];
+                let _section = graph.section(name);
+                let average = graph.average_of(name, &new.ty())?;
+                let old = average.load()?;
+                average.store(&(((&new - &old)? * pull.cast(new.dtype())?)? + old)?)?;
+                recorded.averaged.insert(name.clone(), weight.tensor.dtype());
+            }
         }
-        Ok(alarms)
+        Ok(recorded)
     }
 
     /// What decides its state. Checkpoints hold it, so it must not change.
@@ -214,21 +285,32 @@ impl Optimizer {
             .map(|(name, number)| (name.to_owned(), number.to_string()))
             .into_iter()
             .chain([("schedule".to_owned(), schedule)])
+            .chain(self.average.map(|decay| ("decay of the moving average".to_owned(), decay.to_string())))
+            .chain(self.groups.iter().flat_map(|Group { glob, rate, weight_decay }| {
+                let settings = [("learning rate", rate), ("weight decay", weight_decay)];
+                settings.into_iter().filter_map(move |(name, number)| {
+                    Some((format!("{name} of {glob:?}"), number.as_ref()?.to_string()))
+                })
+            }))
             .collect()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        for (what, number) in
-            [("learning rate", self.rate), ("weight decay", self.weight_decay), ("epsilon", self.epsilon)]
-        {
+        let mut numbers =
+            vec![("learning rate", self.rate), ("weight decay", self.weight_decay), ("epsilon", self.epsilon)];
+        for group in &self.groups {
+            numbers.extend(group.rate.map(|rate| ("learning rate", rate)));
+            numbers.extend(group.weight_decay.map(|decay| ("weight decay", decay)));
+        }
+        for (what, number) in numbers {
             ensure!(
                 number.is_finite() && number >= 0.0,
                 Setting,
                 "the {what} must be a number from 0 up, not {number}"
             );
         }
-        for (what, number) in
-            [("momentum", self.momentum), ("first beta", self.betas[0]), ("second beta", self.betas[1])]
+        let shares = [("momentum", self.momentum), ("first beta", self.betas[0]), ("second beta", self.betas[1])];
+        for (what, number) in shares.into_iter().chain(self.average.map(|decay| ("decay of the moving average", decay)))
         {
             ensure!((0.0..1.0).contains(&number), Setting, "the {what} must be at least 0 and below 1, not {number}");
         }
@@ -242,8 +324,7 @@ impl Optimizer {
             .map_or(Ok(()), |norm| Err(error!(Setting, "the clipping norm must be above 0, not {norm}")))
     }
 
-    /// The rate, the factor of the gradients, and the number of the step.
-    fn factors(&self, gradients: &[Gradient], counter: &str) -> Result<Tensor> {
+    fn factors(&self, gradients: &[Gradient], counter: &str) -> Result<Factors> {
         let graph = gradients[0].tensor.graph();
         let counter = graph.variable(counter, Array::zeros(DType::F64, &[1])?)?;
         let step = (counter.load()? + 1.0)?;
@@ -253,15 +334,18 @@ impl Optimizer {
             Setting,
             "a schedule needs its length; set the optimizer's steps"
         );
-        let rate = (self.schedule.factor(&step, self.warmup, self.steps.unwrap_or(0))? * self.rate)?;
-        let mut scale = graph.constant(Array::new(&[1], &[1f64])?);
-        if let Some(limit) = self.clip_norm {
+        let share = self.schedule.factor(&step, self.warmup, self.steps.unwrap_or(0))?;
+        let mut norm = None;
+        if self.clip_norm.is_some() || self.measures_norm {
             let squares = gradients.iter().map(|gradient| gradient.tensor.apply(BlockSquares, &[])?.cast(DType::F64));
-            let total =
-                Tensor::concat(&squares.collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>(), 0)?.sum_all()?;
-            scale = scale.minimum((limit / (total.sqrt()? + 1e-6)?)?)?;
+            let squares = squares.collect::<Result<Vec<_>>>()?;
+            norm = Some(Tensor::concat(&Vec::from_iter(&squares), 0)?.sum_all()?.sqrt()?);
         }
-        Tensor::concat(&[&rate, &scale, &step], 0)
+        let mut scale = graph.constant(Array::new(&[1], &[1f64])?);
+        if let Some((limit, norm)) = self.clip_norm.zip(norm.as_ref()) {
+            scale = scale.minimum((limit / (norm + 1e-6)?)?)?;
+        }
+        Ok(Factors { step, share, scale, norm })
     }
 
     fn op(&self, is_guarded: bool) -> Arc<dyn Op> {
@@ -273,14 +357,14 @@ impl Optimizer {
         if is_guarded { Arc::new(Guarded(update)) } else { update }
     }
 
-    /// Gives its alarm, if it is guarded.
+    /// Gives the new weight, and its alarm if it is guarded.
     fn update(
         &self,
         weight: &Weight,
         gradient: &Gradient,
         settings: &Tensor,
         is_guarded: bool,
-    ) -> Result<Option<Tensor>> {
+    ) -> Result<(Tensor, Option<Tensor>)> {
         let Gradient { tensor: gradient, exists } = gradient;
         let graph = gradient.graph();
         let name = &weight.names[0];
@@ -328,7 +412,7 @@ impl Optimizer {
             weight.variable.store(&updated[0])?;
         }
         state.iter().zip(&updated[1..]).try_for_each(|(variable, value)| variable.store(value))?;
-        Ok(alarm)
+        Ok((updated.swap_remove(0), alarm))
     }
 }
 

@@ -1,10 +1,12 @@
 //! A loss with its settings, and the checks of the labels that it is to take.
 
 use polyreme_core::ensure;
-use polyreme_core::ops::IGNORED_LABEL;
+use polyreme_core::ops::{CrossEntropy, IGNORED_LABEL};
+use polyreme_formats::Task;
 use polyreme_formats::checkpoint::Facts;
 
-use crate::{DType, Data, DataLoader, Dim, Field, Loss, Result, Tensor, Workers};
+use crate::loss::{Compared, Terms};
+use crate::{Array, DType, Data, DataLoader, Dim, Field, Loss, Result, Tensor, Workers};
 
 #[derive(Clone, Default)]
 pub(super) struct Criterion {
@@ -13,6 +15,10 @@ pub(super) struct Criterion {
     pub is_chosen: bool,
     pub class_axis: Option<isize>,
     pub shifts_labels: bool,
+    /// Beside -100.
+    pub ignored_label: Option<i64>,
+    pub smoothing: f64,
+    pub class_weights: Option<Vec<f64>>,
 }
 
 impl Criterion {
@@ -27,18 +33,95 @@ impl Criterion {
             Setting,
             "--class-axis and --shift-labels are settings of the cross-entropy loss; leave them out"
         );
+        ensure!(
+            self.loss == Loss::CrossEntropy || (self.ignored_label.is_none() && !self.is_weighted()),
+            Setting,
+            "--ignore-label, --label-smoothing and --class-weights are settings of the cross-entropy loss; leave them out"
+        );
+        let smoothing = self.smoothing;
+        ensure!((0.0..=1.0).contains(&smoothing), Setting, "the label smoothing is from 0 to 1, not {smoothing}");
+        if let Some(weights) = &self.class_weights {
+            let are_sound =
+                weights.iter().all(|weight| (0.0..1e30).contains(weight)) && weights.iter().any(|&weight| weight > 0.0);
+            ensure!(are_sound, Setting, "class weights are numbers from 0 up, and not all 0");
+        }
         Ok(())
+    }
+
+    fn is_weighted(&self) -> bool {
+        self.smoothing != 0.0 || self.class_weights.is_some()
+    }
+
+    /// With what a model has been trained for, where the user has not said.
+    pub fn inherit(&mut self, task: &Task) {
+        if !self.is_chosen {
+            self.loss = match task.loss.as_deref() {
+                Some("mse") => Loss::Mse,
+                Some("bce") => Loss::Bce,
+                _ => Loss::CrossEntropy,
+            };
+        }
+        if self.loss == Loss::CrossEntropy {
+            self.class_axis = self.class_axis.or(task.class_axis.map(|axis| axis as isize));
+            self.ignored_label = self.ignored_label.or(task.ignored_label);
+        }
+    }
+
+    /// `task`, with what is saved of the loss.
+    pub fn describe(&self, task: Task, class_axis: Option<usize>) -> Task {
+        let loss = match self.loss {
+            Loss::Mse => Some("mse"),
+            Loss::Bce => Some("bce"),
+            _ => None,
+        };
+        Task { loss: loss.map(str::to_owned), class_axis, ignored_label: self.ignored_label, ..task }
+    }
+
+    /// Classes are on the last axis.
+    pub fn terms(&self, output: &Tensor, labels: Tensor) -> Result<Terms> {
+        let terms = self.loss.terms(output, &self.targets(labels)?)?;
+        let Some(Compared { labels, .. }) = terms.compared.as_ref().filter(|_| self.is_weighted()) else {
+            return Ok(terms);
+        };
+
+        let classes = output.size(-1)?;
+        let weights = self.class_weights.clone().unwrap_or_else(|| vec![1.0; classes]);
+        ensure!(
+            weights.len() == classes,
+            Setting,
+            "the model has {classes} classes, but there are {} class weights",
+            weights.len()
+        );
+        let weights = Tensor::from(Array::from_f64s(output.dtype(), &[classes], &weights)?);
+        let counts = labels.not_equal(IGNORED_LABEL)?;
+        let own = counts.where_cond(&weights.take(0, &labels.maximum(0)?)?, 0)?;
+
+        let mut losses = ((output.apply(CrossEntropy, &[labels])? * &own)? * (1.0 - self.smoothing))?;
+        if self.smoothing > 0.0 {
+            let of_all = (output.log_softmax(-1)? * &weights)?.sum(&[-1])?;
+            losses = (losses - counts.where_cond(&(of_all * (self.smoothing / classes as f64))?, 0)?)?;
+        }
+        let count = own.sum_all()?;
+        let mean = (losses.sum_all()? / count.greater(0)?.where_cond(&count, 1)?)?;
+        Ok(Terms { mean, count, ..terms })
     }
 
     /// The settings that differ from the defaults. Checkpoints hold these, so their wording must not change.
     pub fn facts(&self) -> Facts {
         let axis = self.class_axis.map(|axis| ("class axis".to_owned(), axis.to_string()));
         let shift = self.shifts_labels.then(|| ("labels".to_owned(), "shifted".to_owned()));
-        axis.into_iter().chain(shift).collect()
+        let ignored = self.ignored_label.map(|label| ("ignored label".to_owned(), label.to_string()));
+        let smoothing = (self.smoothing != 0.0).then(|| ("label smoothing".to_owned(), self.smoothing.to_string()));
+        let weights = self.class_weights.as_ref().map(|weights| ("class weights".to_owned(), format!("{weights:?}")));
+        [axis, shift, ignored, smoothing, weights].into_iter().flatten().collect()
     }
 
     /// What the model is to predict at each position.
-    pub fn targets(&self, labels: Tensor) -> Result<Tensor> {
+    fn targets(&self, mut labels: Tensor) -> Result<Tensor> {
+        if let Some(ignored) = self.ignored_label {
+            let numbers = labels.cast(DType::I64)?;
+            labels = numbers.not_equal(ignored)?.where_cond(&numbers, IGNORED_LABEL)?;
+        }
         if !self.shifts_labels {
             return Ok(labels);
         }
@@ -55,7 +138,7 @@ impl Criterion {
 
     /// Checks every label, so that a wrong one stops the run before its first step and not hours into it.
     pub fn check_labels(&self, data: &Data, classes: usize) -> Result<()> {
-        let named = data.legend().map_or(&[][..], |legend| &legend.classes);
+        let named = data.classes();
         ensure!(
             named.is_empty() || self.loss != Loss::Mse,
             Data,
@@ -70,11 +153,17 @@ impl Criterion {
                         Data,
                         "label {label} is not the number of a class; for real numbers use the mse loss"
                     );
-                    let valid = (0.0..classes as f64).contains(&label) || label == IGNORED_LABEL as f64;
+                    let is_ignored = label == IGNORED_LABEL as f64 || self.ignored_label == Some(label as i64);
+                    let valid = (0.0..classes as f64).contains(&label) || is_ignored;
+                    let advice = if [255.0, -1.0].contains(&label) {
+                        format!("; if it marks no class, pass --ignore-label {label}")
+                    } else {
+                        String::new()
+                    };
                     ensure!(
                         valid,
                         Data,
-                        "label {label} is out of range: the model has {classes} classes, counted from 0"
+                        "label {label} is out of range: the model has {classes} classes, counted from 0{advice}"
                     );
                 }
                 Loss::Bce => {

@@ -1,6 +1,6 @@
 //! A model and its loss, recorded on the batches of some data.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use polyreme_core::Deferred;
@@ -8,13 +8,13 @@ use polyreme_core::ops::{Squash, Squashing};
 
 use super::criterion::Criterion;
 use crate::data::packed::{IS_TOKEN, POSITION};
-use crate::graph::{Role, Selection, Settings, Weight};
+use crate::graph::{AVERAGE, Role, Selection, Settings, Weight};
 use crate::layout::Workload;
 use crate::lora::Adapters;
 use crate::loss::{Terms, classes_last, rows};
 use crate::preset::Preset;
 use crate::summary::{Row, Summary};
-use crate::{Batch, DType, Data, DataLoader, Executor, Graph, Layout, Lora, Loss, Model, Result, Tensor};
+use crate::{Array, Batch, DType, Data, DataLoader, Executor, Graph, Layout, Lora, Loss, Model, Result, Tensor};
 
 pub(super) struct Objective {
     pub graph: Graph,
@@ -26,18 +26,70 @@ pub(super) struct Objective {
     pub tokens: Option<Tensor>,
     /// Whether the loss is that of next tokens.
     pub is_of_language: bool,
+    /// The axis of the output that has the classes, where a model that gets no labels could not tell.
+    pub class_axis: Option<usize>,
+    /// The weights that have a moving average, with their types.
+    pub averaged: HashMap<String, DType>,
+}
+
+/// Records a model with adapters. It is first recorded without, to find its linear layers.
+pub(super) fn record_adapted<T>(
+    lora: Option<&Lora>,
+    model: &dyn Model,
+    mut settings: Settings,
+    record: impl Fn(&Graph) -> Result<T>,
+) -> Result<T> {
+    let Some(lora) = lora else { return record(&Graph::with_settings(settings)) };
+    settings.selection = Selection::none();
+    let survey = Graph::with_settings(settings.clone());
+    record(&survey)?;
+    let adapters = lora.for_layers(&survey, model.as_language_model())?;
+
+    let graph = Graph::with_settings(Settings { adapters: Some(adapters.clone()), ..settings });
+    let recorded = record(&graph)?;
+    for warning in adapters.warnings(graph.is_training()) {
+        graph.warn(warning);
+    }
+    Ok(recorded)
+}
+
+/// The model's output.
+pub(super) fn forward(model: &dyn Model, criterion: &Criterion, batch: &mut Batch) -> Result<Tensor> {
+    batch.is_loss_chosen = criterion.is_chosen;
+    batch.given_class_axis = criterion.class_axis;
+    batch.ignored_label = criterion.ignored_label;
+    let graph = batch.graph();
+    Ok(graph.traced(vec![model.forward(batch)?.value_in(graph)?]).remove(0))
+}
+
+/// The output as a loss takes it: without a last softmax or sigmoid, with any classes last, and wide enough for sums.
+pub(super) fn logits(batch: &Batch, output: &Tensor) -> Result<Tensor> {
+    let value = output.value_in(batch.graph())?;
+    let squashing = batch.graph().state().main.squashing(value);
+    let mut logits = output.clone();
+    if let Some(Squashing { squash, origin }) = squashing {
+        let function = if matches!(squash, Squash::Sigmoid | Squash::TwoClasses) { "sigmoid" } else { "softmax" };
+        logits = batch.logits(logits, squash, &format!("a {function}{origin}"))?;
+    }
+    if *batch.loss == Loss::CrossEntropy {
+        let axis = batch.class_axis(&logits)?;
+        batch.class_axis.get_or_init(|| axis);
+        logits = classes_last(&logits, axis)?;
+    }
+    widened(logits)
 }
 
 impl Objective {
     /// Also checks the labels.
     pub fn record(model: &dyn Model, criterion: &Criterion, loader: &DataLoader, settings: Settings) -> Result<Self> {
+        Self::record_on(Graph::with_settings(settings), model, criterion, loader)
+    }
+
+    fn record_on(graph: Graph, model: &dyn Model, criterion: &Criterion, loader: &DataLoader) -> Result<Self> {
         criterion.check(&loader.data)?;
-        let graph = Graph::with_settings(settings);
         let mut batch = Batch::new(graph.clone(), loader, &criterion.loss)?;
-        batch.is_loss_chosen = criterion.is_chosen;
-        batch.given_class_axis = criterion.class_axis;
         let labels = (!matches!(criterion.loss, Loss::Output(_))).then(|| batch.labels()).transpose()?;
-        let output = graph.traced(vec![model.forward(&batch)?.value_in(&graph)?]).remove(0);
+        let output = forward(model, criterion, &mut batch)?;
 
         let section = graph.section("loss");
         let (samples, tokens) = samples_and_tokens(&batch)?;
@@ -63,28 +115,34 @@ impl Objective {
         check_given(&graph);
         let is_of_language =
             model.as_language_model().is_some() || (tokens.is_some() && criterion.loss == Loss::CrossEntropy);
-        Ok(Self { graph, output, terms, samples, tokens, is_of_language })
+        let class_axis = batch.class_axis.get().copied().filter(|_| output.rank() > 2 && !is_of_language);
+        Ok(Self { graph, output, terms, samples, tokens, is_of_language, class_axis, averaged: HashMap::new() })
     }
 
-    /// The same, with adapters. The model is first recorded without, to find its linear layers.
+    /// The same, with adapters.
     pub fn record_with(
         lora: Option<&Lora>,
         model: &dyn Model,
         criterion: &Criterion,
         loader: &DataLoader,
-        mut settings: Settings,
+        settings: Settings,
     ) -> Result<Self> {
-        let Some(lora) = lora else { return Self::record(model, criterion, loader, settings) };
-        settings.selection = Selection::none();
-        let survey = Self::record(model, criterion, loader, settings.clone())?;
-        let adapters = lora.for_layers(&survey.graph, model.as_language_model())?;
+        record_adapted(lora, model, settings, |graph| Self::record_on(graph.clone(), model, criterion, loader))
+    }
 
-        let objective =
-            Self::record(model, criterion, loader, Settings { adapters: Some(adapters.clone()), ..settings })?;
-        for warning in adapters.warnings(objective.graph.is_training()) {
-            objective.graph.warn(warning);
-        }
-        Ok(objective)
+    /// The variables that are saved of the model: its weights or their averages, perhaps without the unsaved ones.
+    pub fn saved_variables(&self, with_unsaved: bool) -> HashSet<String> {
+        let names = if with_unsaved { self.names() } else { &self.names() - &self.unsaved() };
+        names
+            .into_iter()
+            .map(|name| if self.averaged.contains_key(&name) { format!("{AVERAGE}{name}") } else { name })
+            .collect()
+    }
+
+    /// The weight that such a variable is saved as.
+    pub fn as_weight(&self, variable: &str, array: Array) -> Result<(String, Array)> {
+        let Some(name) = variable.strip_prefix(AVERAGE) else { return Ok((variable.to_owned(), array)) };
+        Ok((name.to_owned(), array.cast(self.averaged[name])?))
     }
 
     pub fn adapters(&self) -> Option<Arc<Adapters>> {
@@ -161,7 +219,7 @@ fn samples_and_tokens(batch: &Batch) -> Result<(Tensor, Option<Tensor>)> {
 }
 
 /// Warns of the given weights that the model has no use for.
-fn check_given(graph: &Graph) {
+pub(super) fn check_given(graph: &Graph) {
     let (weights, given) = (graph.declared(), graph.state().settings.preset.clone().unwrap_or_default());
     let used =
         |name: &str| name.ends_with("num_batches_tracked") || weights.iter().any(|weight| weight.names[0] == name);
@@ -176,21 +234,9 @@ fn widened(output: Tensor) -> Result<Tensor> {
 }
 
 fn terms_of_labels(criterion: &Criterion, batch: &Batch, output: &Tensor, labels: Tensor) -> Result<Terms> {
-    let value = output.value_in(batch.graph())?;
-    let squashing = batch.graph().state().main.squashing(value);
-    let mut logits = output.clone();
-    if let Some(Squashing { squash, origin }) = squashing {
-        let function = if matches!(squash, Squash::Sigmoid | Squash::TwoClasses) { "sigmoid" } else { "softmax" };
-        logits = batch.logits(logits, squash, &format!("a {function}{origin}"))?;
-    }
-
-    let mut classes = 0;
-    if criterion.loss == Loss::CrossEntropy {
-        logits = classes_last(&logits, batch.class_axis(&logits)?)?;
-        classes = logits.size(-1)?;
-    }
-    let logits = widened(logits)?;
-    let terms = criterion.loss.terms(&logits, &criterion.targets(labels)?)?;
+    let logits = logits(batch, output)?;
+    let classes = if criterion.loss == Loss::CrossEntropy { logits.size(-1)? } else { 0 };
+    let terms = criterion.terms(&logits, labels)?;
 
     match criterion.loss {
         Loss::CrossEntropy => batch.data.check_classes(batch.graph(), classes)?,
@@ -210,7 +256,7 @@ fn terms_of_own_loss(batch: &Batch, loss: &Tensor, samples: &Tensor) -> Result<T
         (_, Some(divisor)) => graph.traced(vec![divisor])[0].reshape(&[])?,
         _ => samples.clone(),
     };
-    Ok(Terms { mean: widened(loss.clone())?.mean_all()?, count, correct: None })
+    Ok(Terms { mean: widened(loss.clone())?.mean_all()?, count, correct: None, compared: None })
 }
 
 /// The fields of the data that an output is computed from.

@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use polyreme_core::ir::{Block, Builder, Dim, Node, Operation, Program, Rewriter, Value, describe};
 use polyreme_core::ops::{
-    Across, Along, BatchExtent, BatchNorm, Combine, Dropout, Extent, Index, Join, MeanOfShards, Op, Reduction, Reshape,
-    Sharding, Spread,
+    Across, Along, BatchExtent, BatchNorm, Combine, Dropout, Extent, Index, Join, MeanOfShards, Op, RandomLike,
+    Reduction, Reshape, Sharding, Spread,
 };
 use polyreme_core::{Error, Result, ensure, error};
 
@@ -165,9 +165,12 @@ impl Spreader<'_> {
         let inputs: Vec<Value> =
             inputs.iter().map(|&input| self.enter(rewriter.b, input, REPEATED)).collect::<Result<_>>()?;
         rewriter.b.inherit(node);
-        let outputs = match node.op::<Dropout>() {
-            Some(&dropout) => rewriter.b.apply_all(Dropout { batch_axis: rows, ..dropout }, &inputs)?,
-            None => self.copy(rewriter, node, &inputs, true)?,
+        let outputs = if let Some(&dropout) = node.op::<Dropout>() {
+            rewriter.b.apply_all(Dropout { batch_axis: rows, ..dropout }, &inputs)?
+        } else if let Some(&random) = node.op::<RandomLike>() {
+            rewriter.b.apply_all(RandomLike { batch_axis: rows, ..random }, &inputs)?
+        } else {
+            self.copy(rewriter, node, &inputs, true)?
         };
         if let Some(reduction) = combined {
             return rewriter.b.apply_all(Combine(reduction), &outputs);

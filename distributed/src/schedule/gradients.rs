@@ -1,6 +1,6 @@
 //! Adds up the shards' terms of the late sums, sends them in buckets, and takes in what comes back.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use polyreme_core::Result;
@@ -10,7 +10,7 @@ use polyreme_core::ops::{Binary, Combine, Reduction};
 use super::buckets::{Bucket, cuts};
 use super::merge::Merger;
 use super::survey::{Phase, Survey};
-use super::updates::{Alarm, Sliced};
+use super::updates::{Alarm, Sliced, Squares};
 use super::{Step, slices};
 use crate::collective::{Collective, Cuts, Kind, Sum};
 use crate::tree::Terms;
@@ -43,6 +43,8 @@ pub(super) struct Gradients {
     updates_wait: bool,
     pub waiting: Vec<Sliced>,
     pub alarms: Vec<Alarm>,
+    /// By place.
+    pub squares: BTreeMap<Option<usize>, Vec<Squares>>,
     /// Whether meetings hold the shards up. Collectives keep one order on all replicas, and a bucket is then the only
     /// landmark that they share.
     is_held: bool,
@@ -70,6 +72,7 @@ impl Gradients {
             updates_wait: late.any(|number| behind_factors.contains(&lead.meeting(number).outputs[0])),
             waiting: Vec::new(),
             alarms: Vec::new(),
+            squares: BTreeMap::new(),
             is_held: !lead.meetings_in(Phase::Shard).is_empty(),
         }
     }
@@ -218,7 +221,8 @@ impl Step<'_, '_> {
 
         let mut images = Images::default();
         images.bind(&Vec::from_iter(bucket.updates.iter().map(|update| update.gradient)), &slices);
-        let sliced = Sliced { number, cuts, images };
+        let mut sliced = Sliced { number, cuts, images };
+        self.take_squares(&mut sliced)?;
         if self.gradients.updates_wait {
             self.gradients.waiting.push(sliced);
             return Ok(());

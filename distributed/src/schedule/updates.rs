@@ -27,18 +27,27 @@ pub(super) struct Alarm {
     own: Value,
 }
 
+/// The sums of squares of a gradient's blocks, as far as this replica's slice has them.
+pub(super) struct Squares {
+    /// In the first copy.
+    old: Value,
+    own: Value,
+    /// The blocks of each replica.
+    blocks: Vec<Range<usize>>,
+}
+
 impl Step<'_, '_> {
-    /// Takes the updates that have not been taken, and tells all replicas of their alarms.
+    /// Takes the updates that have not been taken, and tells all replicas of the gradients' squares and the alarms.
     pub(super) fn end_updates(&mut self) -> Result<()> {
         self.receive()?;
-        let mut by_place = BTreeMap::<Option<usize>, Vec<Sliced>>::new();
-        for sliced in std::mem::take(&mut self.gradients.waiting) {
-            by_place.entry(self.buckets[sliced.number].place).or_default().push(sliced);
+        for (place, squares) in std::mem::take(&mut self.gradients.squares) {
+            self.gather_squares(place, squares)?;
         }
-        for (&place, waiting) in &mut by_place {
-            self.gather_squares(place, waiting)?;
+        let mut waiting = std::mem::take(&mut self.gradients.waiting);
+        waiting.sort_by_key(|sliced| self.buckets[sliced.number].place);
+        for sliced in waiting {
+            self.update(sliced)?;
         }
-        by_place.into_values().flatten().try_for_each(|sliced| self.update(sliced))?;
 
         let mut by_place = BTreeMap::<Option<usize>, Vec<Alarm>>::new();
         for alarm in std::mem::take(&mut self.gradients.alarms) {
@@ -84,30 +93,33 @@ impl Step<'_, '_> {
         Ok(sliced.images.one(old))
     }
 
-    /// Gives each replica the squares of all gradients' blocks, of which it has computed its own.
-    fn gather_squares(&mut self, place: Option<usize>, waiting: &mut [Sliced]) -> Result<()> {
-        let seat = self.merger.seat;
+    /// Takes the squares of this replica's slices of a bucket, if the gradients' norm is wanted.
+    pub(super) fn take_squares(&mut self, sliced: &mut Sliced) -> Result<()> {
+        let bucket = &self.buckets[sliced.number];
         let lead = self.surveys[0];
-        let mut old = Vec::new();
-        let mut own = Vec::new();
-        let mut blocks = Cuts::new();
-        for sliced in waiting {
-            for (update, cuts) in self.buckets[sliced.number].updates.iter().zip(sliced.cuts.clone()) {
-                for node in update.squares.iter().map(|&at| &lead.nodes[at]) {
-                    let gradient = self.slice(update, sliced, &cuts[seat.replicas.own], node.inputs[0])?;
-                    self.merger.b.inherit(node);
-                    self.merger.b.place = place;
-                    old.push(node.outputs[0]);
-                    own.push(self.merger.b.apply(BlockSquares, &[gradient])?);
-                    blocks.push(cuts.iter().map(|cut| cut.start.div_ceil(BLOCK)..cut.end.div_ceil(BLOCK)).collect());
-                }
+        for (update, cuts) in bucket.updates.iter().zip(sliced.cuts.clone()) {
+            for node in update.squares.iter().map(|&at| &lead.nodes[at]) {
+                let gradient = self.slice(update, sliced, &cuts[self.merger.seat.replicas.own], node.inputs[0])?;
+                self.merger.b.inherit(node);
+                self.merger.b.place = bucket.place;
+                let own = self.merger.b.apply(BlockSquares, &[gradient])?;
+                let blocks = cuts.iter().map(|cut| cut.start.div_ceil(BLOCK)..cut.end.div_ceil(BLOCK)).collect();
+                let squares = Squares { old: node.outputs[0], own, blocks };
+                self.gradients.squares.entry(bucket.place).or_default().push(squares);
             }
         }
-        if old.is_empty() {
-            return Ok(());
-        }
+        Ok(())
+    }
 
-        let types = lead.flow.program.types_of(&old).into_iter().cloned().collect();
+    /// Gives each replica the squares of all blocks.
+    fn gather_squares(&mut self, place: Option<usize>, squares: Vec<Squares>) -> Result<()> {
+        let seat = self.merger.seat;
+        let old = Vec::from_iter(squares.iter().map(|squares| squares.old));
+        let own = Vec::from_iter(squares.iter().map(|squares| squares.own));
+        let blocks = squares.into_iter().map(|squares| squares.blocks).collect();
+        let types = self.surveys[0].flow.program.types_of(&old).into_iter().cloned().collect();
+        self.merger.b.origin = Origin::default();
+        self.merger.b.place = place;
         let gather = Collective::new(Kind::AllGather(blocks), "the gradients' norm", &seat.replicas, types);
         let all = gather.add(&mut self.merger.b, &own)?;
         self.merger.copies[0].images.bind(&old, &all);
