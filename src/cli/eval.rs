@@ -4,10 +4,11 @@ use clap::Args;
 
 use polyreme::{Event, Result};
 
-use crate::flags::{Chosen, DataFlags, LayoutFlags, ModelFlags};
+use crate::data::DataFlags;
+use crate::flags::{Chosen, LayoutFlags, ModelFlags};
 use crate::progress::{Progress, describe};
 
-/// Measures a model's loss and accuracy; of an IDX folder or the digits, on the test set
+/// Measures a model's loss and scores; if the data has a test set or --holdout, on that
 #[derive(Args)]
 #[command(after_help = "Example:\n  polyreme eval cnn --weights cnn.safetensors --data test.npz")]
 pub struct Eval {
@@ -24,7 +25,7 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Result<String> {
         let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
-        let data = self.data.data(&model)?;
+        let data = self.data.opener(&model, &self.model_flags)?.data()?;
         let mut progress = Progress::default();
         if self.model_flags.weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {
             progress.show(&Event::Warning("without --weights, a built-in model is untrained".to_owned()));

@@ -7,23 +7,26 @@ use polyreme_core::{bail, ensure};
 use super::criterion::Criterion;
 use super::identity::{self, facts};
 use super::objective::Objective;
+use super::scores::{Scored, Scores, Tally};
 use super::{Evaluation, Event, divergence};
+use crate::data::saved_note;
 use crate::graph::{Selection, Settings};
 use crate::preset::Preset;
 
-use crate::{DataLoader, Executor, Layout, Lora, Loss, Model, Outcome, Program, Result, Scope, Weights};
+use crate::{DataLoader, Executor, Layout, Lora, Loss, Model, Outcome, Program, Result, Scope, Tensor, Weights};
 
 const READER: &str = "evaluation reader";
 
-/// Measures a model in inference mode.
+/// Measures a model in inference mode, or has it predict. The loss, the class axis and the ignored label are by default those
+/// that its weights have been trained with.
 #[must_use]
 pub struct Evaluator<'a> {
-    model: Box<dyn Model + 'a>,
-    loss: Criterion,
-    weights: Option<Preset>,
-    lora: Option<Lora>,
-    layout: Layout,
-    observer: Box<dyn FnMut(&Event) + 'a>,
+    pub(super) model: Box<dyn Model + 'a>,
+    pub(super) loss: Criterion,
+    pub(super) weights: Option<Preset>,
+    pub(super) lora: Option<Lora>,
+    pub(super) layout: Layout,
+    pub(super) observer: Box<dyn FnMut(&Event) + 'a>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -53,6 +56,21 @@ impl<'a> Evaluator<'a> {
     /// Sets whether each position is to predict the next one's label, for labels that are a copy of the tokens.
     pub fn shift_labels(self, shift: bool) -> Self {
         Self { loss: Criterion { shifts_labels: shift, ..self.loss }, ..self }
+    }
+
+    /// Sets a label that does not count in a cross-entropy, as -100 never does.
+    pub fn ignore_label(self, label: i64) -> Self {
+        Self { loss: Criterion { ignored_label: Some(label), ..self.loss }, ..self }
+    }
+
+    /// Sets the share of each label that a cross-entropy spreads over all classes, as PyTorch's does.
+    pub fn label_smoothing(self, smoothing: f64) -> Self {
+        Self { loss: Criterion { smoothing, ..self.loss }, ..self }
+    }
+
+    /// Sets how much each class counts in a cross-entropy, which is then a weighted mean, as PyTorch's is.
+    pub fn class_weights(self, weights: &[f64]) -> Self {
+        Self { loss: Criterion { class_weights: Some(weights.to_vec()), ..self.loss }, ..self }
     }
 
     /// Sets the weights.
@@ -90,19 +108,35 @@ impl<'a> Evaluator<'a> {
         self.layout.job()?.settle(self.measure(loader))
     }
 
-    fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
+    /// The loader with its data as the model takes it, and the settings of the graph.
+    pub(super) fn prepare(&mut self, loader: &DataLoader) -> Result<(DataLoader, Settings)> {
+        if let Some(note) = saved_note(&*self.model, self.weights.as_ref()) {
+            self.loss.inherit(&note.task);
+        }
         let data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
-        let loader = loader.in_order(data);
+        let preset = self.weights.take();
+        Ok((
+            loader.in_order(data),
+            Settings { inference: true, preset, selection: Selection::none(), ..Settings::default() },
+        ))
+    }
+
+    pub(super) fn warn(&mut self, warnings: Vec<String>) {
+        for warning in warnings {
+            (self.observer)(&Event::Warning(warning));
+        }
+    }
+
+    fn measure(mut self, loader: DataLoader) -> Result<Evaluation> {
         let job = self.layout.job()?;
-        let settings =
-            Settings { inference: true, preset: self.weights, selection: Selection::none(), ..Settings::default() };
+        let (loader, settings) = self.prepare(&loader)?;
         let objective = Objective::record_with(self.lora.as_ref(), &*self.model, &self.loss, &loader, settings)?;
         if self.layout.is_auto() {
             self.layout = self.layout.choose(&objective.workload(&[&objective.terms.mean], &loader)?)?;
             (self.observer)(&Event::Layout { flags: self.layout.flags() });
         }
         let mut executor = Executor::unsettled(&self.layout)?;
-        let pass = Pass { program: objective.graph.finish()?, objective, loader };
+        let pass = Pass::of(objective, &self.loss, loader)?;
         if job.ranks() > 1 {
             let weights = facts([
                 ("weights", identity::of_weights(&pass.program, &pass.objective.names())?),
@@ -112,14 +146,11 @@ impl<'a> Evaluator<'a> {
             job.agree(&[run, self.loss.facts(), weights].concat())?;
             job.agree(&identity::of_layout(&self.layout))?;
         }
-        let warnings = [pass.objective.warnings(&self.layout, &executor), self.layout.warnings(&executor)].concat();
-        warnings.into_iter().for_each(|warning| (self.observer)(&Event::Warning(warning)));
+        self.warn([pass.objective.warnings(&self.layout, &executor), self.layout.warnings(&executor)].concat());
         let mut scope = executor.start(&pass.program)?;
         pass.start_reading(&mut scope, 0)?;
         let evaluation = pass.run(&mut executor, &mut scope, || Ok(true))?.expect("nothing stops it");
-        for warning in executor.take_warnings() {
-            (self.observer)(&Event::Warning(warning));
-        }
+        self.warn(executor.take_warnings());
         Ok(evaluation)
     }
 }
@@ -129,6 +160,7 @@ pub(super) struct Pass {
     objective: Objective,
     program: Program,
     loader: DataLoader,
+    scored: Option<Scored>,
 }
 
 impl Pass {
@@ -136,14 +168,25 @@ impl Pass {
     pub fn new(model: &dyn Model, loss: &Criterion, loader: &DataLoader, trained: &Objective) -> Result<Self> {
         // The weights tell a model that sizes itself to the data to stay as it is.
         let preset = Some(trained.blank_weights());
-        let settings = Settings { inference: true, preset, adapters: trained.adapters(), ..Settings::default() };
+        let settings = Settings {
+            inference: true,
+            preset,
+            adapters: trained.adapters(),
+            averaged: trained.averaged.clone(),
+            ..Settings::default()
+        };
         let objective = Objective::record(model, loss, loader, settings)?;
         objective.graph.state().main.freeze_like(&trained.graph.state().main);
         objective.graph.forget_first_values();
         for warning in &objective.graph.state().warnings {
             trained.graph.warn(warning.clone());
         }
-        Ok(Self { program: objective.graph.finish()?, objective, loader: loader.clone() })
+        Self::of(objective, loss, loader.clone())
+    }
+
+    fn of(objective: Objective, criterion: &Criterion, loader: DataLoader) -> Result<Self> {
+        let scored = Scored::record(&objective, &criterion.loss)?;
+        Ok(Self { program: objective.graph.finish()?, objective, loader, scored })
     }
 
     pub fn start_reading(&self, scope: &mut Scope, epoch: u64) -> Result<()> {
@@ -158,8 +201,12 @@ impl Pass {
         mut goes_on: impl FnMut() -> Result<bool>,
     ) -> Result<Option<Evaluation>> {
         let Objective { terms, samples, .. } = &self.objective;
-        let fetch = [&terms.mean, &terms.count, samples, terms.correct.as_ref().unwrap_or(samples)];
-        let (mut loss, mut count, mut samples, mut correct) = (0.0, 0.0, 0, 0.0);
+        let mut fetch = vec![&terms.mean, &terms.count, samples];
+        fetch.extend(terms.correct.as_ref().map_or([samples; 2], <[Tensor; 2]>::each_ref));
+        fetch.extend(self.scored.iter().flat_map(|scored| &scored.tensors));
+        let mut tally = self.scored.as_ref().map(Scored::tally);
+        let (mut loss, mut count, mut samples) = (0.0, 0.0, 0);
+        let (mut correct, mut labelled) = (0.0, 0.0);
         let mut batches = 0;
         while let Outcome::Fetched(values) = executor.run_unsettled(&self.program, scope, &[], &fetch)? {
             let counted = values[1].item()?;
@@ -175,6 +222,10 @@ impl Pass {
             count += counted;
             samples += values[2].item()? as usize;
             correct += values[3].item()?;
+            labelled += values[4].item()?;
+            if let Some(tally) = &mut tally {
+                tally.add(&values[5], &values[6]);
+            }
             if !goes_on()? {
                 return Ok(None);
             }
@@ -182,8 +233,9 @@ impl Pass {
         self.loader.reset(scope)?;
         ensure!(count > 0.0, Data, "the evaluation data has no label that counts");
         let loss = loss / count;
-        let accuracy = terms.correct.as_ref().map(|_| correct / count);
+        let accuracy = terms.correct.as_ref().map(|_| correct / labelled);
         let perplexity = self.objective.is_of_language.then(|| loss.exp());
-        Ok(Some(Evaluation { loss, accuracy, perplexity, samples }))
+        let Scores { f1, iou, mean_absolute_error } = tally.map(Tally::scores).unwrap_or_default();
+        Ok(Some(Evaluation { loss, accuracy, perplexity, f1, iou, mean_absolute_error, samples }))
     }
 }
