@@ -22,11 +22,13 @@
 //! For a loop of your own, build a [`Program`] on a [`Graph`], and run it with an [`Executor`].
 
 mod classes;
+mod curves;
 mod custom;
 mod data;
 mod debug;
 mod executor;
 mod flow;
+mod gradient_check;
 mod graph;
 mod host;
 mod job;
@@ -50,12 +52,14 @@ mod trace;
 mod train;
 mod weights;
 
+pub use curves::Curves;
 pub use custom::{Buffers, CustomOp, TensorType};
-pub use data::{Data, DataLoader, DataOptions, Epoch, Loaded, Registry, Sources, Workers};
+pub use data::{Augmentation, Data, DataLoader, DataOptions, Epoch, Loaded, Normalization, Registry, Sources, Workers};
 pub use executor::{Canceller, Executor};
 #[doc(hidden)]
 pub use flow::converted;
 pub use flow::{Carried, Case, Channel, Selected, cond, while_loop};
+pub use gradient_check::check_gradient;
 pub use graph::{Graph, Init, Program, Variable};
 pub use job::Job;
 pub use language::{Generator, LanguageModel};

@@ -30,6 +30,12 @@ pub struct Step {
     pub epoch_loss: Option<f64>,
     /// The time from the trainer's clock to the end of the step.
     pub elapsed: Duration,
+    /// The time that it has taken.
+    pub duration: Duration,
+    /// Its learning rate, for the weights that have none of their own.
+    pub rate: f64,
+    /// The norm of all gradients together, before any clipping, if that [is measured](crate::Trainer::gradient_norm).
+    pub gradient_norm: Option<f64>,
 }
 
 /// How a model does on data. Each sample counts once.
@@ -42,6 +48,12 @@ pub struct Evaluation {
     pub accuracy: Option<f64>,
     /// Of a language model, the exponential of the loss.
     pub perplexity: Option<f64>,
+    /// The mean over the classes of their F1 score, or over the outputs for `bce`. Tokens have none.
+    pub f1: Option<f64>,
+    /// Where each pixel has a label, the same mean of the intersection over the union.
+    pub iou: Option<f64>,
+    /// For the `mse` loss.
+    pub mean_absolute_error: Option<f64>,
     /// The number of samples.
     pub samples: usize,
 }
@@ -66,6 +78,12 @@ pub enum Event {
         /// Its file.
         path: PathBuf,
     },
+    /// The latest evaluation has the lowest loss so far, and the model has been saved.
+    #[non_exhaustive]
+    Best {
+        /// Its file or folder.
+        path: PathBuf,
+    },
     /// A [layout](crate::Layout::auto) has been chosen.
     #[non_exhaustive]
     Layout {
@@ -84,6 +102,8 @@ pub struct Report {
     pub last_step: Step,
     /// The evaluation after it, if there was data for one.
     pub evaluation: Option<Evaluation>,
+    /// If it has watched for the best model: the step with the lowest evaluation loss, and that loss.
+    pub best: Option<(u64, f64)>,
     /// The trained weights. With adapters it has only those, unless they have been merged for saving. It is empty
     /// if [`Trainer::report_weights`](crate::Trainer::report_weights) says so.
     pub weights: Weights,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use polyreme_formats::file::{self, unwritable};
 use serde_json::{Value, json};
 
-use super::{Evaluation, Event, Step};
+use super::{Evaluation, Event, Step, figures};
 use crate::Result;
 
 pub(super) struct Metrics {
@@ -74,16 +74,21 @@ impl Metrics {
     }
 
     pub fn write(&mut self, event: &Event) -> Result<()> {
-        let record = match *event {
-            Event::Step(Step { step, epoch, loss, elapsed, .. }) => {
-                self.step = step;
-                json!({ "step": step, "epoch": epoch, "loss": loss, "elapsed": elapsed.as_micros() as f64 / 1e6 })
+        let record = match event {
+            Event::Step(all @ Step { step, epoch, loss, elapsed, .. }) => {
+                self.step = *step;
+                let elapsed = elapsed.as_micros() as f64 / 1e6;
+                let mut record = json!({ "step": step, "epoch": epoch, "loss": loss, "elapsed": elapsed });
+                for (name, number) in figures::of_step(all) {
+                    record[name] = number.into();
+                }
+                record
             }
-            Event::Evaluation(Evaluation { loss, accuracy, perplexity, samples }) => {
+            Event::Evaluation(all @ Evaluation { loss, accuracy, samples, .. }) => {
                 let mut record =
                     json!({ "step": self.step, "eval_loss": loss, "eval_accuracy": accuracy, "eval_samples": samples });
-                if let Some(perplexity) = perplexity {
-                    record["eval_perplexity"] = perplexity.into();
+                for (name, number) in figures::of_evaluation(all) {
+                    record[format!("eval_{name}")] = number.into();
                 }
                 record
             }

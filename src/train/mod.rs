@@ -5,11 +5,14 @@ mod criterion;
 mod divergence;
 mod evaluator;
 mod events;
+mod figures;
 mod identity;
 mod metrics;
 mod objective;
+mod predict;
 mod run;
 mod save;
+mod scores;
 mod session;
 pub(crate) mod signals;
 

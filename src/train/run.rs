@@ -1,6 +1,7 @@
 //! The training loop, with what comes before and after it.
 
 mod begin;
+mod watch;
 
 use std::cmp::Ordering;
 
@@ -13,6 +14,7 @@ use signal_hook::consts::SIGTERM;
 
 use super::checkpoints::{Folder, Writing};
 use super::evaluator::Pass;
+use super::figures::Board;
 use super::identity::{self, facts};
 use super::metrics::Metrics;
 use super::save::{self, save};
@@ -57,7 +59,11 @@ fn plan(trainer: &Trainer) -> Result<Facts> {
         ("stop on signals", trainer.listens().to_string()),
         ("choice of the layout", trainer.layout.is_auto().to_string()),
         ("weights in the report", trainer.reports_weights.to_string()),
-        ("merging", save::merges(trainer)?.to_string()),
+        ("merging", save::merges(trainer, trainer.saving.path.as_deref())?.to_string()),
+        ("steps between evaluations", format!("{:?}", trainer.watching.every)),
+        ("patience", format!("{:?}", trainer.watching.patience)),
+        ("the best model", trainer.watching.best.is_some().to_string()),
+        ("merging of the best model", save::merges(trainer, trainer.watching.best.as_deref())?.to_string()),
     ]);
     Ok([plan, identity::of_layout(&trainer.layout)].concat())
 }
@@ -74,6 +80,7 @@ struct Run<'a, 'l> {
     counter: Option<LabelId>,
     pass: Option<Pass>,
     metrics: Option<Metrics>,
+    board: Option<Board>,
     /// The checkpoint that is being written. It ends before the folder is let go.
     writing: Option<Writing>,
     folder: Option<Folder>,
@@ -124,6 +131,7 @@ impl<'a, 'l> Run<'a, 'l> {
             listener,
             pass: None,
             metrics: None,
+            board: None,
             writing: None,
             folder: None,
             saved: 0,
@@ -160,7 +168,7 @@ impl<'a, 'l> Run<'a, 'l> {
             if self.standing().is_eq() {
                 self.end_checkpoint()?;
             }
-            if self.last_step.ends_epoch && self.signal.is_none() {
+            if self.is_evaluation_step() && self.signal.is_none() {
                 self.evaluate()?;
             }
         }
@@ -224,35 +232,6 @@ impl<'a, 'l> Run<'a, 'l> {
         }
     }
 
-    /// A signal cuts it short, so that there is time to save.
-    fn evaluate(&mut self) -> Result<()> {
-        let Some(pass) = &self.pass else { return Ok(()) };
-        let Session { executor, scope, .. } = &mut self.session;
-        let goes_on = || {
-            self.signal = agreed_signal(self.job, self.listener)?;
-            Ok(self.signal.is_none())
-        };
-
-        let step = self.last_step.step;
-        let outcome =
-            Track::time(self.track.as_ref(), Category::Host, "evaluate", || pass.run(executor, scope, goes_on));
-        self.evaluation = outcome.map_err(|error| error.context(format!("the evaluation after step {step} failed")))?;
-        let Some(evaluation) = self.evaluation else { return Ok(()) };
-
-        self.warn(self.session.executor.take_warnings())?;
-        self.announce(Event::Evaluation(evaluation))?;
-        self.stop_if_done(&evaluation)
-    }
-
-    fn stop_if_done(&mut self, evaluation: &Evaluation) -> Result<()> {
-        if let Some(is_done) = &mut self.trainer.stop_when
-            && vote(self.job, is_done(evaluation).into())? != 0
-        {
-            self.length = Length::Steps(self.last_step.step);
-        }
-        Ok(())
-    }
-
     /// Saves the weights if training has run its length, and gathers them for the report.
     fn finish(self) -> Result<Report> {
         if let Some(listener) = self.listener {
@@ -262,7 +241,9 @@ impl<'a, 'l> Run<'a, 'l> {
         let is_whole = self.standing().is_eq();
         let note = self.note();
         let frozen = self.session.objective.frozen();
-        let (scope, objective) = self.session.into_weights(save::merges(&self.trainer)?);
+        let best = self.session.progress.best.map(|best| (best.step, best.loss));
+        let path = self.trainer.saving.path.as_deref();
+        let (scope, objective) = self.session.into_weights(save::merges(&self.trainer, path)?);
         let holdings = Holdings::new(self.job, &scope.places, |_| true)?;
         for (name, _) in holdings.types().filter(|(name, _)| !frozen.contains(*name)) {
             for piece in holdings.pieces(name)? {
@@ -270,14 +251,14 @@ impl<'a, 'l> Run<'a, 'l> {
             }
         }
         if is_whole {
-            save(&self.trainer, &self.loader, &objective, self.job, &holdings, note.clone())?;
+            save(&self.trainer, &self.loader, &objective, self.job, &holdings, note.clone(), path)?;
         }
 
         let reported = holdings.types().filter(|_| self.trainer.reports_weights);
         let mut weights: Weights =
-            reported.map(|(name, _)| Ok((name, holdings.everywhere(name)?))).collect::<Result<_>>()?;
+            reported.map(|(name, _)| objective.as_weight(name, holdings.everywhere(name)?)).collect::<Result<_>>()?;
         weights.note = note;
-        Ok(Report { last_step: self.last_step, evaluation: self.evaluation, weights, signal: self.signal })
+        Ok(Report { last_step: self.last_step, evaluation: self.evaluation, best, weights, signal: self.signal })
     }
 
     fn standing(&self) -> Ordering {
@@ -291,7 +272,9 @@ impl<'a, 'l> Run<'a, 'l> {
     }
 
     fn note(&self) -> Note {
-        self.loader.data.note(&self.session.objective.graph)
+        let objective = &self.session.objective;
+        let note = self.loader.data.note(&objective.graph);
+        Note { task: self.trainer.loss.describe(note.task.clone(), objective.class_axis), ..note }
     }
 
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) -> Result<()> {
@@ -300,10 +283,13 @@ impl<'a, 'l> Run<'a, 'l> {
 
     fn announce(&mut self, event: Event) -> Result<()> {
         (self.trainer.observer)(&event);
-        match &mut self.metrics {
-            Some(metrics) => metrics.write(&event),
-            None => Ok(()),
+        if let Some(metrics) = &mut self.metrics {
+            metrics.write(&event)?;
         }
+        if let Some(board) = &mut self.board {
+            board.write(&event)?;
+        }
+        Ok(())
     }
 }
 
@@ -317,7 +303,7 @@ fn standing(progress: &Progress, length: Length) -> Ordering {
 
 /// The step that a session has just taken.
 fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
-    let Progress { step, epoch, epoch_ended, samples, tokens, loss, counted, epoch_loss, .. } = session.progress;
+    let Progress { step, epoch, epoch_ended, samples, tokens, loss, counted, epoch_loss, rate, .. } = session.progress;
     let ends_epoch = epoch_ended || standing(&session.progress, length).is_eq();
     let epoch_loss = epoch_loss.and_then(Mean::value);
     Step {
@@ -331,5 +317,8 @@ fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
         counted,
         epoch_loss,
         elapsed: trainer.clock.elapsed(),
+        duration: session.duration,
+        rate,
+        gradient_norm: session.gradient_norm,
     }
 }

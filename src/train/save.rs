@@ -79,8 +79,8 @@ fn kind(trainer: &Trainer, path: &Path) -> Result<Kind> {
 }
 
 /// Whether saving needs the frozen weights of a model with adapters.
-pub(super) fn merges(trainer: &Trainer) -> Result<bool> {
-    let Some(path) = trainer.saving.path.as_ref().filter(|_| trainer.lora.is_some()) else { return Ok(false) };
+pub(super) fn merges(trainer: &Trainer, path: Option<&Path>) -> Result<bool> {
+    let Some(path) = path.filter(|_| trainer.lora.is_some()) else { return Ok(false) };
     Ok(kind(trainer, path)? != Kind::Adapter)
 }
 
@@ -141,8 +141,9 @@ pub(super) fn save(
     job: &Job,
     holdings: &Holdings,
     note: Note,
+    path: Option<&Path>,
 ) -> Result<()> {
-    let path = trainer.saving.path.as_deref().filter(|_| job.rank() == 0);
+    let path = path.filter(|_| job.rank() == 0);
     let kind = path.map(|path| kind(trainer, path)).transpose()?;
     // A language model's other weights stay as its files have them.
     let has_files = trainer.model.as_language_model().is_some_and(|model| model.is_trained());
@@ -169,9 +170,9 @@ pub(super) fn save(
     let shelf = Shelf { folder: is_spread.then(|| folder.to_owned()) };
     let mut weights = Preset { note, ..Preset::default() };
     for name in names {
-        let array = holdings.collect(name)?.expect("on rank 0");
+        let (name, array) = objective.as_weight(name, holdings.collect(name)?.expect("on rank 0"))?;
         let value = if is_spread { job.excused(|| shelf.keep(array))?.deferred() } else { array.into() };
-        weights.values.insert(name.to_owned(), value);
+        weights.values.insert(name, value);
     }
 
     job.excused(|| {

@@ -1,5 +1,7 @@
 //! A model, its optimizer and its data on an executor, ready to take steps.
 
+use std::time::{Duration, Instant};
+
 use polyreme_core::bail;
 use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
 
@@ -23,6 +25,12 @@ pub(super) struct Session {
     program: Program,
     /// NaN in a step with a gradient that is not finite.
     alarm: Tensor,
+    rate: Tensor,
+    norm: Option<Tensor>,
+    /// That of the last step's gradients, if it is measured.
+    pub gradient_norm: Option<f64>,
+    /// The time that the last step has taken.
+    pub duration: Duration,
     loader: DataLoader,
     /// The batches of an epoch, unless a generator decides them.
     batches: Option<usize>,
@@ -38,7 +46,7 @@ impl Session {
             Length::Steps(steps) => Some(steps),
         };
         trainer.optimizer.check()?;
-        let (mut executor, objective) = (Executor::unsettled(layout)?, trainer.record(loader)?);
+        let (mut executor, mut objective) = (Executor::unsettled(layout)?, trainer.record(loader)?);
         let (job, optimizer) = (
             executor.job(),
             trainer.optimizer.steps.or(steps).into_iter().fold(trainer.optimizer.clone(), Optimizer::steps),
@@ -48,9 +56,11 @@ impl Session {
             identity = identity::of_run(&*trainer.model, &trainer.loss.loss, loader, &objective)?;
             identity.extend(trainer.loss.facts());
             identity.extend(facts([("optimizer", optimizer.name().to_owned())]));
+            identity.extend(optimizer.average.map(|_| ("moving average".to_owned(), "kept".to_owned())));
             settings.extend(facts([("the model's code", identity::of_program(&objective.graph.finish()?))]));
         }
-        let alarm = optimizer.minimize_guarded(&objective.terms.mean)?;
+        let (alarm, stepped) = optimizer.minimize_guarded(&objective.terms.mean)?;
+        objective.averaged = stepped.averaged;
         let mut program = objective.graph.finish()?;
         if let Some(adapters) = objective.adapters().filter(|_| !identity.is_empty()) {
             let frozen = identity::of_weights(&program, &objective.frozen())?;
@@ -80,6 +90,10 @@ impl Session {
             settings,
             program,
             alarm,
+            rate: stepped.rate,
+            norm: stepped.norm,
+            gradient_norm: None,
+            duration: Duration::ZERO,
             loader: loader.clone(),
             batches,
         })
@@ -97,7 +111,7 @@ impl Session {
     /// The model's weights, perhaps without those that a checkpoint leaves out. All else is freed, to make room for saving.
     pub fn into_weights(self, with_unsaved: bool) -> (Scope, Objective) {
         let Self { objective, mut scope, .. } = self;
-        let names = if with_unsaved { objective.names() } else { &objective.names() - &objective.unsaved() };
+        let names = objective.saved_variables(with_unsaved);
         for place in &mut scope.places {
             place.variables.retain(|name| names.contains(name));
         }
@@ -105,7 +119,8 @@ impl Session {
     }
 
     pub fn step(&mut self) -> Result<()> {
-        let Progress { step, mut epoch, mut batches, epoch_ended, .. } = self.progress;
+        let start = Instant::now();
+        let Progress { step, mut epoch, mut batches, epoch_ended, best, .. } = self.progress;
         if epoch_ended {
             self.loader.reset(&mut self.scope)?;
             (epoch, batches) = (epoch + 1, 0);
@@ -115,18 +130,24 @@ impl Session {
         // A setting, such as the memory, is refused before the step begins.
         let explain = |error: Error| match error.kind() {
             ErrorKind::Setting => error,
+            ErrorKind::Invalid if self.loader.data.sentences().is_some() => error.context(format!(
+                "step {step} failed; if its sentences are longer than the model takes, limit them with --context"
+            )),
             _ => error.context(format!("step {step} failed")),
         };
         let Objective { terms, samples, tokens, .. } = &self.objective;
-        let fetch = [&terms.mean, &self.alarm, samples, &terms.count, tokens.as_ref().unwrap_or(samples)];
+        let [norm, all_tokens] = [&self.norm, tokens].map(|tensor| tensor.as_ref().unwrap_or(samples));
+        let fetch = [&terms.mean, &self.alarm, samples, &terms.count, all_tokens, &self.rate, norm];
         let outcome = self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).map_err(explain)?;
-        let Outcome::Fetched([loss, alarm, samples, count, fetched_tokens]) = outcome else {
+        let Outcome::Fetched([loss, alarm, samples, count, fetched_tokens, rate, norm]) = outcome else {
             bail!(Data, "the generator gives no batch in epoch {epoch}")
         };
         let loss = loss.item()?;
         let samples = samples.item()? as usize;
         let tokens = tokens.is_some().then_some(fetched_tokens.item()? as usize);
         let counted = count.item()?;
+        let rate = rate.item()?;
+        self.gradient_norm = self.norm.is_some().then_some(norm.item()?);
         if !loss.is_finite() || alarm.item()?.is_nan() {
             let what =
                 if loss.is_finite() { "a gradient is not finite".to_owned() } else { format!("the loss is {loss}") };
@@ -141,7 +162,9 @@ impl Session {
         };
         let earlier = if batches == 1 { Some(Mean::default()) } else { self.progress.epoch_loss };
         let epoch_loss = earlier.map(|mean| mean.with(loss, counted));
-        self.progress = Progress { step, epoch, batches, epoch_ended, samples, tokens, loss, counted, epoch_loss };
+        self.progress =
+            Progress { step, epoch, batches, epoch_ended, samples, tokens, loss, counted, epoch_loss, rate, best };
+        self.duration = start.elapsed();
         Ok(())
     }
 

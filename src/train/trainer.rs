@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use polyreme_core::ensure;
+use polyreme_core::{bail, ensure};
 
 use super::criterion::Criterion;
 use super::objective::Objective;
@@ -25,6 +25,21 @@ pub enum Length {
     Steps(u64),
 }
 
+/// When a run evaluates, and what follows from that.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Watching {
+    pub every: Option<u64>,
+    pub best: Option<PathBuf>,
+    pub patience: Option<u64>,
+}
+
+impl Watching {
+    /// Whether the lowest loss so far matters.
+    pub fn keeps_best(&self) -> bool {
+        self.best.is_some() || self.patience.is_some()
+    }
+}
+
 type Condition<'a> = Box<dyn FnMut(&Evaluation) -> bool + 'a>;
 
 /// Trains a model. The crate's first page has an example.
@@ -39,7 +54,9 @@ pub struct Trainer<'a> {
     frozen: Vec<String>,
     only: Vec<String>,
     pub(super) eval_data: Option<Data>,
+    pub(super) watching: Watching,
     pub(super) metrics: Option<PathBuf>,
+    pub(super) tensorboard: Option<PathBuf>,
     pub(super) lora: Option<Lora>,
     pub(super) saving: Saving,
     pub(super) trace: Option<Trace>,
@@ -64,7 +81,9 @@ impl<'a> Trainer<'a> {
             frozen: Vec::new(),
             only: Vec::new(),
             eval_data: None,
+            watching: Watching::default(),
             metrics: None,
+            tensorboard: None,
             lora: None,
             saving: Saving::default(),
             trace: None,
@@ -93,6 +112,21 @@ impl<'a> Trainer<'a> {
         Self { loss: Criterion { shifts_labels: shift, ..self.loss }, ..self }
     }
 
+    /// Sets a label that does not count in a cross-entropy, as -100 never does.
+    pub fn ignore_label(self, label: i64) -> Self {
+        Self { loss: Criterion { ignored_label: Some(label), ..self.loss }, ..self }
+    }
+
+    /// Sets the share of each label that a cross-entropy spreads over all classes, as PyTorch's does.
+    pub fn label_smoothing(self, smoothing: f64) -> Self {
+        Self { loss: Criterion { smoothing, ..self.loss }, ..self }
+    }
+
+    /// Sets how much each class counts in a cross-entropy, which is then a weighted mean, as PyTorch's is.
+    pub fn class_weights(self, weights: &[f64]) -> Self {
+        Self { loss: Criterion { class_weights: Some(weights.to_vec()), ..self.loss }, ..self }
+    }
+
     /// Sets where it runs.
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
@@ -111,6 +145,22 @@ impl<'a> Trainer<'a> {
     /// The same, with what [`Weights::load`] takes. Each place reads only its own part of that.
     pub fn weights_file(self, path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { weights: Some(Preset::open(path.as_ref())?), ..self })
+    }
+
+    /// Leaves those that match a glob, such as `head.*`, out of the weights that have been given. They keep the model's own
+    /// first values, and may have other shapes, so the classes are the data's. It can be repeated.
+    pub fn skip_weights(mut self, glob: &str) -> Result<Self> {
+        let Some(weights) = self.weights.take() else {
+            bail!(Setting, "there are no weights to skip; give --weights first")
+        };
+        Ok(Self { weights: Some(weights.without(glob)?), ..self })
+    }
+
+    /// Keeps a moving average of each weight that learns, of which each step keeps the share `decay`. It is the averages that
+    /// are evaluated, saved and reported.
+    pub fn moving_average(mut self, decay: f64) -> Self {
+        self.optimizer.average = Some(decay);
+        self
     }
 
     /// Keeps the weights whose names match a glob, such as `encoder.*`, as they are. It can be repeated.
@@ -133,6 +183,33 @@ impl<'a> Trainer<'a> {
     /// Evaluates on this data after each epoch and the last step. The default is the training data's test set.
     pub fn eval_data(self, data: Data) -> Self {
         Self { eval_data: Some(data), ..self }
+    }
+
+    /// Evaluates after every so many steps and the last, instead of after each epoch.
+    pub fn eval_every(self, steps: u64) -> Self {
+        Self { watching: Watching { every: Some(steps), ..self.watching }, ..self }
+    }
+
+    /// After each evaluation with the lowest loss so far, saves the model as [`Self::save`] would.
+    pub fn save_best(self, path: impl Into<PathBuf>) -> Self {
+        Self { watching: Watching { best: Some(path.into()), ..self.watching }, ..self }
+    }
+
+    /// Ends training, as if it had run its length, after so many evaluations in a row without a lower loss.
+    pub fn patience(self, evaluations: u64) -> Self {
+        Self { watching: Watching { patience: Some(evaluations), ..self.watching }, ..self }
+    }
+
+    /// Has each [`Step`](super::Step) give the norm of the gradients, as it does with clipping. That takes a pass over them,
+    /// and has replicas wait for all of them before the first update.
+    pub fn gradient_norm(mut self, measures: bool) -> Self {
+        self.optimizer.measures_norm = measures;
+        self
+    }
+
+    /// Writes the figures of each step and evaluation into a folder, for TensorBoard.
+    pub fn tensorboard(self, folder: impl Into<PathBuf>) -> Self {
+        Self { tensorboard: Some(folder.into()), ..self }
     }
 
     /// Writes a line of JSON for each step and evaluation.
@@ -219,25 +296,24 @@ impl<'a> Trainer<'a> {
         self.stop_on_signals.unwrap_or(self.checkpoints.is_some() || self.trace.is_some())
     }
 
-    /// The loader with this trainer's seed, and its table's columns as the weights have them.
+    /// The loader with this trainer's seed, and its data as the model takes it.
     pub(super) fn prepare(&self, loader: DataLoader) -> Result<DataLoader> {
         let mut loader = if loader.is_seeded { loader } else { loader.seed(self.seed) };
         loader.data = loader.data.for_model(&*self.model, self.weights.as_ref())?;
-        Ok(self.unpack_for_dropout(loader))
-    }
-
-    fn unpack_for_dropout(&self, mut loader: DataLoader) -> DataLoader {
         if self.model.as_language_model().is_some_and(|model| model.config().has_dropout()) {
             loader.data.keep_rows_apart();
         }
-        loader
+        Ok(loader)
     }
 
     /// Describes what [`Self::fit`] would train. An ONNX model describes itself, whatever the data.
     pub fn inspect(&self, loader: &DataLoader) -> Result<Summary> {
         match self.model.as_onnx().filter(|_| self.lora.is_none()) {
             Some(onnx) => onnx.summary(&Selection::new(&self.frozen, &self.only)?),
-            None => Ok(self.record(loader)?.summary(&loader.data)),
+            None => {
+                let loader = self.prepare(loader.clone())?;
+                Ok(self.record(&loader)?.summary(&loader.data))
+            }
         }
     }
 
@@ -254,7 +330,7 @@ impl<'a> Trainer<'a> {
     }
 
     fn plan_on(&self, loader: &DataLoader, places: usize) -> Result<StepPlan> {
-        let loader = self.unpack_for_dropout(loader.clone());
+        let loader = self.prepare(loader.clone())?;
         let workload = self.workload(&loader)?;
         let chosen = self.layout.is_auto().then(|| self.layout.choose_on_paper(&workload, places)).transpose()?;
         let preview = chosen.as_ref().unwrap_or(&self.layout).preview(&workload.program, &loader, places)?;
@@ -263,8 +339,8 @@ impl<'a> Trainer<'a> {
 
     fn workload<'l>(&self, loader: &'l DataLoader) -> Result<Workload<'l>> {
         let objective = self.record(loader)?;
-        let alarm = self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?;
-        objective.workload(&[&objective.terms.mean, &alarm], loader)
+        let (alarm, stepped) = self.optimizer.clone().steps(1).minimize_guarded(&objective.terms.mean)?;
+        objective.workload(&[&objective.terms.mean, &alarm, &stepped.rate], loader)
     }
 
     /// Its layout, with all chosen that is left to it. All ranks must call it together.
@@ -288,7 +364,11 @@ impl<'a> Trainer<'a> {
         let preset = self.weights.clone();
         let settings = Settings { seed: self.seed, selection: selection.clone(), preset, ..Settings::default() };
         let objective = Objective::record_with(self.lora.as_ref(), &*self.model, &self.loss, loader, settings)?;
-        selection.check(&objective.graph.declared().iter().flat_map(|weight| &weight.names).collect::<Vec<_>>())?;
+        let weights = objective.graph.declared();
+        let names = Vec::from_iter(weights.iter().flat_map(|weight| &weight.names));
+        selection.check(&names)?;
+        let skipped = self.weights.iter().flat_map(|weights| &weights.skipped).map(|glob| glob.glob().to_string());
+        Selection::new(&Vec::from_iter(skipped), &[])?.check(&names)?;
         Ok(objective)
     }
 }

@@ -6,6 +6,7 @@ use polyreme_formats::checkpoint::Progress;
 use super::{Run, describe_step};
 use crate::Result;
 use crate::train::evaluator::Pass;
+use crate::train::figures::Board;
 use crate::train::identity::{self, facts};
 use crate::train::metrics::Metrics;
 use crate::train::save;
@@ -32,16 +33,32 @@ impl Run<'_, '_> {
     }
 
     fn rehearse_saving(&mut self) -> Result<()> {
-        let Some(path) = self.trainer.saving.path.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
-        save::rehearse(&self.trainer, &self.loader, &self.session.objective, path)?;
-        self.warn(save::warning(&self.trainer, path))
+        let paths = [self.trainer.saving.path.clone(), self.trainer.watching.best.clone()];
+        for path in paths.iter().flatten().filter(|_| self.job.rank() == 0) {
+            save::rehearse(&self.trainer, &self.loader, &self.session.objective, path)?;
+            self.warn(save::warning(&self.trainer, path))?;
+        }
+        Ok(())
     }
 
     fn prepare_evaluation(&mut self) -> Result<()> {
         let Self { job, trainer, session, loader, .. } = self;
         let data = trainer.eval_data.as_ref().or(loader.data.test());
         job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
-        let Some(data) = data else { return Ok(()) };
+        let watching = &trainer.watching;
+        ensure!(
+            ![watching.every, watching.patience].contains(&Some(0)),
+            Setting,
+            "--eval-every and --patience must be at least 1"
+        );
+        let Some(data) = data else {
+            ensure!(
+                watching.every.is_none() && !watching.keeps_best(),
+                Setting,
+                "--eval-every, --save-best and --patience need data to evaluate on; pass --eval-data or --holdout"
+            );
+            return Ok(());
+        };
 
         let explain = |error: crate::Error| error.context(format!("cannot evaluate on {data}"));
         let in_order = loader.in_order(data.like(&loader.data, &session.objective.graph).map_err(explain)?);
@@ -83,6 +100,9 @@ impl Run<'_, '_> {
     }
 
     fn open_metrics(&mut self) -> Result<()> {
+        if let Some(folder) = self.trainer.tensorboard.as_ref().filter(|_| self.job.rank() == 0) {
+            self.board = Some(Board::open(folder, self.last_step.step)?);
+        }
         let Some(path) = self.trainer.metrics.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
         let metrics = Metrics::open(path, self.last_step.step)?;
         let warning = metrics.claim();
@@ -90,10 +110,11 @@ impl Run<'_, '_> {
         self.warn(warning)
     }
 
-    /// Whether a resumed run begins with one: at its end, or where the metrics show that a kill has cut one off.
+    /// Whether a resumed run begins with one: at its end, where the best model and the patience depend on it, or where
+    /// the metrics show that a kill has cut it off.
     fn is_evaluation_due(&self) -> Result<bool> {
-        if self.standing().is_eq() || !self.last_step.ends_epoch {
-            return Ok(self.last_step.ends_epoch);
+        if self.standing().is_eq() || !self.is_evaluation_step() || self.trainer.watching.keeps_best() {
+            return Ok(self.is_evaluation_step());
         }
         let is_missing = self.metrics.as_ref().is_some_and(Metrics::ends_with_step);
         Ok(self.job.all_gather("the last evaluation", &is_missing)?[0])
