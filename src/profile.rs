@@ -9,7 +9,7 @@ use polyreme_core::{ensure, error};
 use polyreme_formats::file;
 use polyreme_profiler::{Bottleneck, Recorded, Report, Unreadable};
 
-use crate::Result;
+use crate::{Curves, Result};
 
 /// The most bytes that a gzipped trace may unpack to.
 const MOST_UNPACKED: u64 = 4_000_000_000;
@@ -59,7 +59,12 @@ impl Profile {
 
     /// Writes one self-contained page, with pictures.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<()> {
-        file::write(path.as_ref(), |to| to.write_all(self.0.html().as_bytes()))
+        file::write(path.as_ref(), |to| to.write_all(self.0.html(None).as_bytes()))
+    }
+
+    /// The same, with the curves of some runs at its end.
+    pub fn save_html_with(&self, curves: &Curves, path: impl AsRef<Path>) -> Result<()> {
+        file::write(path.as_ref(), |to| to.write_all(self.0.html(Some(&curves.0)).as_bytes()))
     }
 }
 

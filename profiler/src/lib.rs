@@ -4,6 +4,7 @@
 //! and a push.
 
 mod chrome;
+mod curves;
 mod flows;
 mod peaks;
 mod read;
@@ -12,6 +13,7 @@ mod report;
 mod spans;
 
 pub use chrome::{FORMAT_VERSION, write_chrome};
+pub use curves::Curves;
 pub use peaks::Peaks;
 pub use read::{Recorded, Timings, Unreadable};
 pub use record::{Category, Label, LabelId, Lanes, Part, Recorder, Track};

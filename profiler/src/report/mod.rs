@@ -12,6 +12,7 @@ mod verdict;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub(crate) use html::page;
 use place::{Breakdown, Place};
 use serde::Serialize;
 pub use verdict::Bottleneck;
