@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use polyreme::models::BuiltIn;
 use polyreme::{
-    Batch, Data, DataLoader, DataOptions, Error, ErrorKind, Evaluator, LanguageModel, Layout, Lora, Loss, Model, Onnx,
-    Places, Precision, Result, Tensor, Trainer,
+    Batch, Error, ErrorKind, Evaluator, LanguageModel, Layout, Lora, Loss, Model, Onnx, Places, Precision, Result,
+    Tensor, Trainer,
 };
 
 /// The model that the command line names.
@@ -53,63 +53,6 @@ pub fn check_apart((output, path): File, others: &[File]) -> Result<()> {
     ))
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Data")]
-pub struct DataFlags {
-    /// A folder of IDX files, an .npz, .safetensors, .csv or .tsv file, or text; for a language model, .jsonl or text [default: the embedded digits]
-    #[arg(long, value_name = "PATH")]
-    pub data: Option<PathBuf>,
-    /// The label's array or column
-    #[arg(long, value_name = "NAME", default_value = "label")]
-    label: String,
-    /// Leave out the columns or arrays that match; repeatable
-    #[arg(long, value_name = "GLOB")]
-    ignore: Vec<String>,
-    /// The most tokens of a language model's row [default: its most, up to 2048], or else the bytes in each window of a
-    /// text file [default: what the model takes, or else 64]
-    #[arg(long, value_name = "N")]
-    pub context: Option<usize>,
-    /// The samples in each batch [default: 64; for a language model, 8]
-    #[arg(long, value_name = "N")]
-    batch_size: Option<usize>,
-}
-
-impl DataFlags {
-    pub fn rows(&self, model: &Chosen) -> usize {
-        self.batch_size.unwrap_or(if model.as_language_model().is_some() { 8 } else { 64 })
-    }
-
-    pub fn window(&self, model: &Chosen) -> usize {
-        self.context.or_else(|| model.as_onnx()?.positions()).unwrap_or(64)
-    }
-
-    pub fn open(&self, path: &Path, model: &Chosen) -> Result<Data> {
-        if let Chosen::Language(model) = model
-            && !path
-                .extension()
-                .is_some_and(|own| own.eq_ignore_ascii_case("npz") || own.eq_ignore_ascii_case("safetensors"))
-        {
-            return model.data(path, self.context);
-        }
-        let options = DataOptions::new().label(&self.label).context(self.window(model));
-        self.ignore.iter().fold(options, DataOptions::ignore).open(path)
-    }
-
-    pub fn data(&self, model: &Chosen) -> Result<Data> {
-        match (&self.data, model) {
-            (Some(path), _) => self.open(path, model),
-            (None, Chosen::Language(_)) => {
-                Err(Error::new(ErrorKind::Setting, "a language model needs --data: a .jsonl file, or plain text"))
-            }
-            (None, _) => Ok(Data::digits()),
-        }
-    }
-
-    pub fn loader(&self, data: Data, model: &Chosen) -> DataLoader {
-        DataLoader::new(data).batch_size(self.rows(model))
-    }
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 enum LossName {
     /// Of logits; label -100 is ignored
@@ -129,7 +72,7 @@ pub struct ModelFlags {
     /// An adapter's folder, as PEFT or --save writes it; in training, it alone learns
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
-    /// The loss of the model's output [default: cross-entropy]
+    /// The loss of the model's output [default: cross-entropy; for eval and predict, as in training]
     #[arg(long, value_enum, ignore_case = true)]
     loss: Option<LossName>,
     /// The output of an ONNX model that the loss is taken of [default: the first of floats]
@@ -141,6 +84,15 @@ pub struct ModelFlags {
     /// Have each position predict the next one's label, for labels that are a copy of the tokens
     #[arg(long)]
     shift_labels: bool,
+    /// A label that does not count, such as 255 in masks [default: as in training]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    ignore_label: Option<i64>,
+    /// The share of each label that is spread over all classes
+    #[arg(long, value_name = "E", default_value_t = 0.0)]
+    label_smoothing: f64,
+    /// How much each class counts, in their order, such as 1,4,0.5
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    class_weights: Vec<f64>,
     /// Instead: the output in which an ONNX model gives its own loss
     #[arg(long, value_name = "NAME", conflicts_with = "loss")]
     loss_output: Option<String>,
@@ -241,11 +193,26 @@ impl ModelFlags {
         if let Some(folder) = &self.adapter {
             trainer = trainer.lora(Lora::load(folder)?);
         }
-        Ok(trainer.shift_labels(self.shift_labels))
+        if let Some(label) = self.ignore_label {
+            trainer = trainer.ignore_label(label);
+        }
+        if !self.class_weights.is_empty() {
+            trainer = trainer.class_weights(&self.class_weights);
+        }
+        Ok(trainer.shift_labels(self.shift_labels).label_smoothing(self.label_smoothing))
     }
 
     pub fn evaluator<'a>(&self, model: Chosen) -> Result<Evaluator<'a>> {
-        let mut evaluator = Evaluator::new(model).loss(self.loss()).shift_labels(self.shift_labels);
+        let mut evaluator = Evaluator::new(model).shift_labels(self.shift_labels).label_smoothing(self.label_smoothing);
+        if self.loss.is_some() || self.loss_output.is_some() {
+            evaluator = evaluator.loss(self.loss());
+        }
+        if let Some(label) = self.ignore_label {
+            evaluator = evaluator.ignore_label(label);
+        }
+        if !self.class_weights.is_empty() {
+            evaluator = evaluator.class_weights(&self.class_weights);
+        }
         if let Some(axis) = self.class_axis {
             evaluator = evaluator.class_axis(axis);
         }

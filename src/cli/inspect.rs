@@ -5,7 +5,8 @@ use polyreme::models::BuiltIn;
 use polyreme::optim::Optimizer;
 use polyreme::{Array, DType, Data, LanguageModel, Result, Trainer};
 
-use crate::flags::{Chosen, DataFlags, LayoutFlags, LearningFlags, ModelFlags};
+use crate::data::DataFlags;
+use crate::flags::{Chosen, LayoutFlags, LearningFlags, ModelFlags};
 
 /// Shows a model's inputs and outputs, which weights would learn, what is recognised or unsupported, and each place's memory
 #[derive(Args)]
@@ -71,9 +72,9 @@ impl Inspect {
     /// Which ops are recognised does not depend on the sizes, so those may be made up unless memory is asked for.
     fn data(&self, model: &Chosen, is_sized: bool) -> Result<Data> {
         let rows = self.data.rows(model);
-        let window = self.data.window(model);
+        let window = self.data.window(model).unwrap_or(64);
         match model {
-            _ if self.data.data.is_some() => self.data.data(model),
+            _ if self.data.data.is_some() => self.data.opener(model, &self.model_flags)?.data(),
             Chosen::Onnx(onnx) if is_sized && self.data.context.is_none() => {
                 onnx.blank_data(rows, &self.model_flags.loss())
             }
@@ -84,7 +85,7 @@ impl Inspect {
                 let blank = Array::zeros(DType::U8, &[rows, window])?;
                 Data::from_arrays([("x", blank.clone()), ("label", blank)])
             }
-            Chosen::BuiltIn(_) => self.data.data(model),
+            Chosen::BuiltIn(_) => self.data.opener(model, &self.model_flags)?.data(),
         }
     }
 }

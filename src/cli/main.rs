@@ -1,9 +1,11 @@
 //! The `polyreme` command. Each subcommand turns its flags into one call of the library.
 
+mod data;
 mod eval;
 mod flags;
 mod generate;
 mod inspect;
+mod predict;
 mod progress;
 mod report;
 mod run;
@@ -32,6 +34,7 @@ use polyreme::{Error, ErrorKind, Job, Result};
 enum Command {
     Train(Box<train::Train>),
     Eval(eval::Eval),
+    Predict(predict::Predict),
     Generate(generate::Generate),
     Run(run::Run),
     Inspect(inspect::Inspect),
@@ -69,6 +72,7 @@ fn run(command: Command, start: Instant) -> Result<ExitCode> {
         Command::Train(train) => in_job(Job::join(train.layout.timeout())?, |_| train.run(start)),
         Command::Verify(train) => in_job(Job::join(train.layout.timeout())?, |_| train.verify().map(Ending::Done)),
         Command::Eval(eval) => in_job(Job::join(eval.layout.timeout())?, |_| eval.run().map(Ending::Done)),
+        Command::Predict(predict) => in_job(Job::join(predict.layout.timeout())?, |_| predict.run().map(Ending::Done)),
         Command::Doctor { check_gpus: true } => in_job(Job::current()?, |job| job.check_gpus().map(Ending::Done)),
         Command::Doctor { check_gpus: false } => in_job(Job::current()?, |job| job.doctor().map(Ending::Done)),
         Command::Generate(generate) => without_job(|| generate.run()),

@@ -12,10 +12,22 @@ pub fn say(line: Arguments) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
-pub fn describe(Evaluation { loss, accuracy, perplexity, samples, .. }: &Evaluation) -> String {
-    let perplexity = perplexity.map_or(String::new(), |perplexity| format!(", perplexity {perplexity:.2}"));
-    let accuracy = accuracy.map_or(String::new(), |accuracy| format!(", accuracy {:.2}%", 100.0 * accuracy));
-    format!("evaluation on {samples} samples: loss {loss:.4}{perplexity}{accuracy}")
+pub fn describe(evaluation: &Evaluation) -> String {
+    let mut text = format!("evaluation on {} samples: loss {:.4}", evaluation.samples, evaluation.loss);
+    if let Some(perplexity) = evaluation.perplexity {
+        text += &format!(", perplexity {perplexity:.2}");
+    }
+    if let Some(accuracy) = evaluation.accuracy {
+        text += &format!(", accuracy {:.2}%", 100.0 * accuracy);
+    }
+    for (name, score) in
+        [("F1", evaluation.f1), ("IoU", evaluation.iou), ("mean absolute error", evaluation.mean_absolute_error)]
+    {
+        if let Some(score) = score {
+            text += &format!(", {name} {score:.4}");
+        }
+    }
+    text
 }
 
 /// With two digits at least, however slow it is.
@@ -82,6 +94,7 @@ impl Progress {
             Event::Checkpoint { path, .. } => self.checkpoint = Some(path.clone()),
             Event::Step(step) => self.step(step),
             Event::Evaluation(evaluation) => self.print(format_args!("  {}", describe(evaluation))),
+            Event::Best { path, .. } => self.print(format_args!("  the best so far; saved as {}", path.display())),
             Event::Warning(warning) => self.print(format_args!("warning: {warning}")),
             _ => {}
         }

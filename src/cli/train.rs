@@ -5,11 +5,15 @@ use std::time::Instant;
 
 use clap::{Args, ValueEnum};
 
-use polyreme::optim::{Optimizer, Schedule};
-use polyreme::{Checkpoints, DType, DataLoader, Length, Model, Result, Trace, Trainer, Workers};
+use polyreme::optim::{Group, Optimizer, Schedule};
+use polyreme::{
+    Augmentation, Checkpoints, DType, Data, DataLoader, Error, ErrorKind, Length, Model, Result, Trace, Trainer,
+    Workers,
+};
 
 use crate::Ending;
-use crate::flags::{DataFlags, LayoutFlags, LearningFlags, ModelFlags, check_apart};
+use crate::data::DataFlags;
+use crate::flags::{Chosen, LayoutFlags, LearningFlags, ModelFlags, check_apart};
 use crate::progress::{Progress, describe};
 
 /// A job's own command line can be verified without waiting for the whole job.
@@ -33,9 +37,15 @@ pub struct Train {
     model: String,
     #[command(flatten)]
     data: DataFlags,
-    /// Data to evaluate on after each epoch and the last step [default: an IDX folder's test set]
-    #[arg(long, value_name = "PATH")]
+    /// Data to evaluate on after each epoch and the last step [default: the data's test set]
+    #[arg(long, value_name = "PATH", conflicts_with = "holdout")]
     eval_data: Option<PathBuf>,
+    /// Beside an .npy file as --eval-data, the one with its labels; or its label's name, if that differs
+    #[arg(long, value_name = "NAME", requires = "eval_data")]
+    eval_label: Option<String>,
+    /// What is done to training images by chance, such as crop,flip
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, value_name = "LIST", requires = "data")]
+    augment: Vec<AugmentationName>,
     /// Keep the order of the samples
     #[arg(long)]
     no_shuffle: bool,
@@ -49,12 +59,63 @@ pub struct Train {
     model_flags: ModelFlags,
     #[command(flatten)]
     learning: LearningFlags,
+    /// Leave those that match out of --weights, as for a new head; repeatable
+    #[arg(long, value_name = "GLOB", requires = "weights", help_heading = "Model")]
+    skip_weights: Vec<String>,
     #[command(flatten)]
     training: Training,
+    #[command(flatten)]
+    watching: Watching,
     #[command(flatten)]
     pub layout: LayoutFlags,
     #[command(flatten)]
     outputs: Outputs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AugmentationName {
+    /// Take 8 to 100% of the area
+    Crop,
+    /// Mirror half of them
+    Flip,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Watching")]
+struct Watching {
+    /// Evaluate after every so many steps, instead of after each epoch
+    #[arg(long, value_name = "STEPS")]
+    eval_every: Option<u64>,
+    /// Where the model with the lowest evaluation loss goes, as for --save
+    #[arg(long, value_name = "PATH")]
+    save_best: Option<PathBuf>,
+    /// Stop after so many evaluations without a lower loss
+    #[arg(long, value_name = "N")]
+    patience: Option<u64>,
+    /// A folder for TensorBoard's events
+    #[arg(long, value_name = "DIR")]
+    tensorboard: Option<PathBuf>,
+    /// Put the norm of the gradients into the metrics, as --clip-norm and --tensorboard do; it takes a pass over them
+    #[arg(long)]
+    gradient_norm: bool,
+}
+
+impl Watching {
+    fn apply<'a>(&self, mut trainer: Trainer<'a>) -> Trainer<'a> {
+        if let Some(steps) = self.eval_every {
+            trainer = trainer.eval_every(steps);
+        }
+        if let Some(path) = &self.save_best {
+            trainer = trainer.save_best(path);
+        }
+        if let Some(evaluations) = self.patience {
+            trainer = trainer.patience(evaluations);
+        }
+        if let Some(folder) = &self.tensorboard {
+            trainer = trainer.tensorboard(folder);
+        }
+        trainer.gradient_norm(self.gradient_norm || self.tensorboard.is_some())
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -95,6 +156,21 @@ struct Training {
     /// The decay of every weight that learns
     #[arg(long, value_name = "DECAY", default_value_t = 0.0)]
     weight_decay: f64,
+    /// Leave the weights that match without decay; repeatable
+    #[arg(long, value_name = "GLOB")]
+    no_decay: Vec<String>,
+    /// Give the weights that match a rate of their own, as in 'head.*=0.01'; repeatable
+    #[arg(long, value_name = "GLOB=RATE", value_parser = setting)]
+    group_lr: Vec<(String, f64)>,
+    /// Give the weights that match a decay of their own; repeatable
+    #[arg(long, value_name = "GLOB=DECAY", value_parser = setting)]
+    group_decay: Vec<(String, f64)>,
+    /// How much Adam keeps of its two running means [default: 0.9,0.999]
+    #[arg(long, value_name = "FIRST,SECOND", value_parser = betas)]
+    betas: Option<[f64; 2]>,
+    /// Evaluate and save a moving average of the weights, of which each step keeps this share, such as 0.999
+    #[arg(long, value_name = "DECAY")]
+    ema: Option<f64>,
     /// Scale the gradients down to this joint norm
     #[arg(long, value_name = "NORM")]
     clip_norm: Option<f64>,
@@ -150,8 +226,20 @@ fn window(text: &str) -> Result<(u64, u64), &'static str> {
     first.parse().ok().zip(last.parse().ok()).ok_or("give a step, or the first and the last, as in 100-120")
 }
 
+fn setting(text: &str) -> Result<(String, f64), &'static str> {
+    let parsed = text.rsplit_once('=').and_then(|(glob, number)| Some((glob.to_owned(), number.trim().parse().ok()?)));
+    parsed.ok_or("give a glob and a number, as in 'head.*=0.01'")
+}
+
+fn betas(text: &str) -> Result<[f64; 2], &'static str> {
+    let parsed = text
+        .split_once(',')
+        .and_then(|(first, second)| Some([first.trim().parse().ok()?, second.trim().parse().ok()?]));
+    parsed.ok_or("give two numbers, as in 0.9,0.95")
+}
+
 impl Training {
-    fn optimizer(&self, default_rate: f64) -> Optimizer {
+    fn optimizer(&self, default_rate: f64) -> Result<Optimizer> {
         let rate = self.lr.unwrap_or(default_rate);
         let optimizer = match self.optimizer {
             Rule::Sgd => Optimizer::sgd(rate),
@@ -163,19 +251,41 @@ impl Training {
             ScheduleName::Cosine => Schedule::Cosine,
             ScheduleName::Linear => Schedule::Linear,
         };
-        let optimizer =
+        let mut optimizer =
             optimizer.momentum(self.momentum).weight_decay(self.weight_decay).schedule(schedule).warmup(self.warmup);
-        self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm)
+        if let Some([first, second]) = self.betas {
+            if matches!(self.optimizer, Rule::Sgd) {
+                return Err(Error::new(ErrorKind::Setting, "only Adam has betas; sgd has its --momentum"));
+            }
+            optimizer = optimizer.betas(first, second);
+        }
+        if let Some(norm) = self.clip_norm {
+            optimizer = optimizer.clip_norm(norm);
+        }
+        for (glob, rate) in &self.group_lr {
+            optimizer = optimizer.group(Group::new(glob).rate(*rate));
+        }
+        for (glob, decay) in &self.group_decay {
+            optimizer = optimizer.group(Group::new(glob).weight_decay(*decay));
+        }
+        Ok(self.no_decay.iter().fold(optimizer, Optimizer::no_decay))
     }
 }
 
 impl Train {
     fn trainer<'a>(&self) -> Result<(Trainer<'a>, DataLoader)> {
         let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
-        let eval_data = self.eval_data.as_ref().map(|path| self.data.open(path, &model)).transpose()?;
+        let eval_data = self.eval_data(&model)?;
+        let mut opener = self.data.opener(&model, &self.model_flags)?;
+        for name in &self.augment {
+            opener.options = opener.options.augment(match name {
+                AugmentationName::Crop => Augmentation::Crop,
+                AugmentationName::Flip => Augmentation::Flip,
+            });
+        }
         let loader = self
             .data
-            .loader(self.data.data(&model)?, &model)
+            .loader(opener.data()?, &model)
             .shuffle(!self.no_shuffle)
             .drop_last(self.drop_last)
             .workers(Workers::Threads(self.workers));
@@ -183,10 +293,32 @@ impl Train {
         let has_adapters = self.learning.lora.is_some() || self.model_flags.adapter.is_some();
         let default_rate = if model.as_language_model().is_some() && !has_adapters { 2e-5 } else { 1e-3 };
         let mut trainer =
-            Trainer::new(model, self.training.optimizer(default_rate)).layout(layout).seed(self.training.seed);
+            Trainer::new(model, self.training.optimizer(default_rate)?).layout(layout).seed(self.training.seed);
         trainer = self.model_flags.apply(trainer)?;
+        for glob in &self.skip_weights {
+            trainer = trainer.skip_weights(glob)?;
+        }
+        if let Some(decay) = self.training.ema {
+            trainer = trainer.moving_average(decay);
+        }
         trainer = eval_data.iter().map(|data| data.test().unwrap_or(data).clone()).fold(trainer, Trainer::eval_data);
         Ok((self.learning.apply(trainer), loader))
+    }
+
+    fn eval_data(&self, model: &Chosen) -> Result<Option<Data>> {
+        let Some(path) = &self.eval_data else { return Ok(None) };
+        let mut opener = self.data.opener(model, &self.model_flags)?;
+        match &self.eval_label {
+            Some(label) => opener.options = opener.options.label(label),
+            None if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy")) => {
+                return Err(Error::new(
+                    ErrorKind::Setting,
+                    "an .npy file as --eval-data needs its labels' file as --eval-label",
+                ));
+            }
+            None => {}
+        }
+        opener.open(path).map(Some)
     }
 
     pub fn run(self, start: Instant) -> Result<Ending> {
@@ -200,6 +332,7 @@ impl Train {
         if outputs.save_dtype.eq_ignore_ascii_case("bf16") {
             trainer = trainer.save_dtype(DType::Bf16);
         }
+        trainer = self.watching.apply(trainer);
         trainer = outputs.metrics.iter().fold(trainer, Trainer::metrics);
         let ((first, last), limit) =
             (outputs.trace_steps.unwrap_or((1, u64::MAX)), outputs.trace_limit.saturating_mul(1_000_000));
@@ -221,11 +354,15 @@ impl Train {
                 .map_or(String::new(), |path| format!("; --resume goes on from {}", path.display()));
             return Ok(Ending::Stopped(signal, format!("stopped by signal {signal} after step {}{saved}", last.step)));
         }
-        let trained =
+        let mut text =
             format!("trained to step {} in {:.2} s, last loss {:.4}", last.step, last.elapsed.as_secs_f64(), last.loss);
-        Ok(Ending::Done(
-            report.evaluation.iter().fold(trained, |text, evaluation| format!("{text}\n{}", describe(evaluation))),
-        ))
+        if let Some(evaluation) = &report.evaluation {
+            text += &format!("\n{}", describe(evaluation));
+        }
+        if let Some((step, loss)) = report.best {
+            text += &format!("\nthe lowest evaluation loss was {loss:.4}, after step {step}");
+        }
+        Ok(Ending::Done(text))
     }
 
     pub fn verify(self) -> Result<String> {
@@ -249,7 +386,8 @@ impl Train {
             ("--weights", self.model_flags.weights.as_ref()),
             ("--metrics", metrics.as_ref()),
             ("--trace", trace.as_ref()),
+            ("--save-best", self.watching.save_best.as_ref()),
         ];
-        [2, 5, 6].into_iter().try_for_each(|output| check_apart(files[output], &files[..output]))
+        [2, 5, 6, 7].into_iter().try_for_each(|output| check_apart(files[output], &files[..output]))
     }
 }
