@@ -31,6 +31,42 @@ fn a_model_of_format_1_keeps_its_columns_and_classes() -> Result<()> {
 }
 
 #[test]
+fn weights_of_format_2_keep_what_was_done_to_their_table() {
+    let sandbox = Sandbox::with_fixtures_in("options");
+    sandbox.write("w.safetensors", std::fs::read(sample("weights-2.safetensors")).unwrap());
+    sandbox.write("new.csv", "colour,size\ngreen,\nblue,30\n");
+    sandbox.run("predict classifier.onnx --weights w.safetensors --data new.csv --output kinds.csv");
+    let rows = sandbox.table("kinds.csv");
+    assert_eq!([&rows[1][0], &rows[2][0]], ["Ash", "Elm"]);
+    assert_close(&[rows[1][1].parse().unwrap(), rows[2][1].parse().unwrap()], &[0.9946515, 0.9932486], 1e-6);
+}
+
+#[test]
+fn models_of_format_2_keep_what_was_done_to_their_images_and_sentences() {
+    let sandbox = Sandbox::with_own_files();
+    let cases = [
+        ("model-2-images.onnx", "scenes", "loss 0.1426, accuracy 95.61%"),
+        ("model-2-sentences.onnx", "reviews.csv", "loss 0.2101, accuracy 90.91%"),
+    ];
+    for (model, data, expected) in cases {
+        sandbox.write(model, std::fs::read(sample(model)).unwrap());
+        let evaluation = sandbox.run(&format!("eval {model} --data {data}"));
+        assert!(evaluation.contains(expected), "{evaluation}");
+    }
+}
+
+#[test]
+fn a_checkpoint_keeps_its_best_loss_its_patience_and_its_averages() {
+    let sandbox = Sandbox::with_fixtures_in("options");
+    std::fs::create_dir(sandbox.path("run")).unwrap();
+    std::fs::copy(sample("checkpoint-1-watched.safetensors"), sandbox.path("run/step-3.safetensors")).unwrap();
+    let line = "train classifier.onnx --data rows.npz --holdout 0.3 --eval-every 1 --patience 4 --ema 0.5 --lr 0.1";
+    let resumed = sandbox.run(&format!("{line} --steps 99 --checkpoint run --resume"));
+    let parts = ["trained to step 5 ", "samples: loss 1.5477", "the lowest evaluation loss was 1.1174, after step 1"];
+    assert!(parts.iter().all(|part| resumed.contains(part)), "{resumed}");
+}
+
+#[test]
 fn an_adapter_and_its_checkpoint_of_format_1_go_on() {
     let sandbox = Sandbox::with_language_models();
     let line = "train llama --data rows.jsonl --batch-size 2 --lora 1 --lora-targets v_proj --lr 0.05";

@@ -65,11 +65,23 @@ impl Sandbox {
         sandbox
     }
 
-    /// Copies the files of a folder into one of this name.
+    /// A sandbox with images, tables and sentences as people have them.
+    pub fn with_own_files() -> Self {
+        let sandbox = Self::new();
+        sandbox.copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/own"), "");
+        sandbox
+    }
+
+    /// Copies all that a folder has into one of this name.
     pub fn copy_folder(&self, source: &Path, name: &str) {
         std::fs::create_dir_all(self.path(name)).unwrap();
         for entry in source.read_dir().unwrap().flatten() {
-            std::fs::copy(entry.path(), self.path(name).join(entry.file_name())).unwrap();
+            let target = self.path(name).join(entry.file_name());
+            if entry.path().is_dir() {
+                self.copy_folder(&entry.path(), target.to_str().unwrap());
+            } else {
+                std::fs::copy(entry.path(), target).unwrap();
+            }
         }
     }
 
@@ -95,6 +107,12 @@ impl Sandbox {
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
+    }
+
+    /// The rows of a CSV file, from its header on.
+    pub fn table(&self, name: &str) -> Vec<Vec<String>> {
+        let mut reader = csv::ReaderBuilder::new().has_headers(false).from_path(self.path(name)).unwrap();
+        reader.deserialize().map(Result::unwrap).collect()
     }
 
     /// Those of a trace.
