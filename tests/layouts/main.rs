@@ -16,6 +16,7 @@ mod metrics;
 mod nccl;
 #[cfg(feature = "mpi")]
 mod network;
+mod options;
 #[cfg(feature = "mpi")]
 mod parts;
 mod random_shardings;

@@ -11,7 +11,7 @@ const RESUMING: &str = "--checkpoint run --checkpoint-every 2 --checkpoint-keep 
 
 fn timeless(mut records: Vec<Value>) -> Vec<Value> {
     for record in &mut records {
-        record.as_object_mut().unwrap().remove("elapsed");
+        record.as_object_mut().unwrap().retain(|name, _| name != "elapsed" && !name.ends_with("_per_second"));
     }
     records
 }

@@ -9,7 +9,7 @@ use crate::sandbox::{Sandbox, assert_close, labels, noise};
 #[test]
 fn with_no_arguments_it_learns_the_digits() {
     let output = Sandbox::new().run("train");
-    let accuracy: f64 = output.trim().trim_end_matches('%').rsplit(' ').next().unwrap().parse().unwrap();
+    let accuracy: f64 = output.split_once("accuracy ").unwrap().1.split_once('%').unwrap().0.parse().unwrap();
     assert!(accuracy >= 95.0 && output.contains("359 samples"), "{output}");
 }
 
@@ -128,7 +128,7 @@ fn the_flags_are_those_that_were_released_and_each_is_completed() {
         format!("{command} {}", flags.join(" "))
     };
     insta::assert_snapshot!(
-        ["train", "eval", "generate", "run", "inspect", "report", "verify", "doctor", "completions"]
+        ["train", "eval", "predict", "generate", "run", "inspect", "report", "verify", "doctor", "completions"]
             .map(flags)
             .join("\n")
     );

@@ -160,6 +160,10 @@ fn no_array_that_could_be_an_input_is_dropped_in_silence() {
     let line = "train --data d.npz";
     for (dtype, content) in [("'|O' ", "Python objects"), ("'<U2'", "text"), ("'<u8'", "integers of 2^63 or more")] {
         for (plain, odd) in [(&["other", "label"][..], "x"), (&["label"], "images"), (&["x"], "label")] {
+            // Labels may be the names of classes.
+            if (odd, content) == ("label", "text") {
+                continue;
+            }
             write_with_odd_array(&sandbox, plain, odd, 4, dtype);
             assert_refuses(&sandbox, line, &format!("cannot read {odd:?} in d.npz: it holds {content}"));
         }
