@@ -1,8 +1,10 @@
 //! Dense row-major arrays in host memory: what is fed, fetched and kept in a scope.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::ir::Type;
@@ -13,8 +15,48 @@ use crate::{DType, Element, Memory, Result, ensure, with_element};
 pub struct Array {
     dtype: DType,
     shape: SmallVec<[usize; 6]>,
+    storage: Storage,
+}
+
+#[derive(Clone)]
+enum Storage {
     /// May be longer than the elements need, so that a short batch can reuse a full one's memory.
-    memory: Arc<Memory>,
+    Own(Arc<Memory>),
+    /// Never written, and aligned only as its elements are.
+    Borrowed(Bytes),
+}
+
+impl Storage {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own(memory) => memory,
+            Self::Borrowed(bytes) => bytes,
+        }
+    }
+
+    /// Copies the bytes first, if anything else can see them.
+    fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        let is_unshared = matches!(self, Self::Own(memory) if Arc::strong_count(memory) == 1);
+        if !is_unshared {
+            let mut copy = Memory::zeroed(self.bytes().len())?;
+            copy.copy_from_slice(self.bytes());
+            *self = Self::Own(Arc::new(copy));
+        }
+        let Self::Own(memory) = self else { unreachable!("copied above") };
+        Ok(Arc::get_mut(memory).expect("copied above"))
+    }
+}
+
+/// Shows an owner's elements as bytes.
+struct Lender<O, T> {
+    owner: O,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<O: AsRef<[T]>, T: Element> AsRef<[u8]> for Lender<O, T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(self.owner.as_ref())
+    }
 }
 
 impl Array {
@@ -22,12 +64,32 @@ impl Array {
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let ty = Type::fixed(dtype, shape);
         ty.check_size()?;
-        Ok(Self { dtype, shape: shape.into(), memory: Arc::new(Memory::zeroed(ty.bytes())?) })
+        let memory = Memory::zeroed(ty.bytes())?;
+        Ok(Self { dtype, shape: shape.into(), storage: Storage::Own(Arc::new(memory)) })
     }
 
     /// An array of the given elements, last axis fastest.
     pub fn new<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(elements))
+    }
+
+    /// The same without a copy, of elements that stay where `owner` has them: in a `Vec`, an `Arc<[T]>`, or another library's
+    /// buffer. The owner is dropped with the array's last clone. Its elements never change, for writing to the array copies them.
+    ///
+    /// ```
+    /// # use polyreme_core::{Array, Error};
+    /// let pixels: std::sync::Arc<[f32]> = vec![0.5; 6].into();
+    /// let array = Array::from_owner(&[2, 3], pixels.clone())?;
+    /// assert_eq!(array.as_slice::<f32>()?.as_ptr(), pixels.as_ptr());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn from_owner<T: Element>(shape: &[usize], owner: impl AsRef<[T]> + Send + 'static) -> Result<Self> {
+        let bytes = Bytes::from_owner(Lender { owner, element: PhantomData });
+        check_length(T::DTYPE, shape, &bytes)?;
+        if bytes.is_empty() {
+            return Self::zeros(T::DTYPE, shape);
+        }
+        Ok(Self { dtype: T::DTYPE, shape: shape.into(), storage: Storage::Borrowed(bytes) })
     }
 
     /// An array of no axes and one element.
@@ -42,10 +104,7 @@ impl Array {
 
     /// An array of the given bytes in this machine's order. As a `bool`, any byte but zero is true.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        let ty = Type::fixed(dtype, shape);
-        ty.check_size()?;
-        let (needed, given) = (ty.elements(), bytes.len() / dtype.size());
-        ensure!(ty.bytes() == bytes.len(), Invalid, "{ty} has {needed} elements, but {given} were given");
+        check_length(dtype, shape, bytes)?;
         let mut array = Self::zeros(dtype, shape)?;
         array.write_bytes(|own| own.copy_from_slice(bytes))?;
         Ok(array)
@@ -63,7 +122,7 @@ impl Array {
 
     /// The elements as bytes in this machine's order.
     pub fn bytes(&self) -> &[u8] {
-        &self.memory[..self.shape.iter().product::<usize>() * self.dtype.size()]
+        &self.storage.bytes()[..self.shape.iter().product::<usize>() * self.dtype.size()]
     }
 
     /// The elements, if they are of type `T`.
@@ -140,18 +199,13 @@ impl Array {
 
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         let len = self.bytes().len();
-        if Arc::get_mut(&mut self.memory).is_none() {
-            let mut copy = Memory::zeroed(self.memory.len())?;
-            copy.copy_from_slice(&self.memory);
-            self.memory = Arc::new(copy);
-        }
-        Ok(&mut Arc::get_mut(&mut self.memory).expect("made unique above")[..len])
+        Ok(&mut self.storage.bytes_mut()?[..len])
     }
 
     /// Changes the first axis, if the memory has room for that.
     pub(crate) fn set_rows(&mut self, rows: usize) -> bool {
-        let fits =
-            rows.saturating_mul(self.shape[1..].iter().product::<usize>() * self.dtype.size()) <= self.memory.len();
+        let row = self.shape[1..].iter().product::<usize>() * self.dtype.size();
+        let fits = rows.saturating_mul(row) <= self.storage.bytes().len();
         if fits {
             self.shape[0] = rows;
         }
@@ -162,6 +216,14 @@ impl Array {
         ensure!(self.dtype == T::DTYPE, Invalid, "cannot read {} as {}", self.ty(), T::DTYPE);
         Ok(())
     }
+}
+
+fn check_length(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
+    let ty = Type::fixed(dtype, shape);
+    ty.check_size()?;
+    let given = bytes.len() / dtype.size();
+    ensure!(ty.bytes() == bytes.len(), Invalid, "{ty} has {} elements, but {given} were given", ty.elements());
+    Ok(())
 }
 
 /// Arrays are equal when their types, shapes and bits are: a NaN equals itself, and 0 does not equal -0.
