@@ -5,12 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use polyreme_core::reader::{Assemble, Dataset, DrawsOf, Field};
-use polyreme_core::{Array, DType, Error, Result, ensure, error};
+use polyreme_core::{Array, DType, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tokenizers::{EncodeInput, Tokenizer, TruncationParams};
 
 use crate::file;
 use crate::table::Text;
+use crate::tokens::Encoder;
 
 const FIELDS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
 
@@ -29,18 +29,10 @@ pub struct Tokenizing {
 pub fn read_tokenizer(path: &Path) -> Result<Arc<str>> {
     let path = if path.is_dir() { &path.join("tokenizer.json") } else { path };
     file::read(path, |bytes| {
-        let tokenizer = Tokenizer::from_bytes(bytes).map_err(|cause| {
-            error!(
-                Data,
-                "it is no tokenizer.json ({cause}); save one with AutoTokenizer.from_pretrained(..).save_pretrained(..)"
-            )
-        })?;
-        Ok(tokenizer.to_string(false).map_err(failed)?.into())
+        Encoder::new(&bytes, None)?;
+        let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(|cause| file::damaged("JSON", cause))?;
+        Ok(json.to_string().into())
     })
-}
-
-fn failed(cause: tokenizers::Error) -> Error {
-    error!(Data, "the tokenizer has failed: {cause}")
 }
 
 /// The tokens of all rows.
@@ -67,12 +59,9 @@ impl Sentences {
         const TOGETHER: usize = 4096;
         let context = tokenizing.context;
         ensure!(context >= 8, Setting, "sentences need a --context of at least 8 tokens, not {context}");
-        let mut tokenizer = Tokenizer::from_bytes(&*tokenizing.tokenizer).map_err(failed)?;
-        let padding = tokenizer.get_padding().map(|padding| padding.pad_id);
-        let padding =
-            padding.or_else(|| ["[PAD]", "<pad>"].iter().find_map(|name| tokenizer.token_to_id(name))).unwrap_or(0);
-        let truncation = TruncationParams { max_length: context, ..TruncationParams::default() };
-        tokenizer.with_padding(None).with_truncation(Some(truncation)).map_err(failed)?;
+        let encoder = Encoder::new(tokenizing.tokenizer.as_bytes(), Some(context))?;
+        let by_name = || ["[PAD]", "<pad>"].iter().find_map(|name| encoder.token(name));
+        let padding = encoder.padding().or_else(by_name).unwrap_or(0);
 
         let mut all = Self {
             tokenizing,
@@ -85,18 +74,15 @@ impl Sentences {
             padding,
             fields: Vec::new(),
         };
-        let input = |row: usize| match &texts[..] {
-            [first, second] => EncodeInput::from((&*first.cells[row], &*second.cells[row])),
-            _ => EncodeInput::from(&*texts[0].cells[row]),
-        };
+        let input = |row: usize| (&*texts[0].cells[row], texts.get(1).map(|second| &*second.cells[row]));
         let rows = texts[0].cells.len();
         for first in (0..rows).step_by(TOGETHER) {
             let inputs = Vec::from_iter((first..rows.min(first + TOGETHER)).map(input));
-            for encoding in tokenizer.encode_batch_fast(inputs, true).map_err(failed)? {
-                all.tokens.extend(encoding.get_ids());
-                all.types.extend(encoding.get_type_ids().iter().map(|&own| own as u8));
+            for encoding in encoder.encode_rows(&inputs)? {
+                all.tokens.extend(encoding.ids);
+                all.types.extend(encoding.types.iter().map(|&own| own as u8));
                 all.starts.push(all.tokens.len());
-                all.truncated += usize::from(!encoding.get_overflowing().is_empty());
+                all.truncated += usize::from(encoding.is_truncated);
             }
         }
         let longest = all.length(0..rows);

@@ -1,25 +1,25 @@
 //! Folders of JPEG and PNG files. An image is read each time that a batch has it, and the images of a batch in parallel.
 
-mod decode;
+#[cfg(feature = "images")]
+mod codec;
 mod listing;
 mod recipe;
 mod region;
 
-use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use decode::Raster;
 pub use listing::{Listing, is_image, split};
 use polyreme_core::random::Draws;
 use polyreme_core::reader::{Assemble, Dataset, DrawsOf, Field, resize};
 use polyreme_core::{Array, DType, Result, ensure};
 use rayon::prelude::*;
 pub use recipe::{Input, Normalization, Recipe, Wishes};
-use region::Region;
+pub(crate) use region::Region;
 
-use crate::file;
+#[cfg(not(feature = "images"))]
+use crate::absent::codec;
 use crate::table::LabelColumn;
 
 /// So many files tell what all are like.
@@ -28,6 +28,13 @@ const EXAMPLES: usize = 32;
 /// The side that a model gets if nothing else says, and the longest that images keep if all have one size.
 const USUAL_SIDE: usize = 224;
 const LONGEST_KEPT: usize = 512;
+
+/// Bytes, row after row, with the channels of a pixel side by side.
+pub(crate) struct Raster<T> {
+    pub width: usize,
+    pub height: usize,
+    pub values: Vec<T>,
+}
 
 /// Images as the field `x`, and perhaps their masks. Clones share the listing.
 #[derive(Clone)]
@@ -43,7 +50,7 @@ impl Images {
     pub fn new(listing: Listing, label: &str, wishes: Wishes) -> Result<Self> {
         let examples = || (0..listing.files.len()).step_by(listing.files.len().div_ceil(EXAMPLES));
         let sizes =
-            examples().map(|row| decode::size(&listing.root.join(&listing.files[row]))).collect::<Result<Vec<_>>>()?;
+            examples().map(|row| codec::size(&listing.root.join(&listing.files[row]))).collect::<Result<Vec<_>>>()?;
         let is_kept = sizes.iter().all(|&size| size == sizes[0] && size[0].max(size[1]) <= LONGEST_KEPT);
         let size = if is_kept { sizes[0] } else { [USUAL_SIDE; 2] };
 
@@ -54,7 +61,7 @@ impl Images {
             let mut has_white = false;
             let mut has_grey = false;
             for row in examples() {
-                let mask = decode::mask(&listing.root.join(&masks[row]))?;
+                let mask = codec::mask(&listing.root.join(&masks[row]))?;
                 has_white |= mask.values.contains(&255);
                 has_grey |= mask.values.iter().any(|value| ![0, 255].contains(value));
             }
@@ -130,7 +137,7 @@ impl Images {
         if self.recipe.shorter_side.is_some() {
             return Ok(mask);
         }
-        let image = decode::image(&self.listing.root.join(self.file(row)), 1)?;
+        let image = codec::image(&self.listing.root.join(self.file(row)), 1)?;
         let size = [image.height, image.width];
         let raster = Raster { height: mask.size[0], width: mask.size[1], values: mask.classes };
         Ok(Mask { size, classes: Region::whole(mask.size).sample(&raster, size) })
@@ -139,15 +146,15 @@ impl Images {
     fn load(&self, row: usize, mut draws: Option<Draws>, x: &mut [f32], labels: Option<&mut [i64]>) -> Result<()> {
         let Recipe { size, shorter_side, channels, .. } = self.recipe;
         let path = self.listing.root.join(self.file(row));
-        let image = decode::image(&path, channels)?;
+        let image = codec::image(&path, channels)?;
         let own = [image.height, image.width];
         let drawn = draws.as_mut().filter(|_| self.wishes.crops).and_then(|draws| Region::drawn(own, draws));
         let region =
             drawn.or(shorter_side.map(|shorter| Region::centre(own, shorter, size))).unwrap_or(Region::whole(own));
         let flips = self.wishes.flips && draws.is_some_and(|mut draws| draws.uniform() < 0.5);
 
-        let mut bytes =
-            region.resize(&image, size).map_err(|error| error.context(format!("cannot read {}", path.display())))?;
+        let mut bytes = codec::resize(&image, region, size)
+            .map_err(|error| error.context(format!("cannot read {}", path.display())))?;
         if flips {
             for line in bytes.chunks_exact_mut(size[1] * channels) {
                 line.reverse();
@@ -176,7 +183,7 @@ impl Images {
     }
 
     fn mask(&self, row: usize) -> Result<Raster<u16>> {
-        decode::mask(&self.listing.root.join(&self.listing.masks.as_ref().expect("it has their field")[row]))
+        codec::mask(&self.listing.root.join(&self.listing.masks.as_ref().expect("it has their field")[row]))
     }
 
     fn write_labels(&self, values: &[u16], labels: &mut [i64]) {
@@ -239,17 +246,8 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// Writes a PNG file with a palette, in which class 0 is black, and neighbouring classes differ well.
+    /// Writes a PNG file.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let palette =
-            Vec::from_iter((0..=255u8).flat_map(|class| [203u8, 89, 151].map(|step| class.wrapping_mul(step))));
-        file::write(path, |to| {
-            let mut encoder = png::Encoder::new(to, self.size[1] as u32, self.size[0] as u32);
-            encoder.set_color(png::ColorType::Indexed);
-            encoder.set_palette(palette);
-            let mut writer = encoder.write_header()?;
-            writer.write_image_data(&self.classes)?;
-            writer.finish().map_err(io::Error::from)
-        })
+        codec::write_mask(self, path)
     }
 }

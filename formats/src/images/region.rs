@@ -1,17 +1,14 @@
-//! The part of an image that a model gets, and how that is resized.
+//! The part of an image that a model gets.
 
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer, pixels};
 use polyreme_core::random::Draws;
-use polyreme_core::{Result, error};
 
-use super::decode::Raster;
+use super::Raster;
 
 /// Each pair has the vertical first. They count pixels of the image, and need not be whole.
 #[derive(Clone, Copy)]
-pub(super) struct Region {
-    start: [f64; 2],
-    size: [f64; 2],
+pub(crate) struct Region {
+    pub start: [f64; 2],
+    pub size: [f64; 2],
 }
 
 impl Region {
@@ -48,29 +45,6 @@ impl Region {
             let spare = [image[0].checked_sub(size[0] as usize)?, image[1].checked_sub(size[1] as usize)?];
             Some(Self { start: spare.map(|spare| draws.below(spare + 1) as f64), size })
         })
-    }
-
-    /// Bilinear, with a filter that widens as it shrinks.
-    pub fn resize(self, image: &Raster<u8>, target: [usize; 2]) -> Result<Vec<u8>> {
-        let is_grey = image.values.len() == image.width * image.height;
-        if is_grey {
-            self.resize_as::<pixels::U8>(image, target)
-        } else {
-            self.resize_as::<pixels::U8x3>(image, target)
-        }
-    }
-
-    fn resize_as<P: PixelTrait>(self, image: &Raster<u8>, [height, width]: [usize; 2]) -> Result<Vec<u8>> {
-        const FITS: &str = "the bytes are those of its pixels";
-        let mut resized = vec![0; height * width * size_of::<P>()];
-        let source =
-            TypedImageRef::<P>::from_buffer(image.width as u32, image.height as u32, &image.values).expect(FITS);
-        let mut target = TypedImage::<P>::from_buffer(width as u32, height as u32, &mut resized).expect(FITS);
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
-        let options = options.crop(self.start[1], self.start[0], self.size[1], self.size[0]);
-        let done = Resizer::new().resize_typed(&source, &mut target, &options);
-        done.map_err(|cause| error!(Data, "cannot resize it: {cause}"))?;
-        Ok(resized)
     }
 
     /// Each pixel of the target takes the one that its middle falls in.

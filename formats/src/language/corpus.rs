@@ -6,7 +6,6 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
-use jiff::Timestamp;
 use memmap2::Mmap;
 use polyreme_core::{Error, Result, bail, ensure, error};
 use rayon::prelude::*;
@@ -67,7 +66,7 @@ impl Corpus {
             "jsonl" | "ndjson" | "json" => {
                 // A template may tell the date. That of the file stays the same on all ranks, and after a resume.
                 let written = path.metadata().and_then(|metadata| metadata.modified()).ok();
-                let now = written.and_then(|time| Timestamp::try_from(time).ok()).unwrap_or_default();
+                let now = written.unwrap_or(std::time::UNIX_EPOCH);
                 file::read_as(path, Wanted::Lines, |bytes| read_rows(&bytes, &Rows::new(tokenizer, now), &mut writer))?;
             }
             "csv" | "tsv" => bail!(
@@ -258,7 +257,7 @@ fn read_text(bytes: &[u8], tokenizer: &Tokenizer, writer: &mut Writer) -> Result
     let tokens = |piece: &[u8]| -> Result<Vec<Token>> {
         let is_first = piece.as_ptr() == bytes.as_ptr();
         let encoding = tokenizer.encode(&as_text(piece)?.replace("\r\n", "\n"), is_first)?;
-        Ok(encoding.get_ids().iter().map(|&number| Token::new(number, true)).collect())
+        Ok(encoding.ids.iter().map(|&number| Token::new(number, true)).collect())
     };
 
     let mut rest = bytes;

@@ -5,7 +5,6 @@ mod corpus;
 mod folder;
 mod hub;
 mod rows;
-mod template;
 mod tokenizer;
 
 pub use config::{Activation, Config, Family, Scaling};

@@ -3,20 +3,20 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
-use jiff::Timestamp;
 use polyreme_core::{Result, bail, ensure, error};
 use serde_json::Value;
-use tokenizers::Encoding;
 
-use super::template::Template;
 use super::{Token, Tokenizer};
+use crate::Encoding;
+use crate::tokens::Template;
 
 const ROLES: [&str; 6] = ["system", "user", "assistant", "tool", "developer", "ipython"];
 
 pub(super) struct Rows<'a> {
     tokenizer: &'a Tokenizer,
-    now: Timestamp,
+    now: SystemTime,
     /// Rows of other forms need none.
     template: OnceLock<Result<Template>>,
 }
@@ -30,12 +30,12 @@ fn entry<'v>(object: &'v Value, key: &str) -> Option<&'v Value> {
 /// A token counts if it ends within one of some runs of bytes.
 fn counting(encoding: &Encoding, spans: &[Range<usize>]) -> Vec<Token> {
     let counts = |end: usize| spans.iter().any(|span| span.start < end && end <= span.end);
-    let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+    let tokens = encoding.ids.iter().zip(&encoding.offsets);
     tokens.map(|(&number, &(_, end))| Token::new(number, counts(end))).collect()
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, now: Timestamp) -> Self {
+    pub fn new(tokenizer: &'a Tokenizer, now: SystemTime) -> Self {
         Self { tokenizer, now, template: OnceLock::new() }
     }
 
@@ -103,8 +103,8 @@ impl<'a> Rows<'a> {
     /// After the first end token in some bytes or, for a template that ends turns otherwise, the first special token.
     fn end_of_turn(&self, encoding: &Encoding, bytes: Range<usize>) -> Result<usize> {
         let first_of = |wanted: &HashSet<u32>| {
-            let ends = encoding.get_offsets().iter().map(|&(_, end)| end);
-            let mut tokens = encoding.get_ids().iter().zip(ends);
+            let ends = encoding.offsets.iter().map(|&(_, end)| end);
+            let mut tokens = encoding.ids.iter().zip(ends);
             tokens.find(|&(number, end)| bytes.start < end && end <= bytes.end && wanted.contains(number))
         };
         let last = first_of(&self.tokenizer.stops).or_else(|| first_of(&self.tokenizer.special));

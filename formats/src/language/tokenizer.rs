@@ -1,20 +1,19 @@
 //! A model's tokenizer, with its special tokens and its chat template.
 
 use std::collections::HashSet;
+use std::time::SystemTime;
 
-use jiff::Timestamp;
-use polyreme_core::{Error, Result, bail, ensure, error};
+use polyreme_core::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
-use tokenizers::Encoding;
 
 use super::Folder;
-use super::template::Template;
-use crate::file;
 use crate::json::Settings;
+use crate::tokens::{Encoder, Template};
+use crate::{Encoding, file};
 
 /// Turns text into a model's tokens, and back.
 pub struct Tokenizer {
-    tokenizer: tokenizers::Tokenizer,
+    encoder: Encoder,
     /// The tokens that the model has a vector for.
     vocabulary: usize,
     /// The token that ends a text.
@@ -26,10 +25,6 @@ pub struct Tokenizer {
     /// `bos_token` and its like.
     named: Map<String, Value>,
     template: Option<String>,
-}
-
-fn failed(cause: tokenizers::Error) -> Error {
-    error!(Data, "the tokenizer has failed: {cause}")
 }
 
 /// An entry that is one token or several.
@@ -50,10 +45,7 @@ impl Tokenizer {
             "{} has no tokenizer.json; save one there with AutoTokenizer.from_pretrained(..).save_pretrained(..)",
             folder.path.display()
         );
-        let mut tokenizer = file::read(&path, |bytes| {
-            tokenizers::Tokenizer::from_bytes(bytes).map_err(|cause| file::damaged("a tokenizer", cause))
-        })?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
+        let encoder = file::read(&path, |bytes| Encoder::new(&bytes, None))?;
 
         let settings = Settings::read_or_none(&folder.path.join("tokenizer_config.json"))?;
         let older = Settings::read_or_none(&folder.path.join("special_tokens_map.json"))?;
@@ -71,18 +63,17 @@ impl Tokenizer {
         }
         let end = match named.get("eos_token").and_then(Value::as_str) {
             Some(text) => Some(text.to_owned()),
-            None => stops.first().and_then(|&token| tokenizer.id_to_token(token)),
+            None => stops.first().and_then(|&token| encoder.name(token)),
         };
         // It ends what is learnt here, whatever the model's other files say.
-        stops.extend(end.as_ref().and_then(|text| tokenizer.token_to_id(text)));
+        stops.extend(end.as_ref().and_then(|text| encoder.token(text)));
 
-        let added = tokenizer.get_added_tokens_decoder();
         Ok(Self {
-            special: added.into_iter().filter(|(_, token)| token.special).map(|(number, _)| number).collect(),
+            special: encoder.special(),
             vocabulary: folder.config.vocabulary,
             stops: stops.into_iter().collect(),
             template: read_template(folder, &settings)?,
-            tokenizer,
+            encoder,
             end,
             named,
         })
@@ -90,19 +81,19 @@ impl Tokenizer {
 
     /// With `adds_special`, the tokens include those that the tokenizer puts around every text.
     pub(super) fn encode(&self, text: &str, adds_special: bool) -> Result<Encoding> {
-        let encoding = self.tokenizer.encode(text, adds_special).map_err(failed)?;
-        if let Some(&token) = encoding.get_ids().iter().find(|&&token| token as usize >= self.vocabulary) {
+        let encoding = self.encoder.encode(text, adds_special)?;
+        if let Some(&token) = encoding.ids.iter().find(|&&token| token as usize >= self.vocabulary) {
             bail!(
                 Data,
                 "the tokenizer makes the token {token}, {:?}, but the model has only {}; is it another model's tokenizer?",
-                self.tokenizer.id_to_token(token).unwrap_or_default(),
+                self.encoder.name(token).unwrap_or_default(),
                 self.vocabulary
             );
         }
         Ok(encoding)
     }
 
-    pub(super) fn template(&self, now: Timestamp) -> Result<Template> {
+    pub(super) fn template(&self, now: SystemTime) -> Result<Template> {
         let Some(source) = &self.template else {
             bail!(
                 Data,
@@ -117,20 +108,19 @@ impl Tokenizer {
         let mut text = text.to_owned();
         if is_chat {
             let message = json!({ "role": "user", "content": text });
-            text = self.template(Timestamp::now())?.render(&[message], &Value::Null, true)?;
+            text = self.template(SystemTime::now())?.render(&[message], &Value::Null, true)?;
         }
-        Ok(self.encode(&text, !is_chat)?.get_ids().to_vec())
+        Ok(self.encode(&text, !is_chat)?.ids)
     }
 
     /// Takes one token after another, and gives the text that each completes. Special tokens give none.
     pub fn decoder(&self) -> impl FnMut(u32) -> Result<Option<String>> + '_ {
-        let mut stream = self.tokenizer.decode_stream(true);
-        move |token| stream.step(token).map_err(failed)
+        self.encoder.decoder()
     }
 
     /// The text of some tokens, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens, true).map_err(failed)
+        self.encoder.decode(tokens)
     }
 }
 

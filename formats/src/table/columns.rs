@@ -106,6 +106,7 @@ pub struct Columns {
 pub(super) enum Cell<'a> {
     Text(Cow<'a, str>),
     /// Of a file that has types. Its text is only made when it is asked for.
+    #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
     Number(f64, &'a dyn std::fmt::Display),
 }
 

@@ -5,6 +5,7 @@ mod delimited;
 mod header;
 mod labels;
 mod numbers;
+#[cfg(feature = "parquet")]
 mod parquet;
 mod preparation;
 
@@ -20,6 +21,8 @@ use polyreme_core::{Array, DType, Result, ensure, error};
 pub use preparation::{Preparation, Preparing};
 use serde::{Deserialize, Serialize};
 
+#[cfg(not(feature = "parquet"))]
+use crate::absent::parquet;
 use crate::{Arrays, file};
 
 /// The most numbers of a table's features.

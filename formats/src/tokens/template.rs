@@ -1,6 +1,7 @@
 //! Chat templates, rendered as `transformers` renders them.
 
 use std::io;
+use std::time::SystemTime;
 
 use jiff::Timestamp;
 use minijinja::syntax::SyntaxConfig;
@@ -16,7 +17,7 @@ const NAME: &str = "the chat template";
 /// The most instructions for one conversation. Real templates take a few hundred a message.
 const MAX_INSTRUCTIONS: u64 = 50_000_000;
 
-pub(super) struct Template {
+pub(crate) struct Template {
     environment: Environment<'static>,
     /// `bos_token` and its like.
     special_tokens: Map<String, Value>,
@@ -28,7 +29,8 @@ fn refusal(cause: impl ToString) -> minijinja::Error {
 
 impl Template {
     /// `now` is the time that it tells the model.
-    pub fn new(source: &str, special_tokens: Map<String, Value>, now: Timestamp) -> Result<Self> {
+    pub fn new(source: &str, special_tokens: Map<String, Value>, now: SystemTime) -> Result<Self> {
+        let now = Timestamp::try_from(now).unwrap_or_default();
         let unreadable = |cause: minijinja::Error| error!(Data, "cannot read the model's chat template: {cause}");
         let mut environment = Environment::new();
         environment

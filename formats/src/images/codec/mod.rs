@@ -1,23 +1,20 @@
-//! Reads an image or a mask.
+//! Reads an image or a mask, and writes a mask.
 
-use std::io::Cursor;
+mod resize;
+
+use std::io::{self, Cursor};
 use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use polyreme_core::{Error, Result, ensure, error};
+pub(super) use resize::resize;
 
+use super::{Mask, Raster};
 use crate::file;
 
 /// The most pixels of an image.
 const MOST_PIXELS: u64 = 1 << 28;
-
-/// Bytes, row after row, with the channels of a pixel side by side.
-pub(super) struct Raster<T> {
-    pub width: usize,
-    pub height: usize,
-    pub values: Vec<T>,
-}
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
     file::damaged("a JPEG or PNG image", cause)
@@ -118,5 +115,18 @@ pub(super) fn mask(path: &Path) -> Result<Raster<u16>> {
             }
         }
         Ok(Raster { width, height, values })
+    })
+}
+
+/// With a palette in which class 0 is black, and neighbouring classes differ well.
+pub(super) fn write_mask(mask: &Mask, path: &Path) -> Result<()> {
+    let palette = Vec::from_iter((0..=255u8).flat_map(|class| [203u8, 89, 151].map(|step| class.wrapping_mul(step))));
+    file::write(path, |to| {
+        let mut encoder = png::Encoder::new(to, mask.size[1] as u32, mask.size[0] as u32);
+        encoder.set_color(png::ColorType::Indexed);
+        encoder.set_palette(palette);
+        let mut writer = encoder.write_header()?;
+        writer.write_image_data(&mask.classes)?;
+        writer.finish().map_err(io::Error::from)
     })
 }
