@@ -16,8 +16,9 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
 /// The job that this process is a rank of. Without a launcher, it is the only one.
 ///
 /// Trainers, evaluators and executors span the job by themselves, so all ranks must make the same calls. An error in
-/// one of those calls ends the job: it comes back on the rank that had it first, and the calls of the others do not
-/// return. So a `main` that prints its error prints the cause once.
+/// one of those calls ends the job: it comes back at once on the rank that had it first, and on the others six seconds
+/// later, as [`Aborted`](crate::ErrorKind::Aborted). So if `main` prints its error and exits, the launcher ends the others, and the
+/// cause is printed once. A process is only ended from within if it is stuck, and does not come back for its error.
 ///
 /// ```
 /// let job = polyreme::Job::current()?;

@@ -78,10 +78,17 @@ fn case(name: &str, registry: &Registry) -> Result<()> {
                 if job.rank() == 1 { panic!("planted") } else { Ok(()) }
             };
             std::panic::set_hook(Box::new(|_| {}));
-            let result = train(Data::digits().augment(broken), threads, || {});
-            // An application that shows the error and carries on does not keep the job alive.
-            eprintln!("{}", result.unwrap_err());
-            std::thread::sleep(Duration::from_secs(999));
+            let error = train(Data::digits().augment(broken), threads, || {}).unwrap_err();
+            eprintln!("{error}");
+            // Every rank gets an error, and lives on until it chooses to end.
+            let mark = |rank: usize| std::path::PathBuf::from(format!("rank-{rank}"));
+            std::fs::write(mark(job.rank()), format!("{:?}", error.kind())).unwrap();
+            while !(0..job.ranks()).all(|rank| mark(rank).exists()) {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            std::thread::sleep(Duration::from_secs(2));
+            let kinds = Vec::from_iter((0..job.ranks()).map(|rank| std::fs::read_to_string(mark(rank)).unwrap()));
+            eprintln!("all live on, after {kinds:?}");
             Ok(())
         }
     }
@@ -129,6 +136,9 @@ fn main() -> Result<()> {
                 let as_expected = (output.status.success(), log.matches(text).count()) == (succeeds, times)
                     && !log.contains("time limit");
                 assert!(as_expected, "{name}: {}\n{log}", output.status);
+                if name == "ignored" {
+                    assert!(log.contains(r#"all live on, after ["Aborted", "Panic", "Aborted"]"#), "{log}");
+                }
                 if ["panic", "exit", "stuck"].contains(&name) {
                     let profile = polyreme::Profile::read(folder.path().join("trace.json")).expect(name).to_string();
                     assert!(

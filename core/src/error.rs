@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Peer,
     /// Code panicked.
     Panic,
+    /// Another rank has ended the job, and it is that one which has the cause.
+    Aborted,
 }
 
 /// What went wrong, where, and what to do about it.

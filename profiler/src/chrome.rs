@@ -35,10 +35,11 @@ impl Part {
     /// Clocks drift evenly between two comparisons.
     fn aligned(&self, time: u64) -> u64 {
         let offset = match self.offsets[..] {
-            [(early, first), (late, last)] if late > early => {
-                first + ((last - first) as f64 * (time as f64 - early as f64) / (late - early) as f64) as i64
+            [first, last] if last.at > first.at => {
+                let drift = (last.ahead - first.ahead) as f64;
+                first.ahead + (drift * (time as f64 - first.at as f64) / (last.at - first.at) as f64) as i64
             }
-            _ => self.offsets.first().map_or(0, |first| first.1),
+            _ => self.offsets.first().map_or(0, |first| first.ahead),
         };
         time.saturating_add_signed(offset)
     }
@@ -198,7 +199,10 @@ mod tests {
 
     #[test]
     fn a_drifting_clock_is_brought_onto_that_of_rank_0() {
-        let part = Part { offsets: vec![(1000, -500), (9000, 300)], ..Part::default() };
+        let part = Part {
+            offsets: vec![crate::ClockOffset { at: 1000, ahead: -500 }, crate::ClockOffset { at: 9000, ahead: 300 }],
+            ..Part::default()
+        };
         assert_eq!([1000, 5000, 9000].map(|time| part.aligned(time)), [500, 4900, 9300]);
     }
 }

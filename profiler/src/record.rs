@@ -99,6 +99,15 @@ struct Timeline {
     slices: Mutex<Vec<Slice>>,
 }
 
+/// How a rank's clock compares with rank 0's, in nanoseconds.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct ClockOffset {
+    /// Its own time.
+    pub at: u64,
+    /// How far rank 0's clock was ahead then.
+    pub ahead: i64,
+}
+
 /// One rank's part of a trace.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Part {
@@ -106,8 +115,8 @@ pub struct Part {
     pub rank: usize,
     /// Its host.
     pub host: String,
-    /// At some of its own times, how far rank 0's clock was ahead.
-    pub offsets: Vec<(u64, i64)>,
+    /// From its start, and from its end if it has got there.
+    pub offsets: Vec<ClockOffset>,
     pub(crate) stages: usize,
     pub(crate) members: usize,
     pub(crate) peaks: BTreeMap<String, Peaks>,

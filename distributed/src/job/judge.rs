@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::watch::Status;
+use super::watch::{Status, Wait};
 
 /// How long a message from a rank that has ended may still be under way.
 const IN_TRANSIT: Duration = Duration::from_secs(3);
@@ -19,19 +19,24 @@ pub(super) struct Record {
 
 impl Record {
     pub fn hear(&mut self, status: Status) {
-        if (status.excused && !status.left)
-            || (status.progress, status.step, status.left) != (self.status.progress, self.status.step, self.status.left)
-        {
+        let is_excused = status.excused && !status.left;
+        let has_moved = status.progress != self.status.progress
+            || status.step != self.status.step
+            || status.left != self.status.left;
+        if is_excused || has_moved {
             self.unmoved = Duration::ZERO;
         }
-        (self.status, self.unheard) = (status, Duration::ZERO);
+        self.status = status;
+        self.unheard = Duration::ZERO;
     }
 }
 
 /// Names ranks as "rank 2" or "ranks 0, 1 and 3", and no more than fit a line.
 pub(crate) fn list(ranks: &[usize]) -> String {
     let mut names: Vec<String> = ranks.iter().take(8).map(usize::to_string).collect();
-    names.extend((ranks.len() > 8).then(|| format!("{} more", ranks.len() - 8)));
+    if ranks.len() > 8 {
+        names.push(format!("{} more", ranks.len() - 8));
+    }
     match names.split_last() {
         Some((last, others @ [_, ..])) => format!("ranks {} and {last}", others.join(", ")),
         _ => format!("rank {}", names.concat()),
@@ -42,81 +47,96 @@ fn at_step(step: u64) -> String {
     if step == 0 { "before step 1".to_owned() } else { format!("step {step}") }
 }
 
-/// Why the job cannot go on, if it cannot. Only the ranks in `records` are looked at.
-pub(super) fn judge(records: &BTreeMap<usize, Record>, timeout: Duration) -> Option<String> {
-    let ranks = |such: &dyn Fn(&Record) -> bool| -> Vec<usize> {
-        records.iter().filter(|(_, record)| such(record)).map(|(&rank, _)| rank).collect()
-    };
-    let (silent, waiting) = (
-        ranks(&|record| !record.status.left && record.unheard > timeout),
-        ranks(&|record| record.status.waiting.is_some()),
-    );
-    let still = !waiting.is_empty() && records.values().all(|record| record.unmoved > timeout);
-    let (left, silence) =
-        (ranks(&|record| record.status.left), format!("has been silent for {} s", timeout.as_secs_f64()));
-    let missed = |rank: &usize| {
-        let waits = |waiter: &Record| {
-            waiter.unmoved > IN_TRANSIT
-                && waiter.status.waiting.as_ref().is_some_and(|(_, peer)| peer.is_none_or(|peer| peer == *rank))
-        };
-        records[rank].unmoved > IN_TRANSIT && records.values().any(waits)
-    };
-    // Rank 0 often has long work of its own at the end, so only the others are held to the timeout then.
-    let has_ended = records.get(&0).is_some_and(|first| first.status.left)
-        && records.values().all(|record| record.unmoved > timeout);
-    let lingering = ranks(&|record| has_ended && !record.status.left);
+type Records = BTreeMap<usize, Record>;
 
-    let (culprits, charge, advice) = if !silent.is_empty() {
-        (silent, silence, "its process is stopped or gone, or its link is down")
-    } else if left.iter().any(missed) {
-        (
-            left,
-            "has ended, but the others still need it".to_owned(),
-            "all ranks must make the same calls; look above for its own error",
-        )
-    } else if still {
-        (
-            ranks(&|record| record.status.waiting.is_none()),
-            silence,
-            "its process lives, so is its data source stuck? If it is only slow, raise the timeout",
-        )
-    } else if !lingering.is_empty() {
-        (
-            lingering,
-            format!("has not ended {} s after rank 0", timeout.as_secs_f64()),
-            "its process lives; if it is only slow, raise the timeout, or wrap its last work in Job::excused",
-        )
-    } else {
-        return None;
+fn ranks_where(records: &Records, holds: impl Fn(&Record) -> bool) -> Vec<usize> {
+    records.iter().filter(|(_, record)| holds(record)).map(|(&rank, _)| rank).collect()
+}
+
+struct Blame {
+    /// None if all ranks wait for one another.
+    culprits: Vec<usize>,
+    charge: String,
+    advice: &'static str,
+}
+
+/// Whether a rank has long been waited for, and anything that it has sent must have come.
+fn is_missed(records: &Records, rank: usize) -> bool {
+    let waits = |waiter: &Record| {
+        let is_for_rank = |wait: &Wait| wait.peer.is_none_or(|peer| peer == rank);
+        waiter.unmoved > IN_TRANSIT && waiter.status.waiting.as_ref().is_some_and(is_for_rank)
     };
-    let mut lines = match culprits.split_first() {
-        None => vec![
-            format!("all ranks have waited for one another for {} s", timeout.as_secs_f64()),
-            "they must run the same programs, in the same order".to_owned(),
-        ],
-        Some((first, others)) => {
-            let Status { host, step, last, .. } = &records[first].status;
-            let last = last.as_ref().map_or(String::new(), |last| format!(", in or after {last}"));
-            let others = (!others.is_empty()).then(|| format!("the same goes for {}", list(others)));
-            [
-                format!("rank {first} ({host}) {charge}"),
-                format!("last seen: {}{last}", at_step(*step)),
-                advice.to_owned(),
-            ]
-            .into_iter()
-            .chain(others)
-            .collect()
-        }
-    };
-    let mut waits = BTreeMap::<_, Vec<usize>>::new();
-    for rank in waiting.into_iter().filter(|rank| !culprits.contains(rank)) {
-        let Status { step, waiting, .. } = &records[&rank].status;
-        waits.entry((*step, waiting.as_ref().map_or("", |(what, _)| what))).or_default().push(rank);
+    records[&rank].unmoved > IN_TRANSIT && records.values().any(waits)
+}
+
+fn blame(records: &Records, timeout: Duration) -> Option<Blame> {
+    let seconds = timeout.as_secs_f64();
+    let silent = ranks_where(records, |record| !record.status.left && record.unheard > timeout);
+    if !silent.is_empty() {
+        return Some(Blame {
+            culprits: silent,
+            charge: format!("has been silent for {seconds} s"),
+            advice: "its process is stopped or gone, or its link is down",
+        });
     }
-    let wait = |((step, what), ranks): ((u64, &str), Vec<usize>)| {
-        format!("{} wait{} in {what}, {}", list(&ranks), if ranks.len() == 1 { "s" } else { "" }, at_step(step))
-    };
-    lines.extend(waits.into_iter().take(8).map(wait));
+
+    let left = ranks_where(records, |record| record.status.left);
+    if left.iter().any(|&rank| is_missed(records, rank)) {
+        return Some(Blame {
+            culprits: left,
+            charge: "has ended, but the others still need it".to_owned(),
+            advice: "all ranks must make the same calls; look above for its own error",
+        });
+    }
+
+    if records.values().any(|record| record.unmoved <= timeout) {
+        return None;
+    }
+    if records.values().any(|record| record.status.waiting.is_some()) {
+        return Some(Blame {
+            culprits: ranks_where(records, |record| record.status.waiting.is_none()),
+            charge: format!("has been silent for {seconds} s"),
+            advice: "its process lives, so is its data source stuck? If it is only slow, raise the timeout",
+        });
+    }
+
+    // Rank 0 often has long work of its own at the end, so only the others are held to the timeout then.
+    let lingering = ranks_where(records, |record| !record.status.left);
+    (left.contains(&0) && !lingering.is_empty()).then(|| Blame {
+        culprits: lingering,
+        charge: format!("has not ended {seconds} s after rank 0"),
+        advice: "its process lives; if it is only slow, raise the timeout, or wrap its last work in Job::excused",
+    })
+}
+
+/// Why the job cannot go on, if it cannot. Only the ranks in `records` are looked at.
+pub(super) fn judge(records: &Records, timeout: Duration) -> Option<String> {
+    let Blame { culprits, charge, advice } = blame(records, timeout)?;
+    let mut lines = Vec::new();
+    if let Some((first, others)) = culprits.split_first() {
+        let Status { host, step, last, .. } = &records[first].status;
+        let last = last.as_ref().map_or(String::new(), |last| format!(", in or after {last}"));
+        lines.push(format!("rank {first} ({host}) {charge}"));
+        lines.push(format!("last seen: {}{last}", at_step(*step)));
+        lines.push(advice.to_owned());
+        if !others.is_empty() {
+            lines.push(format!("the same goes for {}", list(others)));
+        }
+    } else {
+        lines.push(format!("all ranks have waited for one another for {} s", timeout.as_secs_f64()));
+        lines.push("they must run the same programs, in the same order".to_owned());
+    }
+
+    let mut waits = BTreeMap::<_, Vec<usize>>::new();
+    for (&rank, record) in records.iter().filter(|(rank, _)| !culprits.contains(rank)) {
+        if let Some(wait) = &record.status.waiting {
+            waits.entry((record.status.step, &wait.collective)).or_default().push(rank);
+        }
+    }
+    for ((step, collective), ranks) in waits.into_iter().take(8) {
+        let verb = if ranks.len() == 1 { "waits" } else { "wait" };
+        lines.push(format!("{} {verb} in {collective}, {}", list(&ranks), at_step(step)));
+    }
     Some(lines.join("\n  "))
 }
 
@@ -129,7 +149,7 @@ mod tests {
         let status = Status {
             host: "b".to_owned(),
             step: 7,
-            waiting: Some(("all_reduce of bucket 4".to_owned(), Some(2))),
+            waiting: Some(Wait { collective: "all_reduce of bucket 4".into(), peer: Some(2) }),
             ..Status::default()
         };
         let mut records: BTreeMap<usize, Record> = (0..4)

@@ -2,10 +2,12 @@
 
 mod cores;
 mod ends;
+mod exchanges;
 mod foreign;
 mod holdings;
 mod judge;
 mod launcher;
+mod mailbox;
 mod rescue;
 mod route;
 mod watch;
@@ -16,36 +18,40 @@ use std::collections::btree_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use cores::Cores;
+pub use exchanges::differences;
 pub use holdings::{Holdings, Piece};
 pub use launcher::LAUNCHER_VARIABLES;
-use polyreme_core::ir::Type;
-use polyreme_core::ops::Reduction;
-use polyreme_core::{Array, DType, Error, Result, ensure, error};
+use polyreme_core::{Error, Result, error};
 pub use rescue::Rescue;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use watch::Speaker;
 pub(crate) use watch::{Activity, Watch};
+use watchdog::{OTHERS_TURN, Watchdog};
 
-use crate::collective::{Collective, Group, Kind, Sum, between};
+use crate::collective::Group;
 use crate::mesh::Address;
 use crate::transport::{Circle, Endpoint, Network, Wire};
 use crate::tree::Tree;
-use watchdog::Watchdog;
 
 static WATCH: Watch = Watch::new();
 /// That of a process by itself, which has no watchdog.
 static OWN_RESCUE: Mutex<Option<Arc<dyn Rescue>>> = Mutex::new(None);
 static WATCHDOG: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 
+#[derive(Clone, serde::Deserialize, serde::Serialize)]
+struct Process {
+    host: String,
+    cores: Cores,
+}
+
 /// The ranks of a job. Calls that involve other ranks must be made by all, in the same order.
 pub struct Job {
     rank: usize,
     pub(crate) wire: Option<&'static dyn Wire>,
-    /// Each rank's host and cores.
-    processes: Vec<(String, Cores)>,
+    /// One for each rank.
+    processes: Vec<Process>,
     endpoint: Arc<Endpoint>,
     /// All ranks.
     pub(crate) group: Arc<Group>,
@@ -93,7 +99,7 @@ impl Job {
         Self {
             rank,
             wire,
-            processes: vec![(host_name(), Cores::find(by_open_mpi)); ranks],
+            processes: vec![Process { host: host_name(), cores: Cores::find(by_open_mpi) }; ranks],
             endpoint: Endpoint::new(&Network::new(places, wire, &WATCH), rank, WATCH.activity(), None),
             group: Arc::new(Group { places: (0..ranks).collect(), own: rank, tree, circle: None }),
         }
@@ -149,16 +155,16 @@ impl Job {
 
     /// The name of a rank's host.
     pub fn host(&self, rank: usize) -> &str {
-        &self.processes[rank].0
+        &self.processes[rank].host
     }
 
     /// The cores of this process.
     pub fn cores(&self) -> &Cores {
-        &self.processes[self.rank].1
+        &self.processes[self.rank].cores
     }
 
     fn neighbours(&self, rank: usize) -> Vec<&Cores> {
-        self.processes.iter().filter(|(host, _)| host == self.host(rank)).map(|(_, cores)| cores).collect()
+        self.processes.iter().filter(|other| other.host == self.host(rank)).map(|other| &other.cores).collect()
     }
 
     /// The number of this process among those on its host.
@@ -210,33 +216,17 @@ impl Job {
 
     /// Sets what is to be saved if the job fails.
     pub fn set_rescue(&self, rescue: Option<Arc<dyn Rescue>>) {
-        *if self.wire.is_some() { &WATCH.rescue } else { &OWN_RESCUE }.lock().expect("nothing panics under it") =
-            rescue;
+        let slot = if self.wire.is_some() { &WATCH.rescue } else { &OWN_RESCUE };
+        *slot.lock().expect("nothing panics under it") = rescue;
     }
 
     /// Has all ranks save that now, because they may be about to be killed.
     pub fn rescue() {
         WATCH.wants_rescue.store(true, Relaxed);
         let own = OWN_RESCUE.lock().expect("nothing panics under it").clone();
-        own.into_iter().for_each(|rescue| rescue.write(vec![rescue.part()]));
-    }
-
-    /// A time since `origin`, and how far rank 0's time since its own is ahead then, in nanoseconds. It is taken from the
-    /// quickest of some round trips, and so is off by at most half of that.
-    pub fn clock_offset(&self, origin: Instant) -> Result<(u64, i64)> {
-        const TRIPS: usize = 16;
-        let (now, mut best) = (|| origin.elapsed().as_nanos() as i64, (i64::MAX, 0, 0));
-        let send = |to| self.exchange(Kind::Send(to), "the time", &[Array::scalar(now())], Vec::new());
-        let receive = |from| self.exchange(Kind::Receive(from), "the time", &[], vec![Type::fixed(DType::I64, &[])]);
-        for rank in (1..self.ranks()).filter(|&rank| [0, rank].contains(&self.rank)).flat_map(|rank| [rank; TRIPS]) {
-            if self.rank == 0 {
-                receive(rank).and_then(|_| send(rank))?;
-                continue;
-            }
-            let (before, theirs, after) = (now(), send(0).and_then(|_| receive(0))?[0].as_slice::<i64>()?[0], now());
-            best = best.min((after - before, after, theirs - before.midpoint(after)));
+        if let Some(rescue) = own {
+            rescue.write(vec![rescue.part()]);
         }
-        self.barrier("the comparison of clocks").map(|()| (best.1 as u64, best.2))
     }
 
     /// Does something that the other ranks may wait for as long as it takes.
@@ -249,107 +239,30 @@ impl Job {
         WATCH.with_excuse(false, work)
     }
 
-    /// Ends the job if `result` is an error and there are other ranks. The rank that has the first cause gets that back,
-    /// to show it and exit. On the others it does not return.
+    /// Ends the job if `result` is an error and there are other ranks. The rank that has the first cause gets that back. The
+    /// others get an error of kind `Aborted`, once that rank has had the time to show the cause and exit.
     pub fn settle<T>(&self, result: Result<T>) -> Result<T> {
         let (Err(error), Some(_)) = (&result, self.wire) else { return result };
         let own = || Error::new(error.kind(), format!("{error}\n  (on rank {}, {})", self.rank, self.host(self.rank)));
         WATCH.failure.get_or_init(own);
-        WATCHDOG.lock().expect("nothing panics under it").iter().for_each(|thread| thread.thread().unpark());
-        let Some(cause) = WATCH.verdict.wait().cause.as_ref().filter(|_| *WATCH.told.get_or_init(|| true)) else {
-            loop {
-                std::thread::park();
+        wake_watchdog();
+
+        let verdict = WATCH.verdict.wait();
+        WATCH.is_handed_over.store(true, Relaxed);
+        if let Some(cause) = &verdict.cause {
+            if *WATCH.speaker.get_or_init(|| Speaker::Application) == Speaker::Application {
+                return Err(cause.clone());
             }
-        };
-
-        Err(cause.clone())
-    }
-
-    fn exchange(&self, kind: Kind, subject: &str, inputs: &[Array], outputs: Vec<Type>) -> Result<Vec<Array>> {
-        self.endpoint.exchange(&Collective::new(kind, subject, &self.group, outputs), inputs)
-    }
-
-    /// The sum, or the largest or smallest, of an array that each rank has.
-    pub fn all_reduce(&self, subject: &str, reduction: Reduction, array: &Array) -> Result<Array> {
-        Ok(self
-            .exchange(
-                Kind::AllReduce(Sum { reduction, tree: None }),
-                subject,
-                std::slice::from_ref(array),
-                vec![polyreme_core::ir::Type::of(array)],
-            )?
-            .remove(0))
-    }
-
-    /// Rank 0's array, of a type that all know.
-    pub fn broadcast(&self, subject: &str, ty: &Type, array: Option<Array>) -> Result<Array> {
-        let received = self.exchange(
-            Kind::Broadcast(0),
-            subject,
-            array.as_slice(),
-            Vec::from_iter(array.is_none().then(|| ty.clone())),
-        )?;
-        Ok(array.into_iter().chain(received).next().expect("given or received"))
-    }
-
-    /// On rank 0, the bytes of each rank.
-    pub fn gather(&self, subject: &str, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let lengths = self.all_gather(subject, &own.len())?;
-        if self.rank > 0 {
-            return self
-                .exchange(Kind::Send(0), subject, &[Array::new(&[own.len()], &own)?], Vec::new())
-                .map(|_| Vec::new());
+        } else {
+            std::thread::sleep(OTHERS_TURN.saturating_sub(verdict.time.elapsed()));
         }
-        let receive = |rank: usize| {
-            self.exchange(Kind::Receive(rank), subject, &[], vec![Type::fixed(DType::U8, &[lengths[rank]])])
-        };
-        [Ok(own)].into_iter().chain((1..self.ranks()).map(|rank| Ok(receive(rank)?[0].bytes().to_vec()))).collect()
+        Err(error!(Aborted, "the job has failed, and rank {} has the cause", verdict.teller))
     }
+}
 
-    /// Waits until all ranks are here.
-    pub fn barrier(&self, subject: &str) -> Result<()> {
-        self.all_reduce(subject, Reduction::Max, &Array::scalar(0u8)).map(drop)
-    }
-
-    /// What each rank has.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, subject: &str, own: &T) -> Result<Vec<T>> {
-        let bytes = serde_json::to_vec(own).expect("only strings and numbers");
-        let gather = |own: Array, cuts: Vec<usize>| {
-            let all = Type::fixed(own.dtype(), &cuts[self.ranks()..]);
-            self.exchange(Kind::AllGather(vec![between(cuts)]), subject, &[own], vec![all]).map(|mut all| all.remove(0))
-        };
-        let lengths = gather(Array::new(&[1], &[bytes.len() as i64])?, (0..=self.ranks()).collect())?;
-        let ends = lengths
-            .as_slice::<i64>()?
-            .iter()
-            .scan(0, |end, &length| Some(std::mem::replace(end, *end + length as usize) + length as usize));
-        let cuts: Vec<usize> = [0].into_iter().chain(ends).collect();
-        let all = gather(Array::from_bytes(DType::U8, &[bytes.len()], &bytes)?, cuts.clone())?;
-        let parse = |cut: &[usize]| {
-            serde_json::from_slice(&all.bytes()[cut[0]..cut[1]]).map_err(|_| {
-                error!(
-                    Peer,
-                    "a rank has sent something else than {subject}; all must run the same command, of the same version"
-                )
-            })
-        };
-        cuts.windows(2).map(parse).collect()
-    }
-
-    /// Refuses to go on unless all ranks have the same facts, each of which is a name and a value.
-    pub fn agree(&self, facts: &[(String, String)]) -> Result<()> {
-        let all = self.all_gather("the ranks' settings", &facts.to_vec())?;
-        let others: Vec<usize> = (1..all.len()).filter(|&rank| all[rank] != all[0]).collect();
-        let Some(&first) = others.first() else { return Ok(()) };
-        let same: Vec<usize> = others.into_iter().filter(|&rank| all[rank] == all[first]).collect();
-        let lines = differences((&all[0], "on rank 0"), (&all[first], &format!("on {}", judge::list(&same))));
-        ensure!(
-            lines.is_empty(),
-            Peer,
-            "the ranks do not run the same job\n  {}\n  give all the same command line and files",
-            lines.join("\n  ")
-        );
-        Ok(())
+fn wake_watchdog() {
+    if let Some(watchdog) = &*WATCHDOG.lock().expect("nothing panics under it") {
+        watchdog.thread().unpark();
     }
 }
 
@@ -357,25 +270,13 @@ fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// A line for each of the first facts in which two lists differ. Each list comes with where it is from.
-pub fn differences(
-    (first, here): (&[(String, String)], &str),
-    (second, there): (&[(String, String)], &str),
-) -> Vec<String> {
-    let [ours, theirs]: [BTreeMap<&String, &str>; 2] =
-        [first, second].map(|facts| facts.iter().map(|(name, value)| (name, value.as_str())).collect());
-    let names = first.iter().chain(second.iter().filter(|(name, _)| !ours.contains_key(name))).map(|(name, _)| name);
-    let line = |name: &String| {
-        let [ours, theirs] = [&ours, &theirs].map(|facts| facts.get(name).copied().unwrap_or("missing"));
-        (ours != theirs).then(|| format!("{name}: {ours} {here}, but {theirs} {there}"))
-    };
-    names.filter_map(line).take(8).collect()
-}
-
 /// Runs as the process exits. After a failure, exiting is all that is left to do: finalising would wait for the others.
 extern "C" fn leave() {
-    if WATCH.told.get() == Some(&true) {
-        return WATCH.verdict.get().filter(|verdict| verdict.is_cut_off).map_or((), |_| launcher::release_launcher());
+    if WATCH.is_handed_over.load(Relaxed) {
+        if WATCH.verdict.get().is_some_and(|verdict| verdict.is_cut_off) {
+            launcher::release_launcher();
+        }
+        return;
     }
     let watchdog = WATCHDOG.lock().ok().and_then(|mut watchdog| watchdog.take());
     if let Some(thread) = watchdog {

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use polyreme_core::{Error, Result, error};
+use polyreme_core::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// What a rank tells rank 0 of itself.
@@ -17,21 +17,37 @@ pub(super) struct Status {
     pub progress: u64,
     /// The last collective that it has begun.
     pub last: Option<String>,
-    /// The collective that it can only wait for, and a rank that holds that up, if it can tell.
-    pub waiting: Option<(String, Option<usize>)>,
+    /// What it can only wait for.
+    pub waiting: Option<Wait>,
     /// Whether it does something that may take any time.
     pub excused: bool,
     /// Whether its program has ended.
     pub left: bool,
 }
 
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct Wait {
+    pub collective: Arc<str>,
+    /// A rank that holds it up, if that can be told.
+    pub peer: Option<usize>,
+}
+
 /// Why the job ends.
 pub(super) struct Verdict {
-    /// Only the one rank that is to tell the user has it.
+    /// The one rank that is to tell the user.
+    pub teller: usize,
+    /// Only that rank has it.
     pub cause: Option<Error>,
     pub time: Instant,
     /// Whether this rank has lost touch with one on another host.
     pub is_cut_off: bool,
+}
+
+/// Who tells the user the cause, on the rank that has it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Speaker {
+    Application,
+    Watchdog,
 }
 
 pub(crate) struct Watch {
@@ -44,8 +60,9 @@ pub(crate) struct Watch {
     /// This rank's own first error.
     pub(super) failure: OnceLock<Error>,
     pub(super) verdict: OnceLock<Verdict>,
-    /// Set once the cause is told: whether by the application, or else by the watchdog.
-    pub(super) told: OnceLock<bool>,
+    pub(super) speaker: OnceLock<Speaker>,
+    /// Whether the application is getting an error for the verdict, and so has the process's end in its own hands.
+    pub(super) is_handed_over: AtomicBool,
     pub(super) left: AtomicBool,
     pub(super) rescue: Mutex<Option<Arc<dyn super::Rescue>>>,
     pub(super) wants_rescue: AtomicBool,
@@ -58,33 +75,43 @@ pub(crate) struct Activity(Mutex<Doing>);
 #[derive(Default)]
 struct Doing {
     running: bool,
+    /// The last collective that it has begun, and when.
     last: Option<(Instant, Arc<str>)>,
-    waiting: Option<(Arc<str>, Option<usize>)>,
-    /// When it last said that it waits, and for how long it has by then.
-    waited: Option<(Instant, Duration)>,
+    waiting: Option<Wait>,
+    /// When it last said that it waits.
+    noted: Option<Instant>,
+    waited: Duration,
 }
 
 impl Activity {
+    fn doing(&self) -> MutexGuard<'_, Doing> {
+        self.0.lock().expect("nothing panics under it")
+    }
+
     pub fn run(&self, running: bool) {
         self.resume(None);
-        self.0.lock().expect("nothing panics under it").running = running;
+        self.doing().running = running;
     }
 
     /// Notes that a collective has ended, or that this one begins.
     pub fn resume(&self, begun: Option<&Arc<str>>) {
-        let mut doing = self.0.lock().expect("nothing panics under it");
-        (doing.waiting, doing.waited) = (None, None);
-        begun.into_iter().for_each(|begun| doing.last = Some((Instant::now(), begun.clone())));
+        let mut doing = self.doing();
+        doing.waiting = None;
+        doing.noted = None;
+        doing.waited = Duration::ZERO;
+        if let Some(begun) = begun {
+            doing.last = Some((Instant::now(), begun.clone()));
+        }
     }
 
     /// Notes a wait, and gives how long it has lasted. Time in which the process was suspended does not count.
-    pub fn wait(&self, collective: &Arc<str>, rank: Option<usize>) -> Duration {
-        let mut doing = self.0.lock().expect("nothing panics under it");
-        let waited = doing
-            .waited
-            .map_or(Duration::ZERO, |(last, waited)| waited + last.elapsed().min(Duration::from_millis(300)));
-        (doing.waiting, doing.waited) = (Some((collective.clone(), rank)), Some((Instant::now(), waited)));
-        waited
+    pub fn wait(&self, collective: &Arc<str>, peer: Option<usize>) -> Duration {
+        let mut doing = self.doing();
+        if let Some(noted) = doing.noted.replace(Instant::now()) {
+            doing.waited += noted.elapsed().min(Duration::from_millis(300));
+        }
+        doing.waiting = Some(Wait { collective: collective.clone(), peer });
+        doing.waited
     }
 }
 
@@ -99,7 +126,8 @@ impl Watch {
             activities: Mutex::new(Vec::new()),
             failure: OnceLock::new(),
             verdict: OnceLock::new(),
-            told: OnceLock::new(),
+            speaker: OnceLock::new(),
+            is_handed_over: AtomicBool::new(false),
             left: AtomicBool::new(false),
             rescue: Mutex::new(None),
             wants_rescue: AtomicBool::new(false),
@@ -134,23 +162,27 @@ impl Watch {
 
     /// Fails once the job is to end.
     pub fn check(&self) -> Result<()> {
-        self.verdict.get().map_or(Ok(()), |_| Err(error!(Peer, "another rank has failed")))
+        ensure!(self.verdict.get().is_none(), Peer, "another rank has failed");
+        Ok(())
     }
 
     /// A rank waits only if none of its places is at work.
     pub(super) fn status(&self, host: &str) -> Status {
-        let (mut last, mut waiting, mut working) = (None, None, false);
+        let mut last = None;
+        let mut waiting = None;
+        let mut working = false;
         for activity in self.activities.lock().expect("nothing panics under it").iter().filter_map(Weak::upgrade) {
-            let doing = activity.0.lock().expect("nothing panics under it");
+            let doing = activity.doing();
             working |= doing.running && doing.waiting.is_none();
-            (last, waiting) = (last.max(doing.last.clone()), waiting.or(doing.waiting.clone()));
+            last = last.max(doing.last.clone());
+            waiting = waiting.or(doing.waiting.clone());
         }
         Status {
             host: host.to_owned(),
             step: self.step.load(Relaxed),
             progress: self.progress.load(Relaxed),
             last: last.map(|(_, what)| what.to_string()),
-            waiting: waiting.filter(|_| !working).map(|(what, rank)| (what.to_string(), rank)),
+            waiting: waiting.filter(|_| !working),
             excused: self.excused.load(Relaxed),
             left: self.left.load(Relaxed),
         }

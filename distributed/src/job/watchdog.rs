@@ -1,46 +1,42 @@
-//! A thread in each rank that makes sure that a job ends, and that one rank says why.
+//! A thread in each rank that finds out when a job has failed, and makes sure that one rank says why.
 //!
 //! All ranks report to rank 0, which takes the first failure or silence for the cause, and names the rank that is to
-//! tell it. The others watch rank 0. Whatever the application does then, the process ends by a deadline.
+//! tell it. The others watch rank 0. The application then gets an error, and what follows is up to it. Only a process that
+//! never comes back for that error is ended from here.
 
 use std::collections::BTreeMap;
-
+use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
-
 use std::time::{Duration, Instant};
 
 use polyreme_core::{Error, ErrorKind, Result};
-use serde::{Deserialize, Serialize};
 
 use super::judge::{Record, judge};
+use super::mailbox::{Mailbox, Message};
 use super::rescue::Rescuing;
-use super::watch::{Status, Verdict, Watch};
-use crate::transport::{Request, Wire};
+use super::watch::{Speaker, Status, Verdict, Watch};
+use crate::transport::Wire;
 
-const TAG: u32 = 0;
 const TICK: Duration = Duration::from_millis(40);
 const BEAT: Duration = Duration::from_millis(200);
 /// How long a rank waits for a verdict from elsewhere before it gives its own.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How long after the verdict the application has to print the cause, and to end.
-const DEADLINES: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(4)];
 
-/// How long the parts of a rescue are waited for: before a kill, which `mpirun` sends a second after SIGTERM, and after
-/// a verdict.
-const RESCUES: [Duration; 2] = [Duration::from_millis(300), Duration::from_secs(1)];
+/// How long after the verdict the teller's application has to take the cause, and to end.
+const TO_TELL: Duration = Duration::from_secs(2);
+const TO_END: Duration = Duration::from_secs(4);
+/// When the other ranks get their errors. Usually the launcher has ended them by then, so the cause stands alone.
+pub(super) const OTHERS_TURN: Duration = Duration::from_secs(6);
 
-#[derive(Deserialize, Serialize)]
-enum Message {
-    Beat(Status),
-    Failure,
-    /// The job ends, and this rank tells why.
-    Verdict(usize),
-    /// All ranks have left.
+/// How long the parts of a rescue are waited for before a kill, which `mpirun` sends a second after SIGTERM.
+const RESCUE_BEFORE_KILL: Duration = Duration::from_millis(300);
+const RESCUE_AFTER_VERDICT: Duration = Duration::from_secs(1);
+
+enum Ending {
+    /// All ranks have left in good order.
     Farewell,
-    /// All ranks are to send their parts of what is to be saved.
-    Rescue,
-    Part(String),
-    Saved,
+    /// Only the teller has the cause.
+    Failure { teller: usize, cause: Option<Error> },
 }
 
 pub(super) struct Watchdog {
@@ -51,55 +47,203 @@ pub(super) struct Watchdog {
     host: String,
     /// Rank 0 has one for each rank, and the others for themselves and rank 0.
     records: BTreeMap<usize, Record>,
-    outbox: Vec<(Request, Vec<u8>)>,
-    inbox: Vec<(Request, usize, Vec<u8>)>,
+    mailbox: Mailbox,
     rescuing: Rescuing,
+    since_beat: Duration,
+    /// The time since this rank has told rank 0 of its failure.
+    unanswered: Option<Duration>,
 }
 
 impl Watchdog {
     pub fn new(wire: &'static dyn Wire, watch: &'static Watch, rank: usize, ranks: usize, host: String) -> Self {
-        let unknown =
-            Record { status: Status { host: "never heard from".to_owned(), ..Status::default() }, ..Record::default() };
-        let records = (0..ranks)
-            .filter(|&other| rank == 0 || other == 0 || other == rank)
-            .map(|other| (other, unknown.clone()))
-            .collect();
+        let status = Status { host: "never heard from".to_owned(), ..Status::default() };
+        let unknown = Record { status, ..Record::default() };
+        let watched = (0..ranks).filter(|&other| rank == 0 || other == 0 || other == rank);
         Self {
             wire,
             watch,
             rank,
             ranks,
             host,
-            records,
-            outbox: Vec::new(),
-            inbox: Vec::new(),
+            records: watched.map(|other| (other, unknown.clone())).collect(),
+            mailbox: Mailbox::new(wire, rank),
             rescuing: Rescuing::default(),
+            since_beat: BEAT,
+            unanswered: None,
         }
     }
 
-    /// Returns only when all ranks have left in good order.
     pub fn run(mut self) {
-        let verdict = match self.watch_over() {
-            Ok(None) => return super::ends::close(self.wire, self.rank, self.watch.timeout()),
-            Ok(Some(cause)) => cause,
-            Err(error) => Some(self.watch.failure.get().cloned().unwrap_or(error)),
+        match self.watch_over() {
+            Ok(Ending::Farewell) => super::ends::close(self.wire, self.rank, self.watch.timeout()),
+            Ok(Ending::Failure { teller, cause }) => self.fail(teller, cause),
+            Err(error) => self.fail(self.rank, Some(self.watch.failure.get().cloned().unwrap_or(error))),
+        }
+    }
+
+    fn watch_over(&mut self) -> Result<Ending> {
+        let mut tick = Instant::now();
+        loop {
+            let passed = self.pass_time(&mut tick);
+            self.beat(passed)?;
+            if self.watch.wants_rescue.swap(false, Relaxed) {
+                self.mailbox.post(&Message::Rescue, 0..self.ranks)?;
+                self.begin_rescue(RESCUE_BEFORE_KILL)?;
+            }
+
+            let has_failed = self.watch.failure.get().is_some();
+            let mut failed = (self.rank == 0 && has_failed).then_some(0);
+            for (sender, message) in self.messages()? {
+                match message {
+                    Message::Beat(status) => self.hear(sender, status),
+                    Message::Failure => failed = failed.or(Some(sender)),
+                    Message::Verdict { teller } => return Ok(self.failure_of(teller)),
+                    Message::Farewell => return self.flush().map(|()| Ending::Farewell),
+                    Message::Rescue => self.begin_rescue(RESCUE_BEFORE_KILL)?,
+                    Message::Part(_) | Message::Saved => {}
+                }
+            }
+            if self.rank > 0 && has_failed && self.report_failure(passed)? > PATIENCE {
+                failed = Some(self.rank);
+            }
+
+            if let Some(ending) = self.decide(failed)? {
+                return Ok(ending);
+            }
+            self.pause();
+        }
+    }
+
+    /// Gives the time since the last tick. Time in which the whole job was suspended does not count.
+    fn pass_time(&mut self, tick: &mut Instant) -> Duration {
+        let slept = std::mem::replace(tick, Instant::now()).elapsed();
+        if slept > self.watch.timeout() {
+            self.rescuing.woken = Some(*tick);
+        }
+
+        let passed = slept.min(8 * TICK);
+        for record in self.records.values_mut() {
+            record.unheard += passed;
+            record.unmoved += passed;
+        }
+        passed
+    }
+
+    /// Rank 0 tells all ranks how it is, and the others tell rank 0 until they have left.
+    fn beat(&mut self, passed: Duration) -> Result<()> {
+        let status = self.watch.status(&self.host);
+        let had_left = self.records[&self.rank].status.left;
+        self.since_beat += passed;
+        let is_due = self.since_beat >= BEAT || status.left != had_left;
+        if is_due && (self.rank == 0 || !had_left) {
+            self.since_beat = Duration::ZERO;
+            let receivers = if self.rank == 0 { 0..self.ranks } else { 0..1 };
+            self.mailbox.post(&Message::Beat(status.clone()), receivers)?;
+        }
+        self.records.entry(self.rank).or_default().hear(status);
+        Ok(())
+    }
+
+    fn hear(&mut self, sender: usize, mut status: Status) {
+        // Rank 0 has to go on beating when it has left, and so is never excused for that.
+        status.left &= sender != 0;
+        self.records.entry(sender).or_default().hear(status);
+    }
+
+    /// Tells rank 0 once, and gives the time since then.
+    fn report_failure(&mut self, passed: Duration) -> Result<Duration> {
+        let waited = match self.unanswered {
+            Some(waited) => waited + passed,
+            None => self.mailbox.post(&Message::Failure, 0..1).map(|()| Duration::ZERO)?,
         };
-        let _ = self.begin_rescue(RESCUES[1]).and_then(|()| self.flush());
+        self.unanswered = Some(waited);
+        Ok(waited)
+    }
+
+    fn failure_of(&self, teller: usize) -> Ending {
+        let cause = if teller == self.rank { self.watch.failure.get().cloned() } else { None };
+        Ending::Failure { teller, cause }
+    }
+
+    /// Tells all ranks if the job is over.
+    fn decide(&mut self, failed: Option<usize>) -> Result<Option<Ending>> {
+        if let Some(teller) = failed {
+            self.mailbox.post(&Message::Verdict { teller }, 0..self.ranks)?;
+            return Ok(Some(self.failure_of(teller)));
+        }
+        if let Some(cause) = self.silence() {
+            self.mailbox.post(&Message::Verdict { teller: self.rank }, 0..self.ranks)?;
+            return Ok(Some(Ending::Failure { teller: self.rank, cause: Some(cause) }));
+        }
+        if self.rank == 0 && self.records.values().all(|record| record.status.left) {
+            self.mailbox.post(&Message::Farewell, 0..self.ranks)?;
+            self.flush()?;
+            return Ok(Some(Ending::Farewell));
+        }
+        Ok(None)
+    }
+
+    fn pause(&self) {
+        let own = &self.records[&self.rank];
+        let is_ending = own.status.left && own.unmoved < PATIENCE;
+        let is_hurried = is_ending || self.rescuing.under_way.is_some();
+        std::thread::park_timeout(if is_hurried { Duration::from_millis(1) } else { TICK });
+    }
+
+    /// Only rank 0 knows enough to judge the job. Rank 1 judges rank 0's silence, and the others do so later.
+    fn silence(&self) -> Option<Error> {
+        let timeout = self.watch.timeout();
+        let grace = PATIENCE * self.rank.min(2) as u32 / 2;
+        if self.rank > 0 && self.records[&0].unheard <= timeout.saturating_add(grace) {
+            return None;
+        }
+
+        let mut text = judge(&self.records, timeout)?;
+        if let Some(path) = &*self.watch.checkpoint.lock().expect("nothing panics under it") {
+            text += &format!("\n  the last checkpoint is {path}");
+        }
+        Some(Error::new(ErrorKind::Peer, text))
+    }
+
+    fn fail(&mut self, teller: usize, cause: Option<Error>) {
+        let _ = self.begin_rescue(RESCUE_AFTER_VERDICT).and_then(|()| self.flush());
         let is_lost = |record: &Record| {
             record.status.host != self.host && !record.status.left && record.unheard > self.watch.timeout()
         };
-        let is_cut_off = verdict.is_some() && self.records.values().any(is_lost);
-        let verdict = self.watch.verdict.get_or_init(|| Verdict { cause: verdict, time: Instant::now(), is_cut_off });
-        std::thread::sleep(DEADLINES[0]);
-        if let Some(cause) = verdict.cause.as_ref().filter(|_| self.watch.told.set(false).is_ok()) {
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("error: {cause}\n").as_bytes());
+        let is_cut_off = cause.is_some() && self.records.values().any(is_lost);
+        let verdict = self.watch.verdict.get_or_init(|| Verdict { teller, cause, time: Instant::now(), is_cut_off });
+
+        std::thread::sleep(TO_TELL);
+        if let Some(cause) = &verdict.cause
+            && self.watch.speaker.set(Speaker::Watchdog).is_ok()
+        {
+            // In one piece, so that no other rank's output comes between its lines.
+            let _ = std::io::stderr().write_all(format!("error: {cause}\n").as_bytes());
         }
-        // The rank that tells ends first, and a launcher then ends the rest.
-        std::thread::sleep(
-            (DEADLINES[1] + if verdict.cause.is_some() { Duration::ZERO } else { PATIENCE })
-                .saturating_sub(verdict.time.elapsed()),
-        );
-        verdict.is_cut_off.then(super::launcher::release_launcher);
+
+        while !self.watch.is_handed_over.load(Relaxed) {
+            if verdict.time.elapsed() >= self.time_to_come_back(verdict) {
+                self.end_process(verdict);
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
+    /// The rank that tells ends first, and a launcher then ends the rest.
+    fn time_to_come_back(&self, verdict: &Verdict) -> Duration {
+        if verdict.cause.is_some() {
+            TO_END
+        } else if self.watch.left.load(Relaxed) {
+            OTHERS_TURN
+        } else {
+            self.watch.timeout().max(OTHERS_TURN)
+        }
+    }
+
+    fn end_process(&self, verdict: &Verdict) -> ! {
+        if verdict.is_cut_off {
+            super::launcher::release_launcher();
+        }
         let wire = self.wire;
         let _ = std::thread::Builder::new().spawn(move || wire.abort());
         std::thread::sleep(Duration::from_secs(1));
@@ -107,128 +251,28 @@ impl Watchdog {
         unsafe { libc::_exit(1) }
     }
 
-    /// `None` at a good end. At a bad one, the cause if this rank is to tell it.
-    fn watch_over(&mut self) -> Result<Option<Option<Error>>> {
-        let (mut tick, mut unbeaten, mut unanswered) = (Instant::now(), BEAT, None::<Duration>);
-        loop {
-            // Time in which the whole job was suspended does not count.
-            let slept = std::mem::replace(&mut tick, Instant::now()).elapsed();
-            let passed = slept.min(8 * TICK);
-            self.rescuing.woken = (slept > self.watch.timeout()).then_some(tick).or(self.rescuing.woken);
-            self.records.values_mut().for_each(|record| {
-                (record.unheard, record.unmoved) = (record.unheard + passed, record.unmoved + passed)
-            });
-            let (status, had_left) = (self.watch.status(&self.host), self.records[&self.rank].status.left);
-            unbeaten += passed;
-            if (unbeaten >= BEAT || status.left != had_left) && (self.rank == 0 || !had_left) {
-                unbeaten = Duration::ZERO;
-                self.post(&Message::Beat(status.clone()), if self.rank == 0 { self.ranks } else { 1 })?;
-            }
-            self.records.entry(self.rank).or_default().hear(status);
-            if self.watch.wants_rescue.swap(false, Relaxed) {
-                self.post(&Message::Rescue, self.ranks)?;
-                self.begin_rescue(RESCUES[0])?;
-            }
-            let mut teller = self.watch.failure.get().filter(|_| self.rank == 0).map(|_| 0);
-            for (from, message) in self.messages()? {
-                match message {
-                    // Rank 0 has to go on beating when it has left, and so is never excused for that.
-                    Message::Beat(status) => {
-                        self.records.entry(from).or_default().hear(Status { left: status.left && from != 0, ..status })
-                    }
-                    Message::Failure => _ = teller.get_or_insert(from),
-                    Message::Verdict(teller) => {
-                        return Ok(Some(self.watch.failure.get().filter(|_| teller == self.rank).cloned()));
-                    }
-                    Message::Farewell => return self.flush().map(|()| None),
-                    Message::Rescue => self.begin_rescue(RESCUES[0])?,
-                    Message::Part(_) | Message::Saved => {}
-                }
-            }
-            if self.rank > 0 && self.watch.failure.get().is_some() {
-                if unanswered.is_none() {
-                    self.post(&Message::Failure, 1)?;
-                }
-                if *unanswered.insert(unanswered.map_or(Duration::ZERO, |time| time + passed)) > PATIENCE {
-                    teller = Some(self.rank);
-                }
-            }
-            let silence = teller.is_none().then(|| self.silence()).flatten();
-            if let Some(teller) = teller.or(silence.as_ref().map(|_| self.rank)) {
-                self.post(&Message::Verdict(teller), self.ranks)?;
-                return Ok(Some(silence.or_else(|| self.watch.failure.get().filter(|_| teller == self.rank).cloned())));
-            }
-            if self.rank == 0 && self.records.values().all(|record| record.status.left) {
-                self.post(&Message::Farewell, self.ranks)?;
-                return self.flush().map(|()| None);
-            }
-            let is_ending = self.records[&self.rank].status.left && self.records[&self.rank].unmoved < PATIENCE;
-            std::thread::park_timeout(if is_ending || self.rescuing.under_way.is_some() {
-                Duration::from_millis(1)
-            } else {
-                TICK
-            });
-        }
-    }
-
-    /// Only rank 0 knows enough to judge the job. Rank 1 judges rank 0's silence, and the others do so later.
-    fn silence(&self) -> Option<Error> {
-        let timeout = self.watch.timeout();
-        let grace = PATIENCE * self.rank.min(2) as u32 / 2;
-        let text = (self.rank == 0 || self.records[&0].unheard > timeout.saturating_add(grace))
-            .then(|| judge(&self.records, timeout))??;
-        let checkpoint = self.watch.checkpoint.lock().expect("nothing panics under it");
-        Some(Error::new(
-            ErrorKind::Peer,
-            checkpoint.iter().fold(text, |text, path| format!("{text}\n  the last checkpoint is {path}")),
-        ))
-    }
-
     fn begin_rescue(&mut self, patience: Duration) -> Result<()> {
         let rescue = self.watch.rescue.lock().expect("nothing panics under it").clone();
         let Some(rescue) = rescue.filter(|_| self.rescuing.may_begin()) else { return Ok(()) };
         let part = rescue.part();
-        self.post(&Message::Part(part.clone()), 2)?;
+        self.mailbox.post(&Message::Part(part.clone()), 0..2)?;
         self.rescuing.parts.insert(self.rank, part);
         self.rescuing.under_way = Some((rescue, Instant::now() + patience));
         Ok(())
     }
 
-    /// Sends a message to the other ranks below `end`.
-    fn post(&mut self, message: &Message, end: usize) -> Result<()> {
-        let bytes = serde_json::to_vec(message).expect("only strings and numbers");
-        for rank in (0..end).filter(|&rank| rank != self.rank) {
-            let bytes = bytes.clone();
-            // SAFETY: the outbox keeps the bytes until the request is done, or the process ends.
-            self.outbox.push((unsafe { self.wire.send(&raw const bytes[..], rank, TAG) }?, bytes));
-        }
-        Ok(())
-    }
-
     /// The messages that have arrived, each with its sender. It also moves a rescue on.
     fn messages(&mut self) -> Result<Vec<(usize, Message)>> {
-        // MPI may take in only so much in one call, and find it in the next.
-        for _ in 0..3 {
-            while let Some((rank, len)) = self.wire.probe(TAG)? {
-                let mut bytes = vec![0; len];
-                // SAFETY: the inbox keeps the bytes until the request is done, or the process ends.
-                self.inbox.push((unsafe { self.wire.receive(&raw mut bytes[..], rank, TAG) }?, rank, bytes));
-            }
-        }
-        let is_done = |request: &mut Request| self.wire.test(request).is_ok_and(|done| done.is_some());
-        self.outbox.retain_mut(|(request, _)| !is_done(request));
-        let arrived = self.inbox.extract_if(.., |(request, ..)| is_done(request));
-        let mut messages: Vec<_> =
-            arrived.filter_map(|(_, rank, bytes)| Some((rank, serde_json::from_slice(&bytes).ok()?))).collect();
-        for (rank, message) in &mut messages {
+        let mut messages = self.mailbox.collect()?;
+        for (sender, message) in &mut messages {
             match message {
-                Message::Part(part) => _ = self.rescuing.parts.insert(*rank, std::mem::take(part)),
+                Message::Part(part) => _ = self.rescuing.parts.insert(*sender, std::mem::take(part)),
                 Message::Saved => self.rescuing.is_saved = true,
                 _ => {}
             }
         }
         if self.rescuing.advance(self.rank, self.ranks) {
-            self.post(&Message::Saved, self.ranks)?;
+            self.mailbox.post(&Message::Saved, 0..self.ranks)?;
         }
         Ok(messages)
     }
@@ -240,11 +284,10 @@ impl Watchdog {
             std::thread::sleep(Duration::from_micros(100));
         }
         let start = Instant::now();
-        while !self.outbox.is_empty() && start.elapsed() < 10 * TICK {
+        while self.mailbox.is_sending() && start.elapsed() < 10 * TICK {
             self.messages()?;
             std::thread::yield_now();
         }
-        std::mem::forget((std::mem::take(&mut self.outbox), std::mem::take(&mut self.inbox)));
         Ok(())
     }
 }
