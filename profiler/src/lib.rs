@@ -16,9 +16,9 @@ pub use chrome::{FORMAT_VERSION, write_chrome};
 pub use curves::Curves;
 pub use peaks::Peaks;
 pub use read::{Recorded, Timings, Unreadable};
-pub use record::{Category, Label, LabelId, Lanes, Part, Recorder, Track};
+pub use record::{Category, ClockOffset, Label, LabelId, Lanes, Part, Recorder, Track};
 pub use report::{Bottleneck, Report};
-pub use spans::{inherit_subscriber, span_layer};
+pub use spans::{SpanCapture, inherit_subscriber, span_layer};
 
 /// The place that a track belongs to. In a process of several, its name begins with that of the place.
 fn place_of(track: &str) -> &str {

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tracing::dispatcher;
+use tracing::dispatcher::{self, Dispatch};
 use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::NoSubscriber;
 use tracing_chrome::{ChromeLayer, ChromeLayerBuilder, FlushGuard};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry};
@@ -54,19 +55,27 @@ fn chrome() -> Option<&'static ChromeLayer<Registry>> {
 
 impl Layer<Registry> for Spans {
     fn on_new_span(&self, attributes: &Attributes, id: &Id, context: Context<Registry>) {
-        chrome().into_iter().for_each(|layer| layer.on_new_span(attributes, id, context.clone()));
+        if let Some(layer) = chrome() {
+            layer.on_new_span(attributes, id, context);
+        }
     }
 
     fn on_record(&self, id: &Id, values: &Record, context: Context<Registry>) {
-        chrome().into_iter().for_each(|layer| layer.on_record(id, values, context.clone()));
+        if let Some(layer) = chrome() {
+            layer.on_record(id, values, context);
+        }
     }
 
     fn on_enter(&self, id: &Id, context: Context<Registry>) {
-        chrome().into_iter().for_each(|layer| layer.on_enter(id, context.clone()));
+        if let Some(layer) = chrome() {
+            layer.on_enter(id, context);
+        }
     }
 
     fn on_exit(&self, id: &Id, context: Context<Registry>) {
-        chrome().into_iter().for_each(|layer| layer.on_exit(id, context.clone()));
+        if let Some(layer) = chrome() {
+            layer.on_exit(id, context);
+        }
     }
 }
 
@@ -74,36 +83,45 @@ impl Layer<Registry> for Spans {
 pub fn inherit_subscriber<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
     let dispatch = dispatcher::get_default(Clone::clone);
     move || {
-        if dispatch.is::<tracing::subscriber::NoSubscriber>() {
-            work()
-        } else {
-            dispatcher::with_default(&dispatch, work)
+        if dispatch.is::<NoSubscriber>() { work() } else { dispatcher::with_default(&dispatch, work) }
+    }
+}
+
+/// While it lives, a recorder gets the spans that end.
+pub struct SpanCapture {
+    recorder: Recorder,
+    /// For a thread that has no subscriber.
+    lent: Option<Dispatch>,
+}
+
+impl SpanCapture {
+    /// Begins it.
+    pub fn new(recorder: Recorder) -> Self {
+        lock(&RECORDERS).push(recorder.clone());
+        IS_RECORDING.store(true, Relaxed);
+        let has_none = dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>());
+        Self { recorder, lent: has_none.then(|| Dispatch::new(Registry::default().with(Spans))) }
+    }
+
+    /// Where the thread has no subscriber, lends it one for the time of `work`.
+    pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {
+        match &self.lent {
+            Some(dispatch) => dispatcher::with_default(dispatch, work),
+            None => work(),
         }
     }
 }
 
-impl Recorder {
-    /// Records the spans that end during `work`. Where the thread has no subscriber, it lends it one for that time.
-    pub fn with_spans<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Listening<'a>(&'a Recorder);
-        impl Drop for Listening<'_> {
-            fn drop(&mut self) {
-                if HAS_SPANS.load(Relaxed) {
-                    let (guard, flushes) = &*lock(&BRIDGE.flusher);
-                    guard.flush();
-                    let _ = flushes.recv_timeout(Duration::from_secs(5));
-                }
-                let mut recorders = lock(&RECORDERS);
-                recorders.retain(|other| !other.is(self.0));
-                IS_RECORDING.store(!recorders.is_empty(), Relaxed);
-            }
+impl Drop for SpanCapture {
+    fn drop(&mut self) {
+        if HAS_SPANS.load(Relaxed) {
+            let (guard, flushes) = &*lock(&BRIDGE.flusher);
+            guard.flush();
+            let _ = flushes.recv_timeout(Duration::from_secs(5));
         }
-        let _listening = Listening(self);
-        lock(&RECORDERS).push(self.clone());
-        IS_RECORDING.store(true, Relaxed);
-        let is_alone = dispatcher::get_default(|dispatch| dispatch.is::<tracing::subscriber::NoSubscriber>());
-        let _lent = is_alone.then(|| tracing::subscriber::set_default(Registry::default().with(Spans)));
-        work()
+        let mut recorders = lock(&RECORDERS);
+        recorders.retain(|other| !other.is(&self.recorder));
+        IS_RECORDING.store(!recorders.is_empty(), Relaxed);
     }
 }
 
