@@ -9,6 +9,7 @@ mod predict;
 mod progress;
 mod report;
 mod run;
+mod signals;
 mod train;
 
 use std::io::Write;
@@ -143,7 +144,10 @@ fn main() -> ExitCode {
     };
 
     run(command, start).unwrap_or_else(|error| {
-        progress::say(format_args!("error: {error}"));
+        // The rank that has the cause is the only one to speak.
+        if error.kind() != ErrorKind::Aborted {
+            progress::say(format_args!("error: {error}"));
+        }
         ExitCode::from(if error.kind() == ErrorKind::Setting { 2 } else { 1 })
     })
 }

@@ -7,14 +7,15 @@ use clap::{Args, ValueEnum};
 
 use polyreme::optim::{Group, Optimizer, Schedule};
 use polyreme::{
-    Augmentation, Checkpoints, DType, Data, DataLoader, Error, ErrorKind, Length, Model, Result, Trace, Trainer,
-    Workers,
+    Augmentation, Best, Checkpoints, DType, Data, DataLoader, Error, ErrorKind, Event, Length, Model, Report, Result,
+    Step, Trace, Trainer, Workers,
 };
 
 use crate::Ending;
 use crate::data::DataFlags;
 use crate::flags::{Chosen, LayoutFlags, LearningFlags, ModelFlags, check_apart};
 use crate::progress::{Progress, describe};
+use crate::signals::{self, Phase};
 
 /// A job's own command line can be verified without waiting for the whole job.
 const MOST_VERIFIED: u64 = 20;
@@ -272,6 +273,46 @@ impl Training {
     }
 }
 
+impl Outputs {
+    fn apply<'a>(&self, mut trainer: Trainer<'a>) -> Trainer<'a> {
+        trainer = trainer.merge(self.merge);
+        if let Some(path) = &self.save {
+            trainer = trainer.save(path);
+        }
+        if self.save_dtype.eq_ignore_ascii_case("bf16") {
+            trainer = trainer.save_dtype(DType::Bf16);
+        }
+        if let Some(path) = &self.metrics {
+            trainer = trainer.metrics(path);
+        }
+        if let Some(path) = &self.trace {
+            let (first, last) = self.trace_steps.unwrap_or((1, u64::MAX));
+            let limit = self.trace_limit.saturating_mul(1_000_000);
+            trainer = trainer.trace(Trace::new(path).steps(first..=last).limit(limit));
+        }
+        if let Some(folder) = &self.checkpoint {
+            let mut checkpoints = Checkpoints::new(folder).keep(self.checkpoint_keep).resume(self.resume);
+            if let Some(steps) = self.checkpoint_every {
+                checkpoints = checkpoints.every(steps);
+            }
+            trainer = trainer.checkpoints(checkpoints);
+        }
+        trainer
+    }
+}
+
+fn summary(report: &Report) -> String {
+    let Step { step, elapsed, loss, .. } = report.last_step;
+    let mut text = format!("trained to step {step} in {:.2} s, last loss {loss:.4}", elapsed.as_secs_f64());
+    if let Some(evaluation) = &report.evaluation {
+        text += &format!("\n{}", describe(evaluation));
+    }
+    if let Some(Best { step, loss, .. }) = report.best {
+        text += &format!("\nthe lowest evaluation loss was {loss:.4}, after step {step}");
+    }
+    text
+}
+
 impl Train {
     fn trainer<'a>(&self) -> Result<(Trainer<'a>, DataLoader)> {
         let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
@@ -301,7 +342,9 @@ impl Train {
         if let Some(decay) = self.training.ema {
             trainer = trainer.moving_average(decay);
         }
-        trainer = eval_data.iter().map(|data| data.test().unwrap_or(data).clone()).fold(trainer, Trainer::eval_data);
+        if let Some(data) = &eval_data {
+            trainer = trainer.eval_data(data.test().unwrap_or(data).clone());
+        }
         Ok((self.learning.apply(trainer), loader))
     }
 
@@ -321,48 +364,40 @@ impl Train {
         opener.open(path).map(Some)
     }
 
+    fn length(&self) -> Length {
+        let default_epochs = if self.data.data.is_none() { 20 } else { 1 };
+        match self.training.steps {
+            Some(steps) => Length::Steps(steps),
+            None => Length::Epochs(self.training.epochs.unwrap_or(default_epochs)),
+        }
+    }
+
     pub fn run(self, start: Instant) -> Result<Ending> {
         self.check_paths()?;
-        let (Self { training, outputs, .. }, mut progress) = (&self, Progress::default());
-        let epochs = training.epochs.unwrap_or(if self.data.data.is_none() { 20 } else { 1 });
-        let (mut trainer, loader) = self.trainer()?;
-        trainer =
-            trainer.clock(start).stop_on_signals(true).report_weights(false).on_event(|event| progress.show(event));
-        trainer = outputs.save.iter().fold(trainer, Trainer::save).merge(outputs.merge);
-        if outputs.save_dtype.eq_ignore_ascii_case("bf16") {
-            trainer = trainer.save_dtype(DType::Bf16);
+        let mut progress = Progress::default();
+        let (trainer, loader) = self.trainer()?;
+        let trainer = self.watching.apply(self.outputs.apply(trainer));
+        let trainer = trainer.clock(start).stop_on_signals(true).report_weights(false).on_event(|event| {
+            if matches!(event, Event::Step(_)) {
+                Phase::UnderWay.enter();
+            }
+            progress.show(event);
+        });
+
+        signals::listen()?;
+        let mut training = trainer.start(loader, self.length())?;
+        while training.step()?.is_some() {}
+        // A resumed run may have had no step left to take.
+        Phase::UnderWay.enter();
+        let report = training.finish()?;
+        Phase::Over.enter();
+
+        let Some(signal) = report.signal else { return Ok(Ending::Done(summary(&report))) };
+        let mut text = format!("stopped by signal {signal} after step {}", report.last_step.step);
+        if let Some(path) = &progress.checkpoint {
+            text += &format!("; --resume goes on from {}", path.display());
         }
-        trainer = self.watching.apply(trainer);
-        trainer = outputs.metrics.iter().fold(trainer, Trainer::metrics);
-        let ((first, last), limit) =
-            (outputs.trace_steps.unwrap_or((1, u64::MAX)), outputs.trace_limit.saturating_mul(1_000_000));
-        trainer = outputs
-            .trace
-            .iter()
-            .map(|path| Trace::new(path).steps(first..=last).limit(limit))
-            .fold(trainer, Trainer::trace);
-        if let Some(folder) = &outputs.checkpoint {
-            let checkpoints = Checkpoints::new(folder).keep(outputs.checkpoint_keep).resume(outputs.resume);
-            trainer = trainer.checkpoints(outputs.checkpoint_every.into_iter().fold(checkpoints, Checkpoints::every));
-        }
-        let report = trainer.fit(loader, training.steps.map_or(Length::Epochs(epochs), Length::Steps))?;
-        let last = report.last_step;
-        if let Some(signal) = report.signal {
-            let saved = progress
-                .checkpoint
-                .as_ref()
-                .map_or(String::new(), |path| format!("; --resume goes on from {}", path.display()));
-            return Ok(Ending::Stopped(signal, format!("stopped by signal {signal} after step {}{saved}", last.step)));
-        }
-        let mut text =
-            format!("trained to step {} in {:.2} s, last loss {:.4}", last.step, last.elapsed.as_secs_f64(), last.loss);
-        if let Some(evaluation) = &report.evaluation {
-            text += &format!("\n{}", describe(evaluation));
-        }
-        if let Some((step, loss)) = report.best {
-            text += &format!("\nthe lowest evaluation loss was {loss:.4}, after step {step}");
-        }
-        Ok(Ending::Done(text))
+        Ok(Ending::Stopped(signal, text))
     }
 
     pub fn verify(self) -> Result<String> {

@@ -222,9 +222,7 @@ pub(super) fn serve_if_worker(make: impl FnOnce(&Recipe) -> Result<Data>) {
 
 fn serve(make: impl FnOnce(&Recipe) -> Result<Data>) -> io::Result<()> {
     // These reach the whole process group. The parent needs its batches until it has saved.
-    for signal in crate::train::signals::STOPPING {
-        signal_hook::flag::register(signal, std::sync::Arc::default())?;
-    }
+    crate::signals::outlive();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let lifeline = socket.try_clone()?;
     std::thread::Builder::new().spawn(move || {
