@@ -19,7 +19,7 @@
 //! # Ok::<(), polyreme::Error>(())
 //! ```
 //!
-//! For a loop of your own, build a [`Program`] on a [`Graph`], and run it with an [`Executor`].
+//! [`Trainer::start`] leaves it to you when each step is taken. For a step of your own design, build a [`Program`] on a [`Graph`], and run it with an [`Executor`].
 
 mod classes;
 mod curves;
@@ -45,6 +45,7 @@ pub mod optim;
 mod preset;
 mod profile;
 mod scope;
+mod signals;
 mod step_plan;
 mod summary;
 mod tensor;
@@ -109,5 +110,8 @@ pub use step_plan::StepPlan;
 pub use summary::Summary;
 pub use tensor::{Operand, Tensor};
 pub use trace::Trace;
-pub use train::{Checkpoints, Evaluation, Evaluator, Event, Length, Report, Step, Trainer, Verification};
+pub use train::{
+    AnyThread, Best, Checkpoints, Evaluation, Evaluator, Event, Length, Report, Step, ThisThread, Trainer, Training,
+    Verification,
+};
 pub use weights::Weights;

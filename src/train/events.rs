@@ -94,6 +94,16 @@ pub enum Event {
     Warning(String),
 }
 
+/// The evaluation with the lowest loss of a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Best {
+    /// The step that it has followed.
+    pub step: u64,
+    /// Its loss.
+    pub loss: f64,
+}
+
 /// What training has come to.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -102,8 +112,8 @@ pub struct Report {
     pub last_step: Step,
     /// The evaluation after it, if there was data for one.
     pub evaluation: Option<Evaluation>,
-    /// If it has watched for the best model: the step with the lowest evaluation loss, and that loss.
-    pub best: Option<(u64, f64)>,
+    /// If it has watched for the best model, the evaluation of that.
+    pub best: Option<Best>,
     /// The trained weights. With adapters it has only those, unless they have been merged for saving. It is empty
     /// if [`Trainer::report_weights`](crate::Trainer::report_weights) says so.
     pub weights: Weights,

@@ -14,13 +14,17 @@ mod run;
 mod save;
 mod scores;
 mod session;
-pub(crate) mod signals;
-
+mod setup;
+mod threads;
 mod trainer;
+mod training;
 mod verify;
 
 pub use checkpoints::Checkpoints;
 pub use evaluator::Evaluator;
-pub use events::{Evaluation, Event, Report, Step};
-pub use trainer::{Length, Trainer};
+pub use events::{Best, Evaluation, Event, Report, Step};
+pub use setup::Length;
+pub use threads::{AnyThread, ThisThread};
+pub use trainer::Trainer;
+pub use training::Training;
 pub use verify::Verification;

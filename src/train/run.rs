@@ -1,80 +1,35 @@
-//! The training loop, with what comes before and after it.
+//! The state of a training run, and what it does in and between its steps.
 
 mod begin;
+mod finish;
 mod watch;
 
 use std::cmp::Ordering;
+use std::rc::Rc;
 
 use polyreme_core::ops::Reduction;
-use polyreme_distributed::{Holdings, Job};
+use polyreme_distributed::Job;
 use polyreme_formats::Note;
-use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
+use polyreme_formats::checkpoint::{Header, Mean, Progress};
 use polyreme_profiler::{Category, LabelId, Track};
-use signal_hook::consts::SIGTERM;
 
 use super::checkpoints::{Folder, Writing};
 use super::evaluator::Pass;
 use super::figures::Board;
-use super::identity::{self, facts};
 use super::metrics::Metrics;
-use super::save::{self, save};
 use super::session::Session;
-use super::signals::Listener;
-use super::{Evaluation, Event, Length, Report, Step, Trainer};
-use crate::weights::check_finite;
-use crate::{Array, DataLoader, ErrorKind, Result, Weights};
+use super::setup::Setup;
+use super::{Evaluation, Event, Length, Step, identity};
+use crate::signals::Listener;
+use crate::{Array, DataLoader, ErrorKind, Result};
 
-pub(super) fn fit(mut trainer: Trainer, loader: DataLoader, length: Length, job: &'static Job) -> Result<Report> {
-    let listener = trainer.listens().then(Listener::start).transpose()?;
-    let loader = trainer.prepare(loader)?;
-    job.agree(&plan(&trainer)?)?;
-
-    if trainer.layout.is_auto() {
-        trainer.layout = trainer.chosen_layout(&loader)?;
-        (trainer.observer)(&Event::Layout { flags: trainer.layout.flags() });
-    }
-
-    let trace = trainer.trace.clone();
-    let train = || Run::new(job, trainer, loader, length, listener.as_ref())?.train();
-    let report = match trace {
-        Some(trace) => trace.record_in(job, train, |report: &Report| report.signal == Some(SIGTERM))?,
-        None => train()?,
-    };
-
-    // A rank that left now would no longer listen, and a signal that killed it would end rank 0 in its writing.
-    job.barrier("the end of training")?;
-    Ok(report)
-}
-
-/// What the ranks do together beside their steps.
-fn plan(trainer: &Trainer) -> Result<Facts> {
-    let checkpoints = trainer.checkpoints.as_ref();
-    let every = checkpoints.and_then(|own| own.every);
-    let plan = facts([
-        ("checkpoints", checkpoints.is_some().to_string()),
-        ("steps between checkpoints", every.map_or("none".to_owned(), |steps| steps.to_string())),
-        ("resume", checkpoints.is_some_and(|own| own.resume).to_string()),
-        ("early stopping", trainer.stop_when.is_some().to_string()),
-        ("trace", trainer.trace.is_some().to_string()),
-        ("stop on signals", trainer.listens().to_string()),
-        ("choice of the layout", trainer.layout.is_auto().to_string()),
-        ("weights in the report", trainer.reports_weights.to_string()),
-        ("merging", save::merges(trainer, trainer.saving.path.as_deref())?.to_string()),
-        ("steps between evaluations", format!("{:?}", trainer.watching.every)),
-        ("patience", format!("{:?}", trainer.watching.patience)),
-        ("the best model", trainer.watching.best.is_some().to_string()),
-        ("merging of the best model", save::merges(trainer, trainer.watching.best.as_deref())?.to_string()),
-    ]);
-    Ok([plan, identity::of_layout(&trainer.layout)].concat())
-}
-
-struct Run<'a, 'l> {
+pub(super) struct Run<'a> {
     job: &'static Job,
-    trainer: Trainer<'a>,
+    setup: Setup<'a>,
     session: Session,
     loader: DataLoader,
     length: Length,
-    listener: Option<&'l Listener>,
+    listener: Option<Rc<Listener>>,
     track: Option<Track>,
     /// The trace's counter of the loss, on rank 0.
     counter: Option<LabelId>,
@@ -109,22 +64,23 @@ fn vote(job: &Job, own: i32) -> Result<i32> {
     Ok(job.all_reduce("the vote on stopping", Reduction::Max, &Array::scalar(own))?.item()? as i32)
 }
 
-impl<'a, 'l> Run<'a, 'l> {
-    fn new(
+impl<'a> Run<'a> {
+    /// Does all that comes before the first step.
+    pub fn start(
         job: &'static Job,
-        trainer: Trainer<'a>,
+        setup: Setup<'a>,
         loader: DataLoader,
         length: Length,
-        listener: Option<&'l Listener>,
+        listener: Option<Rc<Listener>>,
     ) -> Result<Self> {
-        let session = Session::new(&trainer, &trainer.layout, &loader, length)?;
+        let session = Session::new(&setup, &setup.layout, &loader, length)?;
         let track = session.executor.track().cloned();
-        Ok(Self {
+        let mut run = Self {
             counter: track.as_ref().filter(|_| job.rank() == 0).map(|track| track.counter("loss")),
             track,
-            last_step: describe_step(&trainer, &session, length),
+            last_step: describe_step(&setup, &session, length),
             job,
-            trainer,
+            setup,
             session,
             loader,
             length,
@@ -137,40 +93,39 @@ impl<'a, 'l> Run<'a, 'l> {
             saved: 0,
             evaluation: None,
             signal: None,
-        })
+        };
+        run.begin()?;
+        Ok(run)
     }
 
-    fn train(mut self) -> Result<Report> {
-        self.begin()?;
-
-        if let Err(error) = self.take_steps() {
-            // All ranks have this error at once, so they can still commit what came before it.
-            if error.kind() == ErrorKind::Diverged {
-                self.end_checkpoint()?;
-            }
-            return Err(error);
+    /// Takes a step, with the checkpoint and the evaluation that are due after it, unless the run is over.
+    pub fn advance(&mut self) -> Result<Option<Step>> {
+        if self.signal.is_some() || self.standing().is_ge() {
+            return Ok(None);
         }
 
-        self.begin_checkpoint()?;
-        self.end_checkpoint()?;
-        self.finish()
+        let outcome = self.step().and_then(|()| self.follow_step());
+        // All ranks have this error at once, so they can still commit what came before it.
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Diverged) {
+            self.end_checkpoint()?;
+        }
+        outcome.map(|()| Some(self.last_step))
     }
 
-    fn take_steps(&mut self) -> Result<()> {
-        while self.signal.is_none() && self.standing().is_lt() {
-            self.step()?;
-            if let Some(path) = self.writing.as_mut().map(Writing::poll).transpose()?.flatten() {
-                self.announce(Event::Checkpoint { path })?;
-            }
-            if self.is_checkpoint_due() {
-                self.begin_checkpoint()?;
-            }
-            if self.standing().is_eq() {
-                self.end_checkpoint()?;
-            }
-            if self.is_evaluation_step() && self.signal.is_none() {
-                self.evaluate()?;
-            }
+    fn follow_step(&mut self) -> Result<()> {
+        if let Some(writing) = &mut self.writing
+            && let Some(path) = writing.poll()?
+        {
+            self.announce(Event::Checkpoint { path })?;
+        }
+        if self.is_checkpoint_due() {
+            self.begin_checkpoint()?;
+        }
+        if self.standing().is_eq() {
+            self.end_checkpoint()?;
+        }
+        if self.is_evaluation_step() && self.signal.is_none() {
+            self.evaluate()?;
         }
         Ok(())
     }
@@ -182,9 +137,10 @@ impl<'a, 'l> Run<'a, 'l> {
 
         self.session.step()?;
         let waiting = self.track.as_ref().filter(|_| self.job.ranks() > 1);
-        self.signal =
-            Track::time(waiting, Category::Comm, "wait for peers", || agreed_signal(self.job, self.listener))?;
-        self.last_step = describe_step(&self.trainer, &self.session, self.length);
+        self.signal = Track::time(waiting, Category::Comm, "wait for peers", || {
+            agreed_signal(self.job, self.listener.as_deref())
+        })?;
+        self.last_step = describe_step(&self.setup, &self.session, self.length);
         self.evaluation = None;
 
         self.warn(self.session.executor.take_warnings())?;
@@ -200,7 +156,7 @@ impl<'a, 'l> Run<'a, 'l> {
     }
 
     fn is_checkpoint_due(&self) -> bool {
-        let every = self.trainer.checkpoints.as_ref().and_then(|checkpoints| checkpoints.every);
+        let every = self.setup.checkpoints.as_ref().and_then(|checkpoints| checkpoints.every);
         self.standing().is_eq() || every.is_some_and(|every| self.last_step.step.is_multiple_of(every))
     }
 
@@ -232,49 +188,20 @@ impl<'a, 'l> Run<'a, 'l> {
         }
     }
 
-    /// Saves the weights if training has run its length, and gathers them for the report.
-    fn finish(self) -> Result<Report> {
-        if let Some(listener) = self.listener {
-            listener.note_under_way();
-        }
-
-        let is_whole = self.standing().is_eq();
-        let note = self.note();
-        let frozen = self.session.objective.frozen();
-        let best = self.session.progress.best.map(|best| (best.step, best.loss));
-        let path = self.trainer.saving.path.as_deref();
-        let (scope, objective) = self.session.into_weights(save::merges(&self.trainer, path)?);
-        let holdings = Holdings::new(self.job, &scope.places, |_| true)?;
-        for (name, _) in holdings.types().filter(|(name, _)| !frozen.contains(*name)) {
-            for piece in holdings.pieces(name)? {
-                holdings.bring(name, piece, piece.rank)?.iter().try_for_each(|array| check_finite(name, array))?;
-            }
-        }
-        if is_whole {
-            save(&self.trainer, &self.loader, &objective, self.job, &holdings, note.clone(), path)?;
-        }
-
-        let reported = holdings.types().filter(|_| self.trainer.reports_weights);
-        let mut weights: Weights =
-            reported.map(|(name, _)| objective.as_weight(name, holdings.everywhere(name)?)).collect::<Result<_>>()?;
-        weights.note = note;
-        Ok(Report { last_step: self.last_step, evaluation: self.evaluation, best, weights, signal: self.signal })
-    }
-
     fn standing(&self) -> Ordering {
         standing(&self.session.progress, self.length)
     }
 
     fn header(&self) -> Header {
         let mut header = self.session.header();
-        header.settings.extend(identity::of_layout(&self.trainer.layout));
+        header.settings.extend(identity::of_layout(&self.setup.layout));
         header
     }
 
     fn note(&self) -> Note {
         let objective = &self.session.objective;
         let note = self.loader.data.note(&objective.graph);
-        Note { task: self.trainer.loss.describe(note.task.clone(), objective.class_axis), ..note }
+        Note { task: self.setup.loss.describe(note.task.clone(), objective.class_axis), ..note }
     }
 
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) -> Result<()> {
@@ -282,7 +209,7 @@ impl<'a, 'l> Run<'a, 'l> {
     }
 
     fn announce(&mut self, event: Event) -> Result<()> {
-        (self.trainer.observer)(&event);
+        self.setup.callbacks.announce(&event);
         if let Some(metrics) = &mut self.metrics {
             metrics.write(&event)?;
         }
@@ -302,7 +229,7 @@ fn standing(progress: &Progress, length: Length) -> Ordering {
 }
 
 /// The step that a session has just taken.
-fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
+fn describe_step(setup: &Setup, session: &Session, length: Length) -> Step {
     let Progress { step, epoch, epoch_ended, samples, tokens, loss, counted, epoch_loss, rate, .. } = session.progress;
     let ends_epoch = epoch_ended || standing(&session.progress, length).is_eq();
     let epoch_loss = epoch_loss.and_then(Mean::value);
@@ -316,7 +243,7 @@ fn describe_step(trainer: &Trainer, session: &Session, length: Length) -> Step {
         loss,
         counted,
         epoch_loss,
-        elapsed: trainer.clock.elapsed(),
+        elapsed: setup.clock.elapsed(),
         duration: session.duration,
         rate,
         gradient_norm: session.gradient_norm,

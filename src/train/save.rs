@@ -11,8 +11,8 @@ use polyreme_distributed::{Holdings, Job};
 use polyreme_formats::language::Folder;
 use polyreme_formats::{Note, Stored, file, onnx, peft, safetensors};
 
-use super::Trainer;
 use super::objective::Objective;
+use super::setup::Setup;
 use crate::graph::Settings;
 use crate::preset::Preset;
 use crate::weights::check_finite;
@@ -45,17 +45,17 @@ impl Default for Saving {
     }
 }
 
-fn kind(trainer: &Trainer, path: &Path) -> Result<Kind> {
-    let Saving { merges, dtype, .. } = trainer.saving;
+fn kind(setup: &Setup, path: &Path) -> Result<Kind> {
+    let Saving { merges, dtype, .. } = setup.saving;
     let extension = file::extension(path);
     // A folder may well be called "SmolLM2-1.7B".
     let is_folder =
         extension.is_empty() || extension.starts_with(|first: char| first.is_ascii_digit()) || path.is_dir();
-    let is_language_model = trainer.model.as_language_model().is_some();
+    let is_language_model = setup.model().as_language_model().is_some();
     let kind = match &*extension {
         "safetensors" => Kind::Weights,
         "onnx" if !is_language_model => Kind::Onnx,
-        _ if is_folder && trainer.lora.is_some() && !merges => Kind::Adapter,
+        _ if is_folder && setup.lora.is_some() && !merges => Kind::Adapter,
         _ if is_folder && is_language_model => Kind::LanguageModel,
         _ if is_language_model => {
             bail!(
@@ -67,7 +67,7 @@ fn kind(trainer: &Trainer, path: &Path) -> Result<Kind> {
         _ => bail!(Setting, "cannot save {}: its name must end in .safetensors or .onnx", path.display()),
     };
 
-    ensure!(!merges || trainer.lora.is_some(), Setting, "there is no adapter to merge; pass --lora or --adapter");
+    ensure!(!merges || setup.lora.is_some(), Setting, "there is no adapter to merge; pass --lora or --adapter");
     ensure!([DType::F32, DType::Bf16].contains(&dtype), Setting, "weights are saved in f32 or bf16, not {dtype}");
     ensure!(
         dtype == DType::F32 || kind == Kind::LanguageModel,
@@ -79,20 +79,20 @@ fn kind(trainer: &Trainer, path: &Path) -> Result<Kind> {
 }
 
 /// Whether saving needs the frozen weights of a model with adapters.
-pub(super) fn merges(trainer: &Trainer, path: Option<&Path>) -> Result<bool> {
-    let Some(path) = path.filter(|_| trainer.lora.is_some()) else { return Ok(false) };
-    Ok(kind(trainer, path)? != Kind::Adapter)
+pub(super) fn merges(setup: &Setup, path: Option<&Path>) -> Result<bool> {
+    let Some(path) = path.filter(|_| setup.lora.is_some()) else { return Ok(false) };
+    Ok(kind(setup, path)? != Kind::Adapter)
 }
 
 /// Writes nothing, and only finds out before a long run what would go wrong after it.
-pub(super) fn rehearse(trainer: &Trainer, loader: &DataLoader, objective: &Objective, path: &Path) -> Result<()> {
+pub(super) fn rehearse(setup: &Setup, loader: &DataLoader, objective: &Objective, path: &Path) -> Result<()> {
     let shown = path.display();
-    match kind(trainer, path)? {
-        Kind::Onnx if trainer.model.as_onnx().is_none() => {
+    match kind(setup, path)? {
+        Kind::Onnx if setup.model().as_onnx().is_none() => {
             let blank = objective.blank_weights();
             // Zeros take no memory until they are written.
             let tensors = blank.values.iter().map(|(name, zeros)| Ok((name.clone(), zeros.make()?.into())));
-            export(trainer, loader, &blank, &tensors.collect::<Result<_>>()?, None)?
+            export(setup, loader, &blank, &tensors.collect::<Result<_>>()?, None)?
         }
         Kind::Weights | Kind::Onnx => {}
         // `transformers` would load the two together.
@@ -135,7 +135,7 @@ impl Shelf {
 
 /// Saves the weights that the places of a job hold. All ranks must call it together. Only rank 0's path counts.
 pub(super) fn save(
-    trainer: &Trainer,
+    setup: &Setup,
     loader: &DataLoader,
     objective: &Objective,
     job: &Job,
@@ -144,10 +144,10 @@ pub(super) fn save(
     path: Option<&Path>,
 ) -> Result<()> {
     let path = path.filter(|_| job.rank() == 0);
-    let kind = path.map(|path| kind(trainer, path)).transpose()?;
+    let kind = path.map(|path| kind(setup, path)).transpose()?;
     // A language model's other weights stay as its files have them.
-    let has_files = trainer.model.as_language_model().is_some_and(|model| model.is_trained());
-    let keeps_files = kind == Some(Kind::LanguageModel) && has_files && trainer.weights.is_none();
+    let has_files = setup.model().as_language_model().is_some_and(|model| model.is_trained());
+    let keeps_files = kind == Some(Kind::LanguageModel) && has_files && setup.weights.is_none();
     let [saves, keeps_files] = job.all_gather("what is saved", &[path.is_some(), keeps_files])?[0];
     if !saves {
         return Ok(());
@@ -181,48 +181,48 @@ pub(super) fn save(
             Some(adapters) => adapters.merge(&weights)?,
             None => weights,
         };
-        write(trainer, loader, weights, &shelf, kind, path)
+        write(setup, loader, weights, &shelf, kind, path)
     })
 }
 
 fn write(
-    trainer: &Trainer,
+    setup: &Setup,
     loader: &DataLoader,
     mut weights: Preset,
     shelf: &Shelf,
     kind: Kind,
     path: &Path,
 ) -> Result<()> {
-    if let (Kind::LanguageModel, Some(model)) = (kind, trainer.model.as_language_model()) {
+    if let (Kind::LanguageModel, Some(model)) = (kind, setup.model().as_language_model()) {
         for value in weights.values.values_mut() {
-            *value = value.clone().cast(trainer.saving.dtype);
+            *value = value.clone().cast(setup.saving.dtype);
         }
         return model.save(shelf.keep_all(&weights)?, path);
     }
-    if let (Kind::Weights, Some(model)) = (kind, trainer.model.as_onnx()) {
+    if let (Kind::Weights, Some(model)) = (kind, setup.model().as_onnx()) {
         weights = model.module_weights(&weights)?;
     }
 
     let tensors = shelf.keep_all(&weights)?;
-    match (kind, trainer.model.as_onnx()) {
+    match (kind, setup.model().as_onnx()) {
         (Kind::Onnx, Some(model)) => {
             model.network().with_weights(|name| tensors.get(name).cloned())?.save(path, &weights.note)
         }
-        (Kind::Onnx, None) => export(trainer, loader, &weights, &tensors, Some(path)),
+        (Kind::Onnx, None) => export(setup, loader, &weights, &tensors, Some(path)),
         _ => safetensors::write(path, tensors.into_iter().collect(), &weights.note),
     }
 }
 
 /// Without a path, it writes nothing.
 fn export(
-    trainer: &Trainer,
+    setup: &Setup,
     loader: &DataLoader,
     weights: &Preset,
     tensors: &BTreeMap<String, Stored>,
     path: Option<&Path>,
 ) -> Result<()> {
     let settings = Settings { inference: true, preset: Some(weights.clone()), ..Settings::default() };
-    let output = Objective::record(&*trainer.model, &trainer.loss, loader, settings)?.output;
+    let output = Objective::record(setup.model(), &setup.loss, loader, settings)?.output;
     let result = output.value_in(output.graph())?;
     let program = output.graph().state().main.clone().finish(&[result])?;
     let note = loader.data.note_of_export(&weights.note);
@@ -230,7 +230,7 @@ fn export(
 }
 
 /// What PyTorch will not load from the file.
-pub(super) fn warning(trainer: &Trainer, path: &Path) -> Option<String> {
-    let model = trainer.model.as_onnx().filter(|_| file::extension(path) == "safetensors")?;
+pub(super) fn warning(setup: &Setup, path: &Path) -> Option<String> {
+    let model = setup.model().as_onnx().filter(|_| file::extension(path) == "safetensors")?;
     model.unnamed_weights()
 }

@@ -7,9 +7,9 @@ use polyreme_formats::checkpoint::{Facts, Header, Mean, Progress};
 
 use super::identity::{self, facts};
 use super::objective::Objective;
-use super::{Length, Trainer, divergence};
+use super::setup::Setup;
+use super::{Length, divergence};
 use crate::graph::RUNS;
-use crate::optim::Optimizer;
 use crate::{DataLoader, Error, ErrorKind, Executor, Layout, Outcome, Program, Result, Scope, Tensor};
 
 pub(super) struct Session {
@@ -36,36 +36,55 @@ pub(super) struct Session {
     batches: Option<usize>,
 }
 
+/// The figures of one step.
+struct Fetched {
+    loss: f64,
+    /// Whether a gradient is not finite.
+    has_alarm: bool,
+    samples: usize,
+    tokens: Option<usize>,
+    counted: f64,
+    rate: f64,
+    norm: Option<f64>,
+}
+
 impl Session {
     /// All ranks must agree on what it is made of.
-    pub fn new(trainer: &Trainer, layout: &Layout, loader: &DataLoader, length: Length) -> Result<Self> {
+    pub fn new(setup: &Setup, layout: &Layout, loader: &DataLoader, length: Length) -> Result<Self> {
         let batches = loader.batches()?;
         let steps = match length {
             Length::Epochs(0) | Length::Steps(0) => bail!(Setting, "train for at least one step or epoch"),
             Length::Epochs(epochs) => batches.map(|batches| epochs.saturating_mul(batches as u64)),
             Length::Steps(steps) => Some(steps),
         };
-        trainer.optimizer.check()?;
-        let (mut executor, mut objective) = (Executor::unsettled(layout)?, trainer.record(loader)?);
-        let (job, optimizer) = (
-            executor.job(),
-            trainer.optimizer.steps.or(steps).into_iter().fold(trainer.optimizer.clone(), Optimizer::steps),
-        );
-        let (mut identity, mut settings) = (Facts::new(), optimizer.settings());
-        if job.ranks() > 1 || trainer.checkpoints.is_some() {
-            identity = identity::of_run(&*trainer.model, &trainer.loss.loss, loader, &objective)?;
-            identity.extend(trainer.loss.facts());
+        setup.optimizer.check()?;
+        let mut executor = Executor::unsettled(layout)?;
+        let mut objective = setup.record(loader)?;
+        let job = executor.job();
+        let mut optimizer = setup.optimizer.clone();
+        optimizer.steps = optimizer.steps.or(steps);
+
+        let mut identity = Facts::new();
+        let mut settings = optimizer.settings();
+        let is_compared = job.ranks() > 1 || setup.checkpoints.is_some();
+        if is_compared {
+            identity = identity::of_run(setup.model(), &setup.loss.loss, loader, &objective)?;
+            identity.extend(setup.loss.facts());
             identity.extend(facts([("optimizer", optimizer.name().to_owned())]));
-            identity.extend(optimizer.average.map(|_| ("moving average".to_owned(), "kept".to_owned())));
+            if optimizer.average.is_some() {
+                identity.extend(facts([("moving average", "kept".to_owned())]));
+            }
             settings.extend(facts([("the model's code", identity::of_program(&objective.graph.finish()?))]));
         }
+
         let (alarm, stepped) = optimizer.minimize_guarded(&objective.terms.mean)?;
         objective.averaged = stepped.averaged;
         let mut program = objective.graph.finish()?;
-        if let Some(adapters) = objective.adapters().filter(|_| !identity.is_empty()) {
-            let frozen = identity::of_weights(&program, &objective.frozen())?;
-            identity.extend([adapters.facts(), facts([("the frozen weights", frozen)])].concat());
+        if is_compared && let Some(adapters) = objective.adapters() {
+            identity.extend(adapters.facts());
+            identity.extend(facts([("the frozen weights", identity::of_weights(&program, &objective.frozen())?)]));
         }
+
         if job.ranks() > 1 {
             let learning = &objective.names() - &objective.unsaved();
             let rest = [
@@ -75,6 +94,7 @@ impl Session {
             ];
             job.agree(&[identity.clone(), settings.clone(), facts(rest)].concat())?;
         }
+
         let scope = executor.start(&program)?;
         // While anything else holds the first weights, the first update would copy them.
         program.given.clear();
@@ -120,13 +140,38 @@ impl Session {
 
     pub fn step(&mut self) -> Result<()> {
         let start = Instant::now();
-        let Progress { step, mut epoch, mut batches, epoch_ended, best, .. } = self.progress;
+        let Progress { mut step, mut epoch, mut batches, epoch_ended, best, .. } = self.progress;
         if epoch_ended {
             self.loader.reset(&mut self.scope)?;
-            (epoch, batches) = (epoch + 1, 0);
+            epoch += 1;
+            batches = 0;
         }
-        let (step, batches) = (step + 1, batches + 1);
+        step += 1;
+        batches += 1;
+
         self.executor.job().set_step(step);
+        let Some(Fetched { loss, has_alarm, samples, tokens, counted, rate, norm }) = self.run(step)? else {
+            bail!(Data, "the generator gives no batch in epoch {epoch}")
+        };
+        self.gradient_norm = norm;
+        if !loss.is_finite() || has_alarm {
+            let what =
+                if loss.is_finite() { "a gradient is not finite".to_owned() } else { format!("the loss is {loss}") };
+            let cause = self.run_again(step, epoch, batches)?;
+            bail!(Diverged, "{what} at step {step}, so training stops and nothing is saved\n  {cause}");
+        }
+
+        let epoch_ended = self.ends_epoch(batches)?;
+        let earlier = if batches == 1 { Some(Mean::default()) } else { self.progress.epoch_loss };
+        let epoch_loss = earlier.map(|mean| mean.with(loss, counted));
+        self.progress =
+            Progress { step, epoch, batches, epoch_ended, samples, tokens, loss, counted, epoch_loss, rate, best };
+        self.duration = start.elapsed();
+        Ok(())
+    }
+
+    /// Runs the program on the next batch, if there is one.
+    fn run(&mut self, step: u64) -> Result<Option<Fetched>> {
         // A setting, such as the memory, is refused before the step begins.
         let explain = |error: Error| match error.kind() {
             ErrorKind::Setting => error,
@@ -135,37 +180,34 @@ impl Session {
             )),
             _ => error.context(format!("step {step} failed")),
         };
-        let Objective { terms, samples, tokens, .. } = &self.objective;
-        let [norm, all_tokens] = [&self.norm, tokens].map(|tensor| tensor.as_ref().unwrap_or(samples));
-        let fetch = [&terms.mean, &self.alarm, samples, &terms.count, all_tokens, &self.rate, norm];
-        let outcome = self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).map_err(explain)?;
-        let Outcome::Fetched([loss, alarm, samples, count, fetched_tokens, rate, norm]) = outcome else {
-            bail!(Data, "the generator gives no batch in epoch {epoch}")
-        };
-        let loss = loss.item()?;
-        let samples = samples.item()? as usize;
-        let tokens = tokens.is_some().then_some(fetched_tokens.item()? as usize);
-        let counted = count.item()?;
-        let rate = rate.item()?;
-        self.gradient_norm = self.norm.is_some().then_some(norm.item()?);
-        if !loss.is_finite() || alarm.item()?.is_nan() {
-            let what =
-                if loss.is_finite() { "a gradient is not finite".to_owned() } else { format!("the loss is {loss}") };
-            let cause = self.run_again(step, epoch, batches)?;
-            bail!(Diverged, "{what} at step {step}, so training stops and nothing is saved\n  {cause}");
-        }
 
-        // Only the next batch shows whether a generator has ended. If that fails, the next step says so.
-        let epoch_ended = match self.batches {
-            Some(all) => batches == all,
-            None => matches!(self.loader.reader(&mut self.scope.places[0])?.batch(None), Ok(None)),
-        };
-        let earlier = if batches == 1 { Some(Mean::default()) } else { self.progress.epoch_loss };
-        let epoch_loss = earlier.map(|mean| mean.with(loss, counted));
-        self.progress =
-            Progress { step, epoch, batches, epoch_ended, samples, tokens, loss, counted, epoch_loss, rate, best };
-        self.duration = start.elapsed();
-        Ok(())
+        // What is not measured is stood in for by a tensor that is fetched anyway.
+        let Objective { terms, samples, tokens, .. } = &self.objective;
+        let has_tokens = tokens.is_some();
+        let tokens = tokens.as_ref().unwrap_or(samples);
+        let norm = self.norm.as_ref().unwrap_or(samples);
+        let fetch = [&terms.mean, &self.alarm, samples, &terms.count, tokens, &self.rate, norm];
+        let outcome = self.executor.run_unsettled(&self.program, &mut self.scope, &[], &fetch).map_err(explain)?;
+        let Outcome::Fetched([loss, alarm, samples, count, tokens, rate, norm]) = outcome else { return Ok(None) };
+
+        Ok(Some(Fetched {
+            loss: loss.item()?,
+            has_alarm: alarm.item()?.is_nan(),
+            samples: samples.item()? as usize,
+            tokens: has_tokens.then_some(tokens.item()? as usize),
+            counted: count.item()?,
+            rate: rate.item()?,
+            norm: self.norm.is_some().then_some(norm.item()?),
+        }))
+    }
+
+    /// Only the next batch shows whether a generator has ended. If that fails, the next step says so.
+    fn ends_epoch(&mut self, batch: usize) -> Result<bool> {
+        if let Some(batches) = self.batches {
+            return Ok(batch == batches);
+        }
+        let reader = self.loader.reader(&mut self.scope.places[0])?;
+        Ok(matches!(reader.batch(None), Ok(None)))
     }
 
     /// Runs the step that has just diverged once more, to find the cause. Its guards have kept the weights that lead there.

@@ -12,7 +12,7 @@ use crate::train::metrics::Metrics;
 use crate::train::save;
 use crate::train::session::Session;
 
-impl Run<'_, '_> {
+impl Run<'_> {
     /// Does all that can fail before the first step, and what an earlier run has left undone after its last.
     pub(super) fn begin(&mut self) -> Result<()> {
         self.rehearse_saving()?;
@@ -33,19 +33,19 @@ impl Run<'_, '_> {
     }
 
     fn rehearse_saving(&mut self) -> Result<()> {
-        let paths = [self.trainer.saving.path.clone(), self.trainer.watching.best.clone()];
+        let paths = [self.setup.saving.path.clone(), self.setup.watching.best.clone()];
         for path in paths.iter().flatten().filter(|_| self.job.rank() == 0) {
-            save::rehearse(&self.trainer, &self.loader, &self.session.objective, path)?;
-            self.warn(save::warning(&self.trainer, path))?;
+            save::rehearse(&self.setup, &self.loader, &self.session.objective, path)?;
+            self.warn(save::warning(&self.setup, path))?;
         }
         Ok(())
     }
 
     fn prepare_evaluation(&mut self) -> Result<()> {
-        let Self { job, trainer, session, loader, .. } = self;
-        let data = trainer.eval_data.as_ref().or(loader.data.test());
+        let Self { job, setup, session, loader, .. } = self;
+        let data = setup.eval_data.as_ref().or(loader.data.test());
         job.agree(&facts([("evaluation samples", format!("{:?}", data.map(|data| data.samples())))]))?;
-        let watching = &trainer.watching;
+        let watching = &setup.watching;
         ensure!(
             ![watching.every, watching.patience].contains(&Some(0)),
             Setting,
@@ -62,7 +62,7 @@ impl Run<'_, '_> {
 
         let explain = |error: crate::Error| error.context(format!("cannot evaluate on {data}"));
         let in_order = loader.in_order(data.like(&loader.data, &session.objective.graph).map_err(explain)?);
-        self.pass = Some(Pass::new(&*trainer.model, &trainer.loss, &in_order, &session.objective).map_err(explain)?);
+        self.pass = Some(Pass::new(setup.model(), &setup.loss, &in_order, &session.objective).map_err(explain)?);
         if job.ranks() > 1 {
             job.agree(&identity::of_evaluation(&in_order)?)?;
         }
@@ -71,17 +71,17 @@ impl Run<'_, '_> {
 
     fn warn_of_settings(&mut self) -> Result<()> {
         let Session { objective, executor, .. } = &self.session;
-        let layout = &self.trainer.layout;
+        let layout = &self.setup.layout;
         self.warn([objective.warnings(layout, executor), layout.warnings(executor)].concat())
     }
 
     /// Takes the folder of checkpoints, and goes on from the last one there.
     fn resume(&mut self) -> Result<()> {
         let header = self.header();
-        let Self { job, trainer, session, .. } = self;
-        let Some(checkpoints) = &trainer.checkpoints else { return Ok(()) };
+        let Self { job, setup, session, .. } = self;
+        let Some(checkpoints) = &setup.checkpoints else { return Ok(()) };
 
-        let announce = &mut |event| (trainer.observer)(&event);
+        let announce = &mut |event| setup.callbacks.announce(&event);
         let folder = self.folder.insert(checkpoints.take(job, announce)?);
         let Some(progress) = folder.resume(&header, &mut session.scope, &session.objective, announce)? else {
             return Ok(());
@@ -90,7 +90,7 @@ impl Run<'_, '_> {
         let Progress { step, epoch, .. } = progress;
         self.session.progress = progress;
         self.saved = step;
-        self.last_step = describe_step(&self.trainer, &self.session, self.length);
+        self.last_step = describe_step(&self.setup, &self.session, self.length);
         ensure!(
             self.standing().is_le(),
             Setting,
@@ -100,10 +100,10 @@ impl Run<'_, '_> {
     }
 
     fn open_metrics(&mut self) -> Result<()> {
-        if let Some(folder) = self.trainer.tensorboard.as_ref().filter(|_| self.job.rank() == 0) {
+        if let Some(folder) = self.setup.tensorboard.as_ref().filter(|_| self.job.rank() == 0) {
             self.board = Some(Board::open(folder, self.last_step.step)?);
         }
-        let Some(path) = self.trainer.metrics.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
+        let Some(path) = self.setup.metrics.as_ref().filter(|_| self.job.rank() == 0) else { return Ok(()) };
         let metrics = Metrics::open(path, self.last_step.step)?;
         let warning = metrics.claim();
         self.metrics = Some(metrics);
@@ -113,7 +113,7 @@ impl Run<'_, '_> {
     /// Whether a resumed run begins with one: at its end, where the best model and the patience depend on it, or where
     /// the metrics show that a kill has cut it off.
     fn is_evaluation_due(&self) -> Result<bool> {
-        if self.standing().is_eq() || !self.is_evaluation_step() || self.trainer.watching.keeps_best() {
+        if self.standing().is_eq() || !self.is_evaluation_step() || self.setup.watching.keeps_best() {
             return Ok(self.is_evaluation_step());
         }
         let is_missing = self.metrics.as_ref().is_some_and(Metrics::ends_with_step);

@@ -10,11 +10,11 @@ use crate::train::save::{self, save};
 use crate::train::session::Session;
 use crate::train::{Evaluation, Event, Length};
 
-impl Run<'_, '_> {
+impl Run<'_> {
     /// Whether an evaluation follows the last step.
     pub(super) fn is_evaluation_step(&self) -> bool {
         let step = self.last_step.step;
-        match self.trainer.watching.every {
+        match self.setup.watching.every {
             Some(every) => step > 0 && (step.is_multiple_of(every) || self.standing().is_eq()),
             None => self.last_step.ends_epoch,
         }
@@ -25,7 +25,7 @@ impl Run<'_, '_> {
         let Some(pass) = &self.pass else { return Ok(()) };
         let Session { executor, scope, .. } = &mut self.session;
         let goes_on = || {
-            self.signal = agreed_signal(self.job, self.listener)?;
+            self.signal = agreed_signal(self.job, self.listener.as_deref())?;
             Ok(self.signal.is_none())
         };
 
@@ -37,7 +37,7 @@ impl Run<'_, '_> {
 
         self.warn(self.session.executor.take_warnings())?;
         self.announce(Event::Evaluation(evaluation))?;
-        if self.trainer.watching.keeps_best() {
+        if self.setup.watching.keeps_best() {
             self.compare_with_best(evaluation.loss)?;
         }
         self.stop_if_done(&evaluation)
@@ -54,22 +54,22 @@ impl Run<'_, '_> {
             _ => Best { step, loss, since: 0, last_step: step },
         };
         self.session.progress.best = Some(best);
-        if self.trainer.watching.patience.is_some_and(|patience| best.since >= patience) {
+        if self.setup.watching.patience.is_some_and(|patience| best.since >= patience) {
             self.length = Length::Steps(step);
         }
 
-        let Some(path) = self.trainer.watching.best.clone().filter(|_| best.step == step) else { return Ok(()) };
+        let Some(path) = self.setup.watching.best.clone().filter(|_| best.step == step) else { return Ok(()) };
         Track::time(self.track.as_ref(), Category::Host, "save the best model", || {
             let Session { objective, scope, .. } = &self.session;
-            let saved = objective.saved_variables(save::merges(&self.trainer, Some(&path))?);
+            let saved = objective.saved_variables(save::merges(&self.setup, Some(&path))?);
             let holdings = Holdings::new(self.job, &scope.places, |name| saved.contains(name))?;
-            save(&self.trainer, &self.loader, objective, self.job, &holdings, self.note(), Some(&path))
+            save(&self.setup, &self.loader, objective, self.job, &holdings, self.note(), Some(&path))
         })?;
         self.announce(Event::Best { path })
     }
 
     fn stop_if_done(&mut self, evaluation: &Evaluation) -> Result<()> {
-        if let Some(is_done) = &mut self.trainer.stop_when
+        if let Some(is_done) = &mut self.setup.callbacks.stop_when
             && vote(self.job, is_done(evaluation).into())? != 0
         {
             self.length = Length::Steps(self.last_step.step);
