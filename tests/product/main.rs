@@ -6,6 +6,7 @@ mod custom_ops;
 mod data_classes;
 mod data_numbers;
 mod divergence;
+mod embedding;
 mod images;
 mod language;
 mod language_files;
