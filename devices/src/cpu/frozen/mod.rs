@@ -133,7 +133,7 @@ fn in_f32(isa: Isa, node: &Node, dtype: DType) -> Option<Product> {
     if let Some(&op) = node.op::<MatMul>() {
         return (dtype == DType::Bf16 && !isa.has_bf16()).then(|| Product { op, ..Product::default() });
     }
-    node.op::<Product>().filter(|product| product.orders[1].is_none()).cloned()
+    node.op::<Product>().filter(|product| product.operand_orders[1].is_none()).cloned()
 }
 
 fn packed_product(b: &mut Builder, isa: Isa, node: &Node, inputs: &[Value], panels: Panels) -> Result<Value> {

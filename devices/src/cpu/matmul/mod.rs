@@ -77,11 +77,12 @@ pub(super) struct Operands<'a, T> {
 
 pub(super) fn offer<T: Multiply>(request: Request) -> Offer {
     let plain = request.op.downcast().map(|&op: &MatMul| Product { op, ..Product::default() });
-    let Product { op, orders, panels } = plain.as_ref().or(request.op.downcast())?;
+    let Product { op, operand_orders, result_order, panels } = plain.as_ref().or(request.op.downcast())?;
     let gemm = T::gemm(request.isa);
-    let left = axes(&request.input_sizes(0), orders[0].as_ref());
-    let right = axes(&panels.map_or_else(|| request.input_sizes(1), |panels| panels.sizes.into()), orders[1].as_ref());
-    let result = axes(&request.output_sizes(0), orders[2].as_ref().map(Transpose::inverse).as_ref());
+    let left = axes(&request.input_sizes(0), operand_orders[0].as_ref());
+    let right =
+        axes(&panels.map_or_else(|| request.input_sizes(1), |panels| panels.sizes.into()), operand_orders[1].as_ref());
+    let result = axes(&request.output_sizes(0), result_order.as_ref().map(Transpose::inverse).as_ref());
     let sizes: Vec<usize> = result.iter().map(|axis| axis.0).collect();
     let (stack, &[rows, columns]) = sizes.split_last_chunk()?;
     let sizes = [rows, columns, left[left.len() - 1 - usize::from(op.transpose_left)].0];

@@ -9,23 +9,28 @@ use crate::cpu::frozen::Panels;
 #[derive(Clone, Debug, Default)]
 pub(in crate::cpu) struct Product {
     pub op: MatMul,
-    /// The transposes of the left and of the right input, and of the result. Each leaves the last axis where it is.
-    pub orders: [Option<Transpose>; 3],
+    /// The transposes of the left and of the right input. Each leaves the last axis where it is.
+    pub operand_orders: [Option<Transpose>; 2],
+    /// The same, of the result.
+    pub result_order: Option<Transpose>,
     /// How the right input is packed, if it is.
     pub panels: Option<Panels>,
 }
 
-impl Product {
-    fn ordered(&self, index: usize, ty: &Type) -> Result<Type> {
-        self.orders[index].as_ref().map_or_else(|| Ok(ty.clone()), |order| Ok(order.infer(&[ty])?.remove(0)))
+fn ordered(order: &Option<Transpose>, ty: &Type) -> Result<Type> {
+    match order {
+        Some(order) => Ok(order.infer(&[ty])?.remove(0)),
+        None => Ok(ty.clone()),
     }
+}
 
+impl Product {
     fn operands(&self, inputs: &[&Type]) -> Result<[Type; 2]> {
         let right = match self.panels {
             Some(panels) => Type::fixed(DType::F32, &panels.sizes),
-            None => self.ordered(1, inputs[1])?,
+            None => ordered(&self.operand_orders[1], inputs[1])?,
         };
-        Ok([self.ordered(0, inputs[0])?, right])
+        Ok([ordered(&self.operand_orders[0], inputs[0])?, right])
     }
 }
 
@@ -36,7 +41,7 @@ impl Op for Product {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let result = self.op.infer(&[&self.operands(inputs)?.each_ref(), &inputs[2..]].concat())?;
-        Ok(vec![self.ordered(2, &result[0])?])
+        Ok(vec![ordered(&self.result_order, &result[0])?])
     }
 
     fn flops(&self, inputs: &[&Type], outputs: &[&Type]) -> u64 {
