@@ -56,7 +56,7 @@ impl Captures {
         }
         let since = Instant::now();
         let agreed = joint_captures.agree(offer, frame.run.canceller)?;
-        frame.run.record_stall(since, frame.track);
+        frame.run.record_stall(Some(since), frame.track);
         Ok(agreed)
     }
 }

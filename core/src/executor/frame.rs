@@ -131,36 +131,48 @@ impl Frame<'_> {
     }
 
     fn rewind(&self, blocks: &[Routine; 3], instruction: &Instruction) -> Result<()> {
+        let bottom = TAPE.with_borrow(Vec::len);
+        let outcome = self.go_forth_and_back(blocks, instruction);
+        TAPE.with_borrow_mut(|tape| tape.truncate(bottom));
+        outcome
+    }
+
+    fn go_forth_and_back(&self, blocks: &[Routine; 3], instruction: &Instruction) -> Result<()> {
         let Instruction { outputs, scratch, .. } = instruction;
-        let ((state, carried), bottom, mut trips) =
-            (outputs.split_at(blocks[1].results.len()), TAPE.with_borrow(Vec::len), 0u64);
+        let [_, body, backward] = blocks;
+        let (state, carried) = outputs.split_at(body.results.len());
         self.begin_loop(blocks, instruction)?;
-        let push = |tape: &mut Vec<u8>, part: &Operand| {
+
+        let mut trips = 0u64;
+        self.repeat(blocks, state, scratch, || {
+            trips += 1;
+            TAPE.with_borrow_mut(|tape| self.push_state(tape, state))
+        })?;
+
+        for _ in 0..trips {
+            TAPE.with_borrow_mut(|tape| self.pop_state(tape, state))?;
+            self.call(backward)?;
+            self.end_trip(backward, carried, scratch)?;
+        }
+        Ok(())
+    }
+
+    fn push_state(&self, tape: &mut Vec<u8>, state: &[Operand]) -> Result<()> {
+        for part in state {
             tape.try_reserve(part.bytes)
                 .map_err(|_| error!(System, "a loop's gradient keeps the state of each trip, and memory is full"))?;
             tape.extend_from_slice(&self.read(part)?);
-            Ok(())
-        };
-        let forward = self.repeat(blocks, state, scratch, || {
-            trips += 1;
-            TAPE.with_borrow_mut(|tape| state.iter().try_for_each(|part| push(tape, part)))
-        });
-        let result = forward.and_then(|()| {
-            (0..trips).try_for_each(|_| {
-                TAPE.with_borrow_mut(|tape| {
-                    for part in state.iter().rev() {
-                        let start = tape.len() - part.bytes;
-                        self.write(part, &tape[start..])?;
-                        tape.truncate(start);
-                    }
-                    Ok::<(), crate::Error>(())
-                })?;
-                self.call(&blocks[2])?;
-                self.end_trip(&blocks[2], carried, scratch)
-            })
-        });
-        TAPE.with_borrow_mut(|tape| tape.truncate(bottom));
-        result
+        }
+        Ok(())
+    }
+
+    fn pop_state(&self, tape: &mut Vec<u8>, state: &[Operand]) -> Result<()> {
+        for part in state.iter().rev() {
+            let start = tape.len() - part.bytes;
+            self.write(part, &tape[start..])?;
+            tape.truncate(start);
+        }
+        Ok(())
     }
 
     fn bind<'o>(&self, routine: &Routine, arena: &Operand, arguments: impl IntoIterator<Item = &'o Operand>) {
@@ -191,8 +203,8 @@ impl Frame<'_> {
 
     /// Writes an output of the running instruction. No bytes stand for zeros.
     pub fn write(&self, operand: &Operand, bytes: &[u8]) -> Result<()> {
-        let (address, bytes): (_, Cow<[u8]>) =
-            (operand.address(self.bases), if bytes.is_empty() { vec![0; operand.bytes].into() } else { bytes.into() });
+        let address = operand.address(self.bases);
+        let bytes: Cow<[u8]> = if bytes.is_empty() { vec![0; operand.bytes].into() } else { bytes.into() };
         assert_eq!(bytes.len(), operand.bytes);
         // SAFETY: the running instruction alone uses its outputs.
         unsafe {

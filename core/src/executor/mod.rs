@@ -11,11 +11,12 @@ mod parallel;
 mod run;
 mod sequential;
 mod streamed;
+mod tracing;
 mod uploads;
 
 use std::sync::Arc;
 
-use polyreme_profiler::{Category, Label, LabelId, MEMORY_COUNTERS, Recorder, Track};
+use polyreme_profiler::{Category, Recorder, Track};
 use run::Run;
 
 use crate::at_once::Surroundings;
@@ -27,12 +28,13 @@ use crate::device::Device;
 use crate::ir::{Program, Purpose, Value};
 use crate::prepared::{Prepared, Preparer};
 use crate::store::Need;
-use crate::{Array, Result, Scope, bail, ensure, error};
+use crate::{Array, Result, Scope, Store, bail, ensure, error};
 use binding::{check_feeds, uses};
 use cache::{Cache, Entry, Key, Runner, Wanted};
 use parallel::Parallel;
 use sequential::Interpreter;
 use streamed::{Issued, Streamed};
+use tracing::Tracing;
 
 /// The most threads that an executor takes.
 pub const MAX_THREADS: usize = 1024;
@@ -113,47 +115,29 @@ pub struct Executor {
     rows: Option<usize>,
 }
 
-struct Tracing {
-    /// One for each worker.
-    tracks: Vec<Track>,
-    memory: LabelId,
-    kinds: [LabelId; 3],
-    stall: LabelId,
-}
-
 impl Executor {
     /// Starts its threads.
     pub fn new(mut setup: Setup) -> Result<Self> {
         if setup.engine == Engine::Sequential {
             setup.compiler.passes.skip_exact_ones();
         }
-        let (threads, parallel) = match setup.engine {
-            Engine::Sequential => (1, None),
-            _ if setup.compiler.device.accelerator().is_some() => (1, None),
-            Engine::Parallel { threads, grain } => {
-                ensure!((1..=MAX_THREADS).contains(&threads), Setting, "use 1 to {MAX_THREADS} threads, not {threads}");
-                (threads, Some(Parallel::new(threads, grain)?))
-            }
-        };
-        let tracing = setup.recorder.as_ref().map(|(recorder, prefix)| Tracing {
-            tracks: (0..threads).map(|worker| recorder.track(&format!("{prefix}compute {worker}"))).collect(),
-            memory: recorder.label(Label::new(Category::Counter, format!("{prefix}tensor memory, MB"))),
-            kinds: MEMORY_COUNTERS.map(|kind| recorder.label(Label::new(Category::Counter, format!("{prefix}{kind}")))),
-            stall: recorder.label(Label::new(Category::Comm, "wait for peers")),
-        });
-        if let Some(((recorder, prefix), accelerator)) =
-            setup.recorder.as_ref().zip(setup.compiler.device.accelerator())
+        let accelerator = setup.compiler.device.accelerator();
+        let mut workers = 1;
+        let mut parallel = None;
+        if let Engine::Parallel { threads, grain } = setup.engine
+            && accelerator.is_none()
         {
-            accelerator.trace(
-                ["compute", "copy", "communication"].map(|stream| recorder.track(&format!("{prefix}GPU {stream}"))),
-            )?;
+            ensure!((1..=MAX_THREADS).contains(&threads), Setting, "use 1 to {MAX_THREADS} threads, not {threads}");
+            workers = threads;
+            parallel = Some(Parallel::new(threads, grain)?);
         }
-        let labels = || {
-            setup.recorder.as_ref().map(|(recorder, _)| {
-                ["upload", "download"].map(|name| recorder.label(Label::new(Category::Copy, name)))
-            })
+
+        let tracing = match &setup.recorder {
+            Some((recorder, prefix)) => Some(Tracing::new(recorder, prefix, workers, accelerator)?),
+            None => None,
         };
-        let streamed = (setup.engine != Engine::Sequential && parallel.is_none()).then(|| Streamed::new(labels()));
+        let is_streamed = setup.engine != Engine::Sequential && accelerator.is_some();
+        let streamed = is_streamed.then(|| Streamed::new(tracing.as_ref()));
         Ok(Self {
             setup,
             parallel,
@@ -184,8 +168,7 @@ impl Executor {
     /// Runs what `fetch` needs of `program`, and all its writes. A feed that names a variable sets it first.
     ///
     /// After the first run with these shapes, a run on the parallel engine allocates nothing but for fibers.
-    /// An error from a kernel
-    /// leaves the variables as far as they had been written.
+    /// An error from a kernel leaves the variables as far as they had been written.
     pub fn run(
         &mut self,
         program: &Program,
@@ -208,12 +191,7 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<bool> {
-        let ran = self
-            .gather(program, scope, feeds)
-            .and_then(|complete| complete.then(|| self.run_gathered(program, scope, feeds, fetch)).transpose());
-        // A batch goes back to its reader only after this, or refilling it would copy it.
-        self.inputs.clear();
-        Ok(ran?.is_some())
+        self.with_inputs(program, scope, feeds, |own, scope| own.run_gathered(program, scope, feeds, fetch))
     }
 
     /// Compiles and plans what [`Self::run_on_batch`] would run first. False at the end of the data.
@@ -224,12 +202,25 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<bool> {
+        self.with_inputs(program, scope, feeds, |own, _| own.select(program, fetch))
+    }
+
+    /// Does `work` with the inputs gathered, and no branch known. False at the end of the data.
+    fn with_inputs(
+        &mut self,
+        program: &Program,
+        scope: &mut Scope,
+        feeds: &[(&str, &Array)],
+        work: impl FnOnce(&mut Self, &mut Scope) -> Result<()>,
+    ) -> Result<bool> {
         self.branches.clear();
-        let planned = self
-            .gather(program, scope, feeds)
-            .and_then(|complete| complete.then(|| self.select(program, fetch)).transpose());
+        let outcome = match self.gather(program, scope, feeds) {
+            Ok(true) => work(self, scope).map(|()| true),
+            ended_or_failed => ended_or_failed,
+        };
+        // A batch goes back to its reader only after this, or refilling it would copy it.
         self.inputs.clear();
-        Ok(planned?.is_some())
+        outcome
     }
 
     /// Collects the inputs. False at the end of the data.
@@ -260,77 +251,94 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[Value],
     ) -> Result<()> {
-        self.branches.clear();
         loop {
             self.select(program, fetch)?;
-            for &(name, array) in feeds.iter().filter(|(name, _)| program.variables.iter().any(|own| own.name == *name))
-            {
-                scope.variables.set(name, array.clone());
-            }
-            let Entry { program, variables: uses, runner, fetched, is_predicate, tensor_bytes, .. } =
-                self.cache.last_mut();
-            if let Some(Tracing { tracks, memory, kinds, .. }) = &self.tracing {
-                let all = tensor_bytes.iter().sum();
-                for (&counter, &bytes) in kinds.iter().zip(&*tensor_bytes).chain([(memory, &all)]) {
-                    tracks[0].count(counter, bytes as f64 / 1e6);
+            for &(name, array) in feeds {
+                if program.variables.iter().any(|variable| variable.name == name) {
+                    scope.variables.set(name, array.clone());
                 }
+            }
+
+            let entry = self.cache.last_mut();
+            if !entry.is_predicate {
+                return self.run_selected(scope);
             }
             // What a predicate program writes is written again by the whole program.
-            let mut copy =
-                (*is_predicate && uses.iter().any(|used| used.written)).then(|| scope.snapshot()).transpose()?;
-            let state = copy.as_mut().unwrap_or(scope);
-            for variable in program.variables.iter().filter(|variable| variable.elsewhere) {
-                state.variables.remove(&variable.name);
+            if entry.variables.iter().any(|used| used.written) {
+                self.run_selected(&mut scope.snapshot()?)?;
+            } else {
+                self.run_selected(scope)?;
             }
-            let streamed_on = self.streamed.as_ref().map(|_| &self.setup.compiler.device);
-            if let Some(parallel) = &self.parallel {
-                let written = uses.iter().filter(|used| used.written).map(|used| program.variable(used.id));
-                state.variables.make_written(written, &parallel.crew)?;
+            let is_taken = self.fetched()[0].item()? != 0.0;
+            self.branches.push(is_taken);
+        }
+    }
+
+    /// Brings the selected program's variables to where its kernels read them.
+    fn provide_variables(&mut self, store: &mut Store) -> Result<()> {
+        let Entry { program, variables: uses, .. } = self.cache.last_mut();
+        for variable in program.variables.iter().filter(|variable| variable.elsewhere) {
+            store.remove(&variable.name);
+        }
+        if let Some(parallel) = &self.parallel {
+            let written = uses.iter().filter(|used| used.written).map(|used| program.variable(used.id));
+            store.make_written(written, &parallel.crew)?;
+        }
+
+        let Compiler { device, host, .. } = &self.setup.compiler;
+        let streamed_on = self.streamed.as_ref().map(|_| device);
+        for used in uses.iter() {
+            let variable = program.variable(used.id);
+            let need = Need { variable, needs_value: used.needs_value, is_written: used.written };
+            store.provide(need, &**host, streamed_on)?;
+        }
+        Ok(())
+    }
+
+    fn run_selected(&mut self, scope: &mut Scope) -> Result<()> {
+        if let Some(tracing) = &self.tracing {
+            tracing.count_memory(self.cache.last_mut().tensor_bytes);
+        }
+        self.provide_variables(&mut scope.variables)?;
+
+        let Entry { program, variables, runner, fetched, .. } = self.cache.last_mut();
+        let run = Run {
+            device: &self.setup.compiler.device,
+            accelerator: self.setup.compiler.device.accelerator(),
+            communicator: self.setup.communicator.as_deref(),
+            program,
+            inputs: &self.inputs,
+            variables,
+            tracks: self.tracing.as_ref().map_or(&[][..], |tracing| &tracing.tracks),
+            stall: self.tracing.as_ref().map(|tracing| tracing.stall),
+            canceller: &self.setup.canceller,
+        };
+
+        // A transfer that is abandoned may still touch its memory, so that is never freed.
+        match runner {
+            Runner::Sequential(interpreter) => {
+                *fetched = interpreter.run(&run, &mut scope.variables)?;
+                Ok(())
             }
-            for used in uses.iter() {
-                let need = Need {
-                    variable: program.variable(used.id),
-                    needs_value: used.needs_value,
-                    is_written: used.written,
-                };
-                state.variables.provide(need, &*self.setup.compiler.host, streamed_on)?;
-            }
-            let run = Run {
-                device: &self.setup.compiler.device,
-                accelerator: self.setup.compiler.device.accelerator(),
-                communicator: self.setup.communicator.as_deref(),
-                program,
-                inputs: &self.inputs,
-                variables: uses,
-                tracks: self.tracing.as_ref().map_or(&[][..], |tracing| &tracing.tracks),
-                stall: self.tracing.as_ref().map(|tracing| tracing.stall),
-                canceller: &self.setup.canceller,
-            };
-            match (runner, &mut self.parallel) {
-                (Runner::Sequential(interpreter), _) => *fetched = interpreter.run(&run, &mut state.variables)?,
-                (Runner::Streamed(issued), _) => {
-                    let ran = self.streamed.as_mut().expect("planned for it").run(issued, &run, state, fetched);
-                    if ran.is_err() && run.abandon() {
-                        self.cache.leak_last();
-                        return ran;
-                    }
-                    ran?
+            Runner::Streamed(issued) => {
+                let streamed = self.streamed.as_mut().expect("planned for it");
+                let ran = streamed.run(issued, &run, scope, fetched);
+                if ran.is_err() && run.abandon() {
+                    self.cache.leak_last();
                 }
-                (Runner::Parallel(planned), parallel) => {
-                    let parallel = parallel.as_mut().expect("planned for it");
-                    let ran = parallel.run(planned, &run, &mut state.variables, fetched);
-                    if ran.is_err() && run.abandon() {
-                        state.variables.leak();
-                        std::mem::forget((self.inputs.clone(), program.clone()));
-                        parallel.leak_arena()?;
-                    }
-                    ran?
+                ran
+            }
+            Runner::Parallel(planned) => {
+                let parallel = self.parallel.as_mut().expect("planned for it");
+                let ran = parallel.run(planned, &run, &mut scope.variables, fetched);
+                if ran.is_err() && run.abandon() {
+                    scope.variables.leak();
+                    std::mem::forget(self.inputs.clone());
+                    std::mem::forget(program.clone());
+                    parallel.leak_arena()?;
                 }
+                ran
             }
-            if !*is_predicate {
-                return Ok(());
-            }
-            self.branches.push(fetched[0].item()? != 0.0);
         }
     }
 

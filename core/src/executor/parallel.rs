@@ -12,7 +12,6 @@ use super::frame::Frame;
 use super::{Preparer, Run, Workers, concurrent};
 use crate::communicator::Transfer;
 use crate::crew::{Crew, Patience};
-
 use crate::ir::Program;
 use crate::plan::{Action, Plan};
 use crate::{Array, Error, Memory, Result, Store, panicked};
@@ -44,6 +43,13 @@ pub(super) struct Planned {
     wide: AtomicUsize,
     /// The tasks that wait only for another place.
     parked: Mutex<Vec<usize>>,
+}
+
+/// How one run's tasks stand.
+struct Tally {
+    unfinished: AtomicUsize,
+    running: AtomicUsize,
+    failure: OnceLock<Error>,
 }
 
 impl Parallel {
@@ -87,10 +93,12 @@ impl Parallel {
             bases[Plan::variable_base(run.program, used.id)].store(address, Relaxed);
         }
         let crew = Some(&self.crew).filter(|crew| !crew.is_alone() && main.cost >= self.grain);
-        match crew {
-            _ if planned.plan.concurrent => concurrent::run(&planned.plan, run, crew)?,
-            _ if crew.is_some() || planned.plan.has_collectives => planned.schedule(crew, run)?,
-            _ => planned.frame(run, Workers::ALONE).run(main, 0..main.instructions.len())?,
+        if planned.plan.concurrent {
+            concurrent::run(&planned.plan, run, crew)?;
+        } else if crew.is_some() || planned.plan.has_collectives {
+            planned.schedule(crew, run)?;
+        } else {
+            planned.frame(run, Workers::ALONE).run(main, 0..main.instructions.len())?;
         }
 
         for (array, result) in fetched.iter_mut().zip(&main.results) {
@@ -107,64 +115,90 @@ impl Planned {
     }
 
     fn schedule(&self, crew: Option<&Crew>, run: &Run) -> Result<()> {
-        let main = &self.plan.main;
+        self.reset();
+        let tally =
+            Tally { unfinished: self.plan.main.tasks.len().into(), running: 0.into(), failure: OnceLock::new() };
+
+        // A panic is a failure like any other: the other workers stop waiting for its task, and transfers are given up.
+        let work = |workers: Workers| {
+            let ended = catch_unwind(AssertUnwindSafe(|| self.work(run, workers, &tally)));
+            if let Err(error) = ended.unwrap_or_else(|payload| Err(panicked(payload))) {
+                _ = tally.failure.set(error);
+            }
+        };
+        match crew {
+            Some(crew) => crew.gather(&work),
+            None => work(Workers::ALONE),
+        }
+        tally.failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Leaves ready the tasks that wait for nothing.
+    fn reset(&self) {
         self.ready.lock().expect("nothing panics under it").clear();
         // Transfers are asked under this lock, and one may have panicked in an earlier run.
         self.parked.clear_poison();
         self.parked.lock().expect("no worker has started").clear();
         self.ready_count.store(0, Relaxed);
         self.wide.store(0, Relaxed);
-        for (index, task) in main.tasks.iter().enumerate() {
+
+        for (index, task) in self.plan.main.tasks.iter().enumerate() {
             self.waiting[index].store(task.predecessors, Relaxed);
             if task.predecessors == 0 {
                 self.push(index);
             }
         }
-        let (unfinished, running, failure) =
-            (AtomicUsize::new(main.tasks.len()), AtomicUsize::new(0), OnceLock::<Error>::new());
-        let work = |workers: Workers| {
-            let (frame, mut patience, mut stalled) = (self.frame(run, workers), Patience::new(), None);
-            let mut idle_since = None;
-            while unfinished.load(Acquire) > 0 && failure.get().is_none() {
-                let awaited = self.unpark();
-                if workers.help() {
-                    (patience, idle_since) = (Patience::new(), None);
-                } else if let Some(index) = self.pop(&mut idle_since) {
-                    if self.awaited(index).is_some() {
-                        self.parked.lock().unwrap_or_else(PoisonError::into_inner).push(index);
-                        continue;
-                    }
-                    stalled.take().into_iter().for_each(|since| run.record_stall(since, frame.track));
-                    running.fetch_add(1, Relaxed);
-                    frame.run(main, main.tasks[index].instructions.clone())?;
-                    let freed = main.tasks[index]
-                        .successors
-                        .iter()
-                        .filter(|&&next| self.waiting[next].fetch_sub(1, AcqRel) == 1);
-                    freed.for_each(|&next| self.push(next));
-                    self.wide.fetch_sub(usize::from(main.tasks[index].cost >= WIDE), Relaxed);
-                    running.fetch_sub(1, Relaxed);
-                    unfinished.fetch_sub(1, Release);
-                    patience = Patience::new();
-                } else if let Some(transfer) = awaited.filter(|_| workers.index() == 0 && running.load(Relaxed) == 0) {
-                    run.idle(transfer, *stalled.get_or_insert_with(Instant::now))?;
-                } else {
-                    stalled.take().into_iter().for_each(|since| run.record_stall(since, frame.track));
-                    run.progress()?;
-                    patience.wait();
+    }
+
+    /// One worker's part in a run. It helps with another's kernel if it can, takes a task if not, and else waits.
+    fn work(&self, run: &Run, workers: Workers, tally: &Tally) -> Result<()> {
+        let frame = self.frame(run, workers);
+        let mut patience = Patience::new();
+        let mut stalled = None;
+        let mut idle_since = None;
+
+        while tally.unfinished.load(Acquire) > 0 && tally.failure.get().is_none() {
+            let awaited = self.unpark();
+            if workers.help() {
+                patience = Patience::new();
+                idle_since = None;
+            } else if let Some(index) = self.pop(&mut idle_since) {
+                if self.awaited(index).is_some() {
+                    self.parked.lock().unwrap_or_else(PoisonError::into_inner).push(index);
+                    continue;
                 }
+                run.record_stall(stalled.take(), frame.track);
+                self.run_task(index, &frame, tally)?;
+                patience = Patience::new();
+            } else if let Some(transfer) = awaited
+                && workers.index() == 0
+                && tally.running.load(Relaxed) == 0
+            {
+                run.idle(transfer, *stalled.get_or_insert_with(Instant::now))?;
+            } else {
+                run.record_stall(stalled.take(), frame.track);
+                run.progress()?;
+                patience.wait();
             }
-            Ok(())
-        };
-        // A panic is a failure like any other: the other workers stop waiting for its task, and transfers are given up.
-        let work = |workers: Workers| {
-            let ended = catch_unwind(AssertUnwindSafe(|| work(workers)));
-            if let Err(error) = ended.unwrap_or_else(|payload| Err(panicked(payload))) {
-                _ = failure.set(error);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn run_task(&self, index: usize, frame: &Frame, tally: &Tally) -> Result<()> {
+        let task = &self.plan.main.tasks[index];
+        tally.running.fetch_add(1, Relaxed);
+        frame.run(&self.plan.main, task.instructions.clone())?;
+
+        for &next in &task.successors {
+            if self.waiting[next].fetch_sub(1, AcqRel) == 1 {
+                self.push(next);
             }
-        };
-        crew.map_or_else(|| work(Workers::ALONE), |crew| crew.gather(&work));
-        failure.into_inner().map_or(Ok(()), Err)
+        }
+        self.wide.fetch_sub(usize::from(task.cost >= WIDE), Relaxed);
+        tally.running.fetch_sub(1, Relaxed);
+        tally.unfinished.fetch_sub(1, Release);
+        Ok(())
     }
 
     /// The collective that a task would have to wait for.
@@ -178,8 +212,13 @@ impl Planned {
 
     /// Makes ready the parked tasks that can go on, and gives what the first of the others waits for.
     fn unpark(&self) -> Option<&dyn Transfer> {
-        let mut parked = self.plan.has_collectives.then(|| self.parked.try_lock().ok())??;
-        parked.extract_if(.., |task| self.awaited(*task).is_none()).for_each(|task| self.push(task));
+        if !self.plan.has_collectives {
+            return None;
+        }
+        let mut parked = self.parked.try_lock().ok()?;
+        for task in parked.extract_if(.., |task| self.awaited(*task).is_none()) {
+            self.push(task);
+        }
         self.awaited(*parked.iter().min()?)
     }
 

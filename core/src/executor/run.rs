@@ -51,8 +51,11 @@ impl Run<'_> {
         }
     }
 
-    pub fn record_stall(&self, since: Instant, track: Option<&Track>) {
-        track.zip(self.stall).into_iter().for_each(|(track, label)| track.record(label, since));
+    /// Ends a stall, if there has been one.
+    pub fn record_stall(&self, since: Option<Instant>, track: Option<&Track>) {
+        if let (Some(track), Some(label), Some(since)) = (track, self.stall, since) {
+            track.record(label, since);
+        }
     }
 
     /// For where there is nothing else to do: in a nested block, and in the sequential engine.
@@ -61,7 +64,7 @@ impl Run<'_> {
         while !transfer.join()? {
             self.idle(transfer, *stalled.get_or_insert_with(Instant::now))?;
         }
-        stalled.into_iter().for_each(|since| self.record_stall(since, track));
+        self.record_stall(stalled, track);
         Ok(())
     }
 }

@@ -13,8 +13,12 @@ use crate::device::Launch;
 use crate::ir::{Block, Node, Operation, Program, Type, Value};
 use crate::{Array, Result, Store};
 
-/// The kernels of a program, each under the first output of its node, and its collectives, by the address of their op.
-pub(super) struct Interpreter(HashMap<Value, Prepared>, HashMap<usize, Arc<dyn Transfer>>);
+pub(super) struct Interpreter {
+    /// Each under the first output of its node.
+    kernels: HashMap<Value, Prepared>,
+    /// Each under the address of its op.
+    transfers: HashMap<usize, Arc<dyn Transfer>>,
+}
 
 impl Interpreter {
     pub fn new(program: &Program, preparer: &Preparer) -> Result<Self> {
@@ -31,12 +35,13 @@ impl Interpreter {
                 kernels.insert(node.outputs[0], preparer.node(program, node, &**op)?);
             }
         }
-        Ok(Self(kernels, transfers))
+        Ok(Self { kernels, transfers })
     }
 
     pub fn run(&self, run: &Run, variables: &mut Store) -> Result<Vec<Array>> {
-        let (shared, mut results) = (Shared { kernels: self, run, variables: Mutex::new(variables) }, Vec::new());
-        let (shared, slot) = (&shared, &mut results);
+        let shared = &Shared { interpreter: self, run, variables: Mutex::new(variables) };
+        let mut results = Vec::new();
+        let slot = &mut results;
         let main = Fiber::new(|port| {
             Box::pin(async move {
                 Walker { shared, port }.block(&run.program.main, Vec::new()).await.map(|values| *slot = values)
@@ -48,7 +53,7 @@ impl Interpreter {
 }
 
 struct Shared<'s> {
-    kernels: &'s Interpreter,
+    interpreter: &'s Interpreter,
     run: &'s Run<'s>,
     variables: Mutex<&'s mut Store>,
 }
@@ -90,13 +95,13 @@ impl<'a, 's> Walker<'a, 's> {
         Ok(match &node.operation {
             Operation::Compute(op) if op.is_view() => vec![inputs[0].reshape(&types[0].shape.sizes())?],
             Operation::Compute(_) => {
-                let kernel = &shared.kernels.0[&node.outputs[0]];
+                let kernel = &shared.interpreter.kernels[&node.outputs[0]];
                 launch(Some(run), kernel.scratch(), &inputs, &types, Workers::ALONE, |launch| {
                     kernel.run(launch, run.tracks.first(), run.accelerator)
                 })?
             }
             Operation::Collective(op) => {
-                let transfer = &shared.kernels.1[&Arc::as_ptr(op).addr()];
+                let transfer = &shared.interpreter.transfers[&Arc::as_ptr(op).addr()];
                 let exchange = |launch: &Launch| {
                     // SAFETY: `launch` holds the memory until the transfer is done or abandoned.
                     unsafe { transfer.clone().start(launch) }?;
@@ -111,7 +116,10 @@ impl<'a, 's> Walker<'a, 's> {
                 *self.variables().array(run.program.variable(*id)) = inputs.remove(0);
                 Vec::new()
             }
-            Operation::Cond => self.block(&node.blocks[usize::from(inputs.remove(0).item()? == 0.0)], inputs).await?,
+            Operation::Cond => {
+                let holds = inputs.remove(0).item()? != 0.0;
+                self.block(&node.blocks[usize::from(!holds)], inputs).await?
+            }
             Operation::While | Operation::Rewind => self.repeat(node, inputs).await?,
             Operation::Go => {
                 self.port
@@ -130,11 +138,8 @@ impl<'a, 's> Walker<'a, 's> {
                         Array::from_bytes(ty.dtype, &ty.shape.sizes(), &bytes)
                     }
                 };
-                types
-                    .into_iter()
-                    .zip(self.port.call(Call { what, origin: &node.origin, inputs }).await?)
-                    .map(array)
-                    .collect::<Result<_>>()?
+                let answers = self.port.call(Call { what, origin: &node.origin, inputs }).await?;
+                types.into_iter().zip(answers).map(array).collect::<Result<_>>()?
             }
             Operation::Gradients => unreachable!("the autodiff pass has replaced it"),
         })
@@ -143,7 +148,9 @@ impl<'a, 's> Walker<'a, 's> {
     async fn repeat(&self, node: &'a Node, mut all: Vec<Array>) -> Result<Vec<Array>> {
         let (state, mut tape, mut trips) = (node.blocks[1].results.len(), Vec::new(), 0);
         while self.block(&node.blocks[0], all.clone()).await?[0].item()? != 0.0 {
-            tape.extend(node.blocks.get(2).map(|_| all[..state].to_vec()));
+            if matches!(node.operation, Operation::Rewind) {
+                tape.push(all[..state].to_vec());
+            }
             let next = self.block(&node.blocks[1], all.clone()).await?;
             all.splice(..state, next);
             self.port.trip(&mut trips).await;

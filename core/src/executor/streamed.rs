@@ -8,6 +8,7 @@ use polyreme_profiler::LabelId;
 
 use super::captures::Captures;
 use super::frame::Frame;
+use super::tracing::Tracing;
 use super::uploads::Uploads;
 use super::{Preparer, Run, Workers, concurrent};
 use crate::accelerator::{Accelerator, Allocation, Stream};
@@ -54,32 +55,21 @@ fn reserve(
 }
 
 impl Streamed {
-    /// `labels` are those of uploads and of downloads.
-    pub fn new(labels: Option<[LabelId; 2]>) -> Self {
+    pub fn new(tracing: Option<&Tracing>) -> Self {
         let mut uploads = Uploads::default();
-        uploads.label = labels.map(|labels| labels[0]);
-        Self { arena: None, results: None, uploads, download: labels.map(|labels| labels[1]) }
+        uploads.label = tracing.and_then(|tracing| tracing.upload);
+        Self { arena: None, results: None, uploads, download: tracing.and_then(|tracing| tracing.download) }
     }
 
     pub fn run(&mut self, issued: &mut Issued, run: &Run, scope: &mut Scope, fetched: &mut [Array]) -> Result<()> {
-        let (accelerator, Issued { captures, plan, has_run }) = (run.accelerator.expect("planned for it"), issued);
+        let accelerator = run.accelerator.expect("planned for it");
+        let Issued { captures, plan, has_run } = issued;
         let Plan { main, bases, .. } = &*plan;
         bases[main.arena].store(reserve(&mut self.arena, accelerator, main.arena_bytes, false)?, Relaxed);
-        let results =
-            reserve(&mut self.results, accelerator, main.results.iter().map(|result| result.bytes).sum(), true)?;
-        for used in run.variables {
-            bases[Plan::variable_base(run.program, used.id)]
-                .store(scope.variables.reside(run.program.variable(used.id), run.device)?, Relaxed);
-        }
-        for ((base, input), array) in bases.iter().zip(run.program.inputs()).zip(run.inputs) {
-            let ticket = input.reader.as_ref().and_then(|reader| scope.reader(reader)).map(|reader| reader.ticket());
-            base.store(
-                array
-                    .as_ref()
-                    .map_or(Ok(std::ptr::null_mut()), |array| self.uploads.take(accelerator, input, array, ticket))?,
-                Relaxed,
-            );
-        }
+        let result_bytes = main.results.iter().map(|result| result.bytes).sum();
+        let pinned = reserve(&mut self.results, accelerator, result_bytes, true)?;
+        self.bind(accelerator, plan, run, scope)?;
+
         let frame = Frame { bases, workers: Workers::ALONE, track: run.tracks.first(), run };
         let capture = captures.choose(&frame, main, *has_run && !plan.concurrent)?;
         accelerator.order(Stream::Copy, Stream::Compute)?;
@@ -93,23 +83,38 @@ impl Streamed {
             None => first_run(accelerator, &frame, main)?,
         }
         *has_run = true;
-        let places = || {
-            main.results
-                .iter()
-                .scan(results, |end, result| Some(std::mem::replace(end, end.wrapping_add(result.bytes))))
-        };
-        // SAFETY: results stay alive to the end, and each has its own part of the pinned memory.
-        let download = |(result, place): (&crate::device::Operand, *mut u8)| unsafe {
-            accelerator.copy(Stream::Compute, result.address(bases), place, result.bytes)
-        };
-        accelerator
-            .timed(Stream::Compute, self.download, &mut || main.results.iter().zip(places()).try_for_each(download))?;
+
+        accelerator.timed(Stream::Compute, self.download, &mut || {
+            for (result, place) in main.results.iter().zip(places(main, pinned)) {
+                // SAFETY: results stay alive to the end, and each has its own part of the pinned memory.
+                unsafe { accelerator.copy(Stream::Compute, result.address(bases), place, result.bytes) }?;
+            }
+            Ok(())
+        })?;
+
         let mut idle = run.idler();
         self.send_ahead(accelerator, run, scope)?;
         accelerator.synchronize(&mut || self.send_ahead(accelerator, run, scope).and_then(|()| idle()))?;
-        for (array, place) in fetched.iter_mut().zip(places()) {
+        for (array, place) in fetched.iter_mut().zip(places(main, pinned)) {
             // SAFETY: the copy is done, and the array has the result's type.
             array.write_bytes(|bytes| unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(place, bytes.len()) })?;
+        }
+        Ok(())
+    }
+
+    /// Tells the plan where its variables and inputs are on the accelerator.
+    fn bind(&mut self, accelerator: &dyn Accelerator, plan: &Plan, run: &Run, scope: &mut Scope) -> Result<()> {
+        for used in run.variables {
+            let address = scope.variables.reside(run.program.variable(used.id), run.device)?;
+            plan.bases[Plan::variable_base(run.program, used.id)].store(address, Relaxed);
+        }
+        for ((base, input), array) in plan.bases.iter().zip(run.program.inputs()).zip(run.inputs) {
+            let ticket = input.reader.as_ref().and_then(|reader| scope.reader(reader)).map(|reader| reader.ticket());
+            let address = match array {
+                Some(array) => self.uploads.take(accelerator, input, array, ticket)?,
+                None => std::ptr::null_mut(),
+            };
+            base.store(address, Relaxed);
         }
         Ok(())
     }
@@ -118,12 +123,22 @@ impl Streamed {
     fn send_ahead(&mut self, accelerator: &dyn Accelerator, run: &Run, scope: &mut Scope) -> Result<()> {
         for input in run.program.inputs() {
             let upcoming = input.reader.as_ref().and_then(|reader| scope.reader(reader)?.upcoming(&input.name));
-            upcoming
-                .into_iter()
-                .try_for_each(|(ticket, array)| self.uploads.send_ahead(accelerator, input, array, ticket))?;
+            if let Some((ticket, array)) = upcoming {
+                self.uploads.send_ahead(accelerator, input, array, ticket)?;
+            }
         }
         Ok(())
     }
+}
+
+/// Where each result goes, if they lie end to end from `start` on.
+fn places(main: &Routine, start: *mut u8) -> impl Iterator<Item = *mut u8> {
+    let mut next = start;
+    main.results.iter().map(move |result| {
+        let place = next;
+        next = next.wrapping_add(result.bytes);
+        place
+    })
 }
 
 /// A library that loads a kernel waits for the GPU, and holds up the process's other GPUs meanwhile. So no collective,
