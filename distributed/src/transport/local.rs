@@ -2,8 +2,14 @@
 
 use std::sync::Mutex;
 
-/// Names a message: the count of its collective among those of the two places, and its own within that.
-pub(super) type Name = (u32, usize);
+/// Names a message between two places.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Name {
+    /// The count of its collective among those of the two.
+    pub collective: u32,
+    /// Its own count within that.
+    pub message: usize,
+}
 
 struct Offer {
     name: Name,

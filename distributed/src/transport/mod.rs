@@ -4,11 +4,13 @@
 //! A collective is rounds of messages between two places, which [`schedule`] works out beforehand, or on request calls
 //! of MPI's own collectives.
 
+mod combine;
 mod endpoint;
 mod local;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 pub(crate) mod nccl;
+mod network;
 mod schedule;
 mod staged;
 
@@ -16,7 +18,8 @@ use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
 use std::sync::Mutex;
 
-pub(crate) use endpoint::{Endpoint, Network};
+pub(crate) use endpoint::Endpoint;
+pub(crate) use network::Network;
 use polyreme_core::Result;
 use polyreme_core::ir::Type;
 pub(crate) use schedule::Call;
