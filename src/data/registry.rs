@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use polyreme_core::error;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::process;
@@ -32,8 +32,12 @@ pub struct Sources(HashMap<String, Maker>);
 /// ```
 pub struct Registry(Sources);
 
-/// A function's name and its arguments.
-pub(super) type Recipe = (String, Value);
+/// A call of one of the functions.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct Recipe {
+    name: String,
+    arguments: Value,
+}
 
 impl Sources {
     /// No functions.
@@ -62,7 +66,7 @@ impl Sources {
         Registry(self)
     }
 
-    fn make(&self, (name, arguments): &Recipe) -> Result<Data> {
+    fn make(&self, Recipe { name, arguments }: &Recipe) -> Result<Data> {
         let maker = self.0.get(name).ok_or_else(|| error!(Invalid, "no source is registered as {name:?}"))?;
         maker(arguments.clone()).map_err(|error| error.context(format!("the source {name:?} failed")))
     }
@@ -73,7 +77,7 @@ impl Registry {
     pub fn data(&self, name: &str, arguments: impl Serialize) -> Result<Data> {
         let arguments = serde_json::to_value(arguments)
             .map_err(|cause| error!(Invalid, "cannot pass the arguments of {name:?} to a worker: {cause}"))?;
-        let recipe = (name.to_owned(), arguments);
+        let recipe = Recipe { name: name.to_owned(), arguments };
         Ok(Data { recipe: Some(recipe.clone()), ..self.0.make(&recipe)? })
     }
 }
