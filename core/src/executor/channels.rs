@@ -29,15 +29,27 @@ struct Channel<'a> {
     capacity: usize,
     closed: bool,
     buffer: VecDeque<Payload>,
-    /// The fibers that wait to receive, and to send, each with the number of its case.
-    waiting: [VecDeque<(usize, usize)>; 2],
+    /// Those that wait to receive, and to send.
+    waiting: [VecDeque<Waiting>; 2],
 }
 
-/// An exchange, with each case's channel and what it would send.
+struct Waiting {
+    fiber: usize,
+    case: usize,
+}
+
+/// One or several cases, of which one is to be done.
 struct Exchange<'a> {
     cases: &'a [Case],
     origin: &'a Origin,
-    offers: SmallVec<[(usize, Payload); 1]>,
+    /// One for each case.
+    offers: SmallVec<[Offer; 1]>,
+}
+
+struct Offer {
+    channel: usize,
+    /// What it would send.
+    payload: Payload,
 }
 
 impl Exchange<'_> {
@@ -52,7 +64,7 @@ impl Exchange<'_> {
     }
 
     fn refusal(&self, case: usize) -> Reply {
-        Err(error!(Invalid, "cannot send{}: channel {} is closed", self.origin, self.offers[case].0))
+        Err(error!(Invalid, "cannot send{}: channel {} is closed", self.origin, self.offers[case].channel))
     }
 }
 
@@ -86,7 +98,9 @@ impl<'a> Channels<'a> {
             Communication::Close => Some(self.close(number(inputs.next()), origin)),
             Communication::Exchange { cases, wait } => {
                 let offer = |case: &Case| {
-                    (number(inputs.next()), case.send.then(|| inputs.next()).flatten().unwrap_or_default())
+                    let channel = number(inputs.next());
+                    let payload = if case.send { inputs.next().unwrap_or_default() } else { Payload::new() };
+                    Offer { channel, payload }
                 };
                 self.exchange(fiber, Exchange { cases, origin, offers: cases.iter().map(offer).collect() }, *wait)
             }
@@ -106,7 +120,7 @@ impl<'a> Channels<'a> {
 
     fn exchange(&mut self, fiber: usize, mut own: Exchange<'a>, wait: bool) -> Option<Reply> {
         let count = own.cases.len();
-        for (case, &(number, _)) in own.cases.iter().zip(&own.offers) {
+        for (case, &Offer { channel: number, .. }) in own.cases.iter().zip(&own.offers) {
             if self.channels.get(number).is_none_or(|channel| *channel.ty != case.ty) {
                 return Some(Err(error!(Invalid, "channel {number}, used{}, is not one of {}", own.origin, case.ty)));
             }
@@ -121,33 +135,33 @@ impl<'a> Channels<'a> {
         if !wait {
             return Some(own.reply(usize::MAX, None));
         }
-        for (case, &(number, _)) in own.offers.iter().enumerate() {
-            self.channels[number].waiting[usize::from(own.cases[case].send)].push_back((fiber, case));
+        for (case, &Offer { channel: number, .. }) in own.offers.iter().enumerate() {
+            self.channels[number].waiting[usize::from(own.cases[case].send)].push_back(Waiting { fiber, case });
         }
         self.parked.insert(fiber, own);
         None
     }
 
     fn send(&mut self, own: &mut Exchange, case: usize) -> Option<Reply> {
-        let number = own.offers[case].0;
+        let number = own.offers[case].channel;
         if self.channels[number].closed {
             return Some(own.refusal(case));
         }
         if let Some((fiber, theirs, receiver)) = self.take_waiter(number, false) {
-            self.woken.push((fiber, receiver.reply(theirs, Some(std::mem::take(&mut own.offers[case].1)))));
+            self.woken.push((fiber, receiver.reply(theirs, Some(std::mem::take(&mut own.offers[case].payload)))));
         } else {
             let channel = Some(&mut self.channels[number]).filter(|channel| channel.buffer.len() < channel.capacity)?;
-            channel.buffer.push_back(std::mem::take(&mut own.offers[case].1));
+            channel.buffer.push_back(std::mem::take(&mut own.offers[case].payload));
         }
         Some(own.reply(case, Some(Payload::new())))
     }
 
     fn receive(&mut self, own: &Exchange, case: usize) -> Option<Reply> {
-        let number = own.offers[case].0;
+        let number = own.offers[case].channel;
         // The first sender that waits takes the place that this frees.
         let offered = self.take_waiter(number, true).map(|(fiber, theirs, mut sender)| {
             self.woken.push((fiber, sender.reply(theirs, Some(Payload::new()))));
-            std::mem::take(&mut sender.offers[theirs].1)
+            std::mem::take(&mut sender.offers[theirs].payload)
         });
         let channel = &mut self.channels[number];
         let received = match channel.buffer.pop_front() {
@@ -162,11 +176,11 @@ impl<'a> Channels<'a> {
 
     /// Unparks the first fiber that waits on a channel, and takes it out of the queues of its other cases.
     fn take_waiter(&mut self, number: usize, send: bool) -> Option<(usize, usize, Exchange<'a>)> {
-        let (fiber, case) = self.channels[number].waiting[usize::from(send)].pop_front()?;
+        let Waiting { fiber, case } = self.channels[number].waiting[usize::from(send)].pop_front()?;
         let waiter = self.parked.remove(&fiber).expect("it is in a queue");
         for other in (0..waiter.cases.len()).filter(|&other| other != case) {
-            self.channels[waiter.offers[other].0].waiting[usize::from(waiter.cases[other].send)]
-                .retain(|&(own, _)| own != fiber);
+            self.channels[waiter.offers[other].channel].waiting[usize::from(waiter.cases[other].send)]
+                .retain(|waiting| waiting.fiber != fiber);
         }
         Some((fiber, case, waiter))
     }
@@ -178,14 +192,16 @@ impl<'a> Channels<'a> {
         parked.sort_by_key(|&(fiber, _)| fiber);
         let mut text = "deadlock: every block waits, and none can go on".to_owned();
         for &(&fiber, waiter) in parked.iter().take(LISTED) {
-            let wish = |(case, (number, _)): (&Case, &(usize, Payload))| {
-                format!("{} channel {number}", if case.send { "to send on" } else { "to receive from" })
+            let wish = |(case, offer): (&Case, &Offer)| {
+                format!("{} channel {}", if case.send { "to send on" } else { "to receive from" }, offer.channel)
             };
             let wishes: Vec<String> = waiter.cases.iter().zip(&waiter.offers).map(wish).collect();
             let who = if fiber == MAIN { "the main block".to_owned() } else { format!("go block {fiber}") };
             let _ = write!(text, "\n  {who} waits {}{}", wishes.join(" or "), waiter.origin);
         }
-        text.extend((parked.len() > LISTED).then(|| format!("\n  and {} more", parked.len() - LISTED)));
+        if parked.len() > LISTED {
+            let _ = write!(text, "\n  and {} more", parked.len() - LISTED);
+        }
         error!(Deadlock, "{text}")
     }
 }

@@ -191,7 +191,10 @@ pub(super) fn drive<'a>(main: Fiber<'a>, crew: Option<&Crew>, canceller: &Cancel
             over.store(true, Relaxed);
         }
     };
-    crew.map_or_else(|| work(Workers::ALONE), |crew| crew.gather(&work));
+    match crew {
+        Some(crew) => crew.gather(&work),
+        None => work(Workers::ALONE),
+    }
 
     if let Some(error) = panic.into_inner() {
         return Err(error);

@@ -17,7 +17,7 @@ use std::time::Instant;
 pub use dataset::{Batching, Dataset, Field, Share};
 use polyreme_profiler::{Category, Label, LabelId, Track};
 pub use source::{Assemble, Augment, DrawsOf, Generator, Piece, Samples, Source, resize};
-use worker::{Order, Worker};
+use worker::{Delivery, Order, Worker};
 
 use crate::cancel::Canceller;
 use crate::{Array, Error, Result, error};
@@ -45,8 +45,21 @@ enum Current {
     Failed(Error),
 }
 
-/// Names a batch: its reader, its epoch and its number.
-pub(crate) type Ticket = (u64, u64, usize);
+/// Tells a batch from all others.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Ticket {
+    reader: u64,
+    epoch: u64,
+    index: usize,
+}
+
+struct Tracing {
+    /// That of the reader's consumer.
+    track: Track,
+    waiting: LabelId,
+    /// The counter of the batches that are ready.
+    queue: LabelId,
+}
 
 /// Gives a place the batches of some data, an epoch at a time.
 pub struct Reader {
@@ -64,8 +77,7 @@ pub struct Reader {
     next: (u64, usize),
     /// The worker of each order that is still out, oldest first.
     out: VecDeque<usize>,
-    /// The track of its consumer, the label of a wait, and the counter of the batches that are ready.
-    tracing: Option<(Track, [LabelId; 2])>,
+    tracing: Option<Tracing>,
 }
 
 impl Drop for Reader {
@@ -92,9 +104,10 @@ impl Reader {
             spare: vec![Vec::new(); buffers],
             next: if Some(batch) == batches { (epoch + 1, 0) } else { (epoch, batch) },
             out: VecDeque::with_capacity(buffers),
-            tracing: track.map(|track| {
-                let waiting = track.recorder().label(Label::new(Category::Reader, "wait for batch"));
-                (track.clone(), [waiting, track.counter(&format!("{name} queue"))])
+            tracing: track.map(|track| Tracing {
+                track: track.clone(),
+                waiting: track.recorder().label(Label::new(Category::Reader, "wait for batch")),
+                queue: track.counter(&format!("{name} queue")),
             }),
         };
         for (number, source) in sources.into_iter().enumerate() {
@@ -135,16 +148,14 @@ impl Reader {
 
     /// That of the present batch.
     pub(crate) fn ticket(&self) -> Ticket {
-        (self.id, self.epoch.load(Ordering::Relaxed), self.taken.wrapping_sub(1))
+        Ticket { reader: self.id, epoch: self.epoch.load(Ordering::Relaxed), index: self.taken.wrapping_sub(1) }
     }
 
     /// A field of the batch after the present one, if that has arrived.
     pub(crate) fn upcoming(&mut self, name: &str) -> Option<(Ticket, &Array)> {
         let field = self.fields.iter().position(|field| field.name == name)?;
-        let (Order { epoch, index, batch }, Ok(Some(_))) = self.workers[*self.out.front()?].peek()? else {
-            return None;
-        };
-        Some(((self.id, *epoch, *index), &batch[field]))
+        let Delivery { order, rows: Ok(Some(_)) } = self.workers[*self.out.front()?].peek()? else { return None };
+        Some((Ticket { reader: self.id, epoch: order.epoch, index: order.index }, &order.batch[field]))
     }
 
     /// Hands the present batch back to be refilled, if it has been looked at.
@@ -180,25 +191,27 @@ impl Reader {
         if Some(self.taken) == self.batches {
             return Ok(Some(Current::EndOfEpoch));
         }
-        let start = self.tracing.as_ref().map(|(track, [_, queue])| {
+        let start = self.tracing.as_ref().map(|Tracing { track, queue, .. }| {
             track.count(*queue, self.workers.iter().map(Worker::ready).sum::<usize>() as f64);
             Instant::now()
         });
-        let (order, filled) = self.workers[self.out[0]].collect(canceller)?;
-        if let Some(((track, [waiting, _]), start)) = self.tracing.as_ref().zip(start) {
+        let Delivery { order, rows } = self.workers[self.out[0]].collect(canceller)?;
+        if let (Some(Tracing { track, waiting, .. }), Some(start)) = (&self.tracing, start) {
             track.record_batch(*waiting, start, order.name(self.id));
         }
         let Order { epoch, batch, .. } = order;
         self.out.pop_front();
-        let is_stale = epoch < self.epoch.load(Ordering::Relaxed);
-        if let (false, Ok(Some(rows))) = (is_stale, &filled) {
+
+        if epoch < self.epoch.load(Ordering::Relaxed) {
+            self.spare.push(batch);
+            self.order();
+            return Ok(None);
+        }
+        if let Ok(Some(rows)) = rows {
             self.taken += 1;
-            return Ok(Some(Current::Batch(batch, *rows)));
+            return Ok(Some(Current::Batch(batch, rows)));
         }
         self.spare.push(batch);
-        if is_stale {
-            self.order();
-        }
-        Ok((!is_stale).then(|| filled.map_or_else(Current::Failed, |_| Current::EndOfEpoch)))
+        Ok(Some(rows.map_or_else(Current::Failed, |_| Current::EndOfEpoch)))
     }
 }

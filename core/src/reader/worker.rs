@@ -25,8 +25,11 @@ impl Order {
     }
 }
 
-/// An order, and the rows of the whole batch if there was one.
-type Delivery = (Order, Result<Option<usize>>);
+pub(super) struct Delivery {
+    pub order: Order,
+    /// Those of the whole batch, if there was one.
+    pub rows: Result<Option<usize>>,
+}
 
 pub(super) enum Worker {
     Inline {
@@ -58,12 +61,14 @@ impl Worker {
         let interrupt = source.interrupter();
         let mut fill = move |mut order: Order| {
             if order.epoch < epoch.load(Ordering::Relaxed) {
-                return (order, Ok(None));
+                return Delivery { order, rows: Ok(None) };
             }
             let start = Instant::now();
-            let filled = source.fill(order.epoch, order.index, &mut order.batch);
-            tracing.iter().for_each(|(track, label, reader)| track.record_batch(*label, start, order.name(*reader)));
-            (order, filled)
+            let rows = source.fill(order.epoch, order.index, &mut order.batch);
+            if let Some((track, label, reader)) = &tracing {
+                track.record_batch(*label, start, order.name(*reader));
+            }
+            Delivery { order, rows }
         };
         let Some(buffers) = buffers else { return Ok(Self::Inline { fill: Box::new(fill), order: None }) };
         let ((orders, inbox), (outbox, deliveries)) = (bounded(buffers), bounded(buffers));
@@ -120,7 +125,9 @@ impl Worker {
     pub fn stop(&mut self) {
         if let Self::Thread { orders, interrupt, .. } = self {
             *orders = None;
-            interrupt.take().into_iter().for_each(|interrupt| interrupt());
+            if let Some(interrupt) = interrupt.take() {
+                interrupt();
+            }
         }
     }
 }
