@@ -31,7 +31,7 @@ impl WeakEager {
 
 struct Cell {
     array: Array,
-    history: Option<(Arc<Call>, Value)>,
+    history: Option<(Arc<Invocation>, Value)>,
     /// For a leaf: the sum of the gradients so far.
     gradient: Option<Mutex<Option<Array>>>,
 }
@@ -39,7 +39,7 @@ struct Cell {
 /// A tensor's place in the backward pass: the number of the call that made it, and its identity.
 type Turn = (Option<u64>, *const Cell);
 
-struct Call {
+struct Invocation {
     /// Later calls have larger numbers.
     number: u64,
     builder: Builder,
@@ -49,7 +49,7 @@ struct Call {
 }
 
 /// Without recursion, because a history is as long as the computation.
-impl Drop for Call {
+impl Drop for Invocation {
     fn drop(&mut self) {
         let mut pending = std::mem::take(&mut self.inputs);
         while let Some((_, input)) = pending.pop() {
@@ -110,7 +110,7 @@ impl Eager {
             .filter(|(_, input)| input.is_tracked())
             .map(|(value, &input)| (value, input.clone()))
             .collect();
-        let call = Arc::new(Call { number: CALLS.fetch_add(1, Ordering::Relaxed), builder, arrays, inputs });
+        let call = Arc::new(Invocation { number: CALLS.fetch_add(1, Ordering::Relaxed), builder, arrays, inputs });
         let output = |value: Value| {
             let array = call.arrays[&value].clone();
             let history = (array.dtype().is_float() && !call.inputs.is_empty()).then(|| (call.clone(), value));
@@ -155,7 +155,7 @@ impl Eager {
     }
 }
 
-impl Call {
+impl Invocation {
     fn pull_back(&self, device: &dyn Device, outputs: &[(Eager, Array)]) -> Result<Vec<(&Eager, Array)>> {
         let (mut b, mut arrays) = (self.builder.clone(), self.arrays.clone());
         let seed =

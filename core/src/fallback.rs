@@ -13,9 +13,9 @@ use crate::{Memory, Result};
 
 /// The names of the ops that have run on the host, and whether the user has been told of each.
 #[derive(Clone, Default)]
-pub struct Detours(Arc<Mutex<BTreeMap<String, bool>>>);
+pub struct FallbackOps(Arc<Mutex<BTreeMap<String, bool>>>);
 
-impl Detours {
+impl FallbackOps {
     /// A warning for each op that has had none yet.
     pub fn take_warnings(&self) -> Vec<String> {
         let mut ops = self.0.lock().expect("nothing panics under it");
@@ -32,7 +32,7 @@ pub struct WithFallback {
     /// What stands in for it.
     pub host: Arc<dyn Device>,
     /// Where that is noted.
-    pub detours: Detours,
+    pub fallbacks: FallbackOps,
 }
 
 impl Device for WithFallback {
@@ -41,7 +41,7 @@ impl Device for WithFallback {
             return self.device.prepare(op, inputs, outputs);
         }
         let kernel = self.host.prepare(op, inputs, outputs)?;
-        self.detours.0.lock().expect("nothing panics under it").entry(op.name().to_owned()).or_default();
+        self.fallbacks.0.lock().expect("nothing panics under it").entry(op.name().to_owned()).or_default();
         let sizes = inputs.iter().chain(outputs).map(|ty| ty.bytes()).chain([kernel.scratch()]);
         let copies = Mutex::new(sizes.map(Memory::zeroed).collect::<Result<_>>()?);
         Ok(Box::new(OnHost { kernel, device: self.device.clone(), inputs: inputs.len(), copies }))

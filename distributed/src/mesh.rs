@@ -110,7 +110,7 @@ pub(crate) struct Capacity {
 }
 
 /// One place's position in the mesh, and its part of the work.
-pub(crate) struct Seat {
+pub(crate) struct MeshPosition {
     /// The places that differ from it only in their replica.
     pub replicas: Arc<Group>,
     /// Those that differ only in their stage.
@@ -134,7 +134,7 @@ pub(crate) struct Seat {
     pub local_norm: bool,
 }
 
-impl Seat {
+impl MeshPosition {
     pub fn new(places: &[Address], own: usize, arrangement: &Arrangement, circles: Circles) -> Result<Self> {
         let &Arrangement { shards, micro_batches, local_norm, recompute, ref balance, .. } = arrangement;
         let replicas = arrangement.replicas(places.len())?;

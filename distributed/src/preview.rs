@@ -11,7 +11,7 @@ use polyreme_core::{Error, Result};
 use polyreme_devices::cuda::AnyGpu;
 
 use crate::memory::{self, Pool};
-use crate::mesh::{Address, Arrangement, Circles, Seat};
+use crate::mesh::{Address, Arrangement, Circles, MeshPosition};
 use crate::transport::sent_bytes;
 
 /// A job that is not started. Each rank is taken to have a host like this one to itself.
@@ -81,7 +81,7 @@ impl Sketch<'_> {
         let replicas = self.arrangement.replicas(self.places)?;
         let width = self.arrangement.width();
         let members = self.arrangement.members.unwrap_or(1);
-        let first = Seat::new(&addresses, 0, self.arrangement, Circles::default())?;
+        let first = MeshPosition::new(&addresses, 0, self.arrangement, Circles::default())?;
 
         let mut preview = Preview::default();
         let mut known = HashMap::<_, Vec<PlacePreview>>::new();
@@ -93,8 +93,8 @@ impl Sketch<'_> {
                 Vec::from_iter(addresses[own..][..width - member].iter().step_by(members).map(|own| own.gpu.is_some()));
             let key = (share.rows(rows).len(), shards.len(), kinds, (!self.is_rough).then_some(own));
             if !known.contains_key(&key) {
-                let seat = Seat::new(&addresses, own, self.arrangement, Circles::default())?;
-                let (stages, large_ops) = self.chain(seat, &addresses, program, rows, packing(share.parts))?;
+                let mesh = MeshPosition::new(&addresses, own, self.arrangement, Circles::default())?;
+                let (stages, large_ops) = self.chain(mesh, &addresses, program, rows, packing(share.parts))?;
                 preview.large_ops = large_ops;
                 known.insert(key.clone(), stages);
             }
@@ -104,17 +104,17 @@ impl Sketch<'_> {
         Ok(preview)
     }
 
-    /// The stages of a seat's chain. The batch has `rows`, or is `packed` into so many sequences of such a length.
+    /// The stages of a place's chain. The batch has `rows`, or is `packed` into so many sequences of such a length.
     fn chain(
         &self,
-        seat: Seat,
+        mesh: MeshPosition,
         addresses: &[Address],
         program: &Program,
         rows: usize,
         packed: Option<[usize; 2]>,
     ) -> Result<(Vec<PlacePreview>, LargeOps)> {
-        let chain = seat.chain.places.clone();
-        let share = seat.share(seat.shards());
+        let chain = mesh.chain.places.clone();
+        let share = mesh.share(mesh.shards());
         let sequences = packed.map_or(rows, |[sequences, _]| sequences);
         let mut inputs = Vec::new();
         for input in program.inputs() {
@@ -127,8 +127,8 @@ impl Sketch<'_> {
 
         let mut compiler = Compiler::new(self.cpu.clone());
         compiler.passes = self.passes;
-        if seat.partitions() {
-            compiler.partitioner = Some(Box::new(seat));
+        if mesh.partitions() {
+            compiler.partitioner = Some(Box::new(mesh));
         }
         let fetch = &program.main().results;
         let whole = compiler.compile_replica(Request {

@@ -15,7 +15,7 @@ pub(super) type Payload = SmallVec<[u8; 16]>;
 pub(super) type Reply = Result<Vec<Payload>>;
 
 /// A communication with its inputs.
-pub(super) struct Call<'a> {
+pub(super) struct ChannelCall<'a> {
     pub what: &'a Communication,
     pub origin: &'a Origin,
     pub inputs: Vec<Payload>,
@@ -80,7 +80,7 @@ pub(super) struct Channels<'a> {
 
 impl<'a> Channels<'a> {
     /// Does what `fiber` asks, or parks it and gives `None`.
-    pub fn call(&mut self, fiber: usize, Call { what, origin, inputs }: Call<'a>) -> Option<Reply> {
+    pub fn call(&mut self, fiber: usize, ChannelCall { what, origin, inputs }: ChannelCall<'a>) -> Option<Reply> {
         let mut inputs = inputs.into_iter();
         let number =
             |payload: Option<Payload>| payload.map_or(0, |bytes| bytemuck::pod_read_unaligned::<i64>(&bytes) as usize);

@@ -4,7 +4,7 @@
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::channels::{Call, Payload};
+use super::channels::{ChannelCall, Payload};
 use super::fibers::{Fiber, Port, Task, drive};
 use super::frame::Frame;
 use super::{Run, Workers};
@@ -69,7 +69,7 @@ impl<'a> Block<'a> {
                             .iter()
                             .map(|input| Ok(Payload::from_slice(&self.frame().read(input)?)))
                             .collect::<Result<_>>()?;
-                        let reply = self.port.call(Call { what, origin, inputs }).await?;
+                        let reply = self.port.call(ChannelCall { what, origin, inputs }).await?;
                         outputs.iter().zip(reply).try_for_each(|(output, bytes)| self.frame().write(output, &bytes))?;
                     }
                     _ => self.frame().step(instruction)?,

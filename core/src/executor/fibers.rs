@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use super::channels::{Call, Channels, MAIN, Reply};
+use super::channels::{ChannelCall, Channels, MAIN, Reply};
 use super::{Canceller, Workers};
 use crate::crew::{Crew, Patience};
 use crate::{Result, panicked};
@@ -23,7 +23,7 @@ pub(super) type Task<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a
 
 enum Mail<'a> {
     Empty,
-    Call(Call<'a>),
+    ChannelCall(ChannelCall<'a>),
     Start(Fiber<'a>),
     Reply(Reply),
 }
@@ -58,8 +58,8 @@ impl<'a> Port<'a> {
         self.0.worker.load(Relaxed)
     }
 
-    pub async fn call(&self, call: Call<'a>) -> Reply {
-        self.swap(Mail::Call(call));
+    pub async fn call(&self, call: ChannelCall<'a>) -> Reply {
+        self.swap(Mail::ChannelCall(call));
         suspend().await;
         let Mail::Reply(reply) = self.swap(Mail::Empty) else { unreachable!("a call is resumed with its reply") };
         reply
@@ -122,7 +122,7 @@ impl<'a> Scheduler<'a> {
                 self.start(other);
                 return Some(fiber);
             }
-            (_, Mail::Call(call)) => {
+            (_, Mail::ChannelCall(call)) => {
                 let reply = self.channels.call(number, call);
                 for (woken, reply) in self.channels.woken.drain(..) {
                     let fiber = self.parked[woken].take().expect("it was parked");

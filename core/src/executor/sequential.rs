@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::channels::{Call, Payload};
+use super::channels::{ChannelCall, Payload};
 use super::fibers::{Fiber, Port, Task, drive};
 use super::{Prepared, Preparer, Run, Workers};
 use crate::at_once::launch;
@@ -138,7 +138,7 @@ impl<'a, 's> Walker<'a, 's> {
                         Array::from_bytes(ty.dtype, &ty.shape.sizes(), &bytes)
                     }
                 };
-                let answers = self.port.call(Call { what, origin: &node.origin, inputs }).await?;
+                let answers = self.port.call(ChannelCall { what, origin: &node.origin, inputs }).await?;
                 types.into_iter().zip(answers).map(array).collect::<Result<_>>()?
             }
             Operation::Gradients => unreachable!("the autodiff pass has replaced it"),

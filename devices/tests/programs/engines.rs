@@ -218,7 +218,7 @@ fn a_hundred_thousand_ops_need_no_deep_stack() {
 #[ignore = "needs a GPU or the stand-in"]
 fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
     use polyreme_core::device::{Device, Kernel};
-    use polyreme_core::fallback::{Detours, WithFallback};
+    use polyreme_core::fallback::{FallbackOps, WithFallback};
     use polyreme_core::ops::Op;
     use polyreme_devices::cpu::Cpu;
     use polyreme_devices::cuda::{Cuda, Gpu};
@@ -238,20 +238,23 @@ fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
             Cpu { isa: Isa::best() }.prepare(&Unary::Neg, inputs, outputs)
         }
     }
-    let (mut b, detours) = (Builder::new(), Detours::default());
+    let (mut b, fallbacks) = (Builder::new(), FallbackOps::default());
     let x = b.feed("x", Type::fixed(DType::F32, &[]))?;
     let y =
         (0..2).try_fold(x, |x, _| b.apply(Own, &[x]).and_then(|negated| b.with_number(negated, Binary::Mul, 3.0)))?;
     let device = WithFallback {
         device: Arc::new(Cuda::new(Gpu::get(0)?, false)?),
         host: Arc::new(Own),
-        detours: detours.clone(),
+        fallbacks: fallbacks.clone(),
     };
     let (program, mut executor) = (b.finish(&[y])?, Executor::new(Setup::new(Arc::new(device), Engine::parallel(1)))?);
     for run in 0..4 {
         let fetched =
             executor.run(&program, &mut Scope::new(), &[("x", &Array::scalar(run as f32))], &[y])?.values()?;
-        assert_eq!((fetched[0].item()?, detours.take_warnings().len()), (9.0 * f64::from(run), usize::from(run == 0)));
+        assert_eq!(
+            (fetched[0].item()?, fallbacks.take_warnings().len()),
+            (9.0 * f64::from(run), usize::from(run == 0))
+        );
     }
     Ok(())
 }

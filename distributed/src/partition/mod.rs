@@ -25,7 +25,7 @@ pub(crate) use stages::{Homes, is_everywhere};
 pub(crate) use weights::{Assemble, Units};
 
 use crate::collective::Group;
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 use crate::schedule::{self, Copy};
 
 /// Where the variables are, by name. The first program that has one decides, for all later programs and batches.
@@ -62,7 +62,7 @@ fn batch_rows(request: Request) -> Result<Option<usize>> {
     Ok(rows)
 }
 
-impl Seat {
+impl MeshPosition {
     /// Whether a replica's shards go through each layer together, so that they share its gathered weights.
     pub(crate) fn gathers_once(&self) -> bool {
         self.shard_weights && self.tree.is_some() && !self.accumulates
@@ -97,7 +97,7 @@ impl Seat {
     }
 }
 
-impl Partitioner for Seat {
+impl Partitioner for MeshPosition {
     fn shares(&self, request: Request) -> Result<Vec<Share>> {
         let position = Position { replica: self.replicas.own, replicas: self.replica_count(), shard: None };
         let Some(batch) = self.shared_rows(request)? else {

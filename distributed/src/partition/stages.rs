@@ -9,7 +9,7 @@ use std::ops::Range;
 use polyreme_core::ir::{Node, Operation, Program, Value};
 use polyreme_core::{Result, ensure};
 
-use crate::mesh::{Capacity, Seat};
+use crate::mesh::{Capacity, MeshPosition};
 
 /// The stage of each variable, by name.
 pub(crate) type Homes = HashMap<String, usize>;
@@ -23,8 +23,8 @@ const TRAFFIC: f64 = 0.5;
 const COPIES: usize = 4;
 
 /// The places that share out a weight of one stage.
-fn weight_holders(seat: &Seat) -> usize {
-    seat.member_count() * if seat.shard_weights { seat.replica_count() } else { 1 }
+fn weight_holders(mesh: &MeshPosition) -> usize {
+    mesh.member_count() * if mesh.shard_weights { mesh.replica_count() } else { 1 }
 }
 
 fn variable<'a>(program: &'a Program, node: &Node) -> Option<&'a String> {
@@ -41,20 +41,20 @@ pub(crate) fn is_everywhere(node: &Node) -> bool {
 }
 
 /// Places the nodes before the first gradient: as the user has said, or else in stages of equal cost.
-pub(super) fn place_forward(mut program: Program, seat: &mut Seat) -> Result<Program> {
-    let (nodes, stages) = (&program.main().nodes, seat.stage_count());
+pub(super) fn place_forward(mut program: Program, mesh: &mut MeshPosition) -> Result<Program> {
+    let (nodes, stages) = (&program.main().nodes, mesh.stage_count());
     let end = nodes.iter().position(|node| matches!(node.operation, Operation::Gradients)).unwrap_or(nodes.len());
     let mut places: Vec<Option<usize>> = nodes.iter().map(|node| node.place.map(|place| place % stages)).collect();
     if places.iter().all(Option::is_none) && !program.main().communicates() {
-        let line = Line::new(&program, end, seat);
-        let ends = line.cut(seat)?;
+        let line = Line::new(&program, end, mesh);
+        let ends = line.cut(mesh)?;
         for (number, &at) in line.positions.iter().enumerate() {
             places[at] = Some(ends.partition_point(|&end| end <= number));
         }
-        let defers = line.has_room_to_defer(seat, &ends);
-        seat.placement.defers.get_or_insert(defers);
+        let defers = line.has_room_to_defer(mesh, &ends);
+        mesh.placement.defers.get_or_insert(defers);
     }
-    follow(&program, &mut places[..end], &mut seat.placement.homes, false);
+    follow(&program, &mut places[..end], &mut mesh.placement.homes, false);
     program.place(&places);
     Ok(program)
 }
@@ -131,7 +131,7 @@ struct Line {
 }
 
 impl Line {
-    fn new(program: &Program, end: usize, seat: &Seat) -> Self {
+    fn new(program: &Program, end: usize, mesh: &MeshPosition) -> Self {
         let (mut line, nodes) = (
             Self { positions: Vec::new(), costs: vec![0.0], live: Vec::new(), held: vec![[0; 2]], pins: Vec::new() },
             &program.main().nodes[..end],
@@ -157,7 +157,7 @@ impl Line {
             }
             let number = line.positions.len();
             weights.retain(|&(name, _)| used.insert(name));
-            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *seat.placement.homes.get(name)?))));
+            line.pins.extend(weights.iter().find_map(|&(name, _)| Some((number, *mesh.placement.homes.get(name)?))));
             let made = node.outputs.iter().filter(|_| program.cost(node) > 0).map(|&output| program.bytes(output));
             line.held.push([
                 line.held[number][0] + weights.iter().map(|weight| weight.1).sum::<usize>(),
@@ -166,7 +166,7 @@ impl Line {
             node.inputs.iter().for_each(|&input| _ = spans.entry(input).and_modify(|span| span[1] = number));
             spans.extend(node.outputs.iter().map(|&output| (output, [number; 2])));
             line.positions.push(at);
-            line.costs.push(line.costs[number] + seat.balance.cost(program, node));
+            line.costs.push(line.costs[number] + mesh.balance.cost(program, node));
         }
         let mut changes = vec![0isize; line.costs.len() + 1];
         for (value, [first, last]) in spans {
@@ -182,27 +182,27 @@ impl Line {
     }
 
     /// About the bytes of a place whose stage has these nodes, and the activations of so many micro-batches.
-    fn bytes(&self, seat: &Seat, nodes: Range<usize>, in_flight: usize) -> usize {
+    fn bytes(&self, mesh: &MeshPosition, nodes: Range<usize>, in_flight: usize) -> usize {
         let [weights, activations] = [0, 1].map(|kind| self.held[nodes.end][kind] - self.held[nodes.start][kind]);
-        COPIES * weights / weight_holders(seat) + in_flight * activations / seat.member_count()
+        COPIES * weights / weight_holders(mesh) + in_flight * activations / mesh.member_count()
     }
 
     /// A stage that puts gradients off holds as many micro-batches as the first, and their gradients too. That must be
     /// far from its memory, because recomputation cannot win it back.
-    fn has_room_to_defer(&self, seat: &Seat, ends: &[usize]) -> bool {
+    fn has_room_to_defer(&self, mesh: &MeshPosition, ends: &[usize]) -> bool {
         let starts = [0].iter().chain(ends);
-        let mut stages = starts.zip(ends).zip(&seat.capacities);
-        let in_flight = 2 * seat.stage_count();
-        !seat.recompute && stages.all(|((&start, &end), own)| self.bytes(seat, start..end, in_flight) < own.memory / 2)
+        let mut stages = starts.zip(ends).zip(&mesh.capacities);
+        let in_flight = 2 * mesh.stage_count();
+        !mesh.recompute && stages.all(|((&start, &end), own)| self.bytes(mesh, start..end, in_flight) < own.memory / 2)
     }
 
     /// Where each stage ends, such that all fit their memory if they can, and then the dearest stage, with its traffic,
     /// costs least.
-    fn cut(&self, seat: &Seat) -> Result<Vec<usize>> {
-        let (count, stages) = (self.positions.len(), seat.stage_count());
+    fn cut(&self, mesh: &MeshPosition) -> Result<Vec<usize>> {
+        let (count, stages) = (self.positions.len(), mesh.stage_count());
         let (weights, room) = (
-            self.held[count][0] / weight_holders(seat),
-            seat.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.memory)),
+            self.held[count][0] / weight_holders(mesh),
+            mesh.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.memory)),
         );
         ensure!(
             weights <= room,
@@ -219,21 +219,21 @@ impl Line {
         let candidates =
             Vec::from_iter(narrowest.chain(borders).chain([0, count]).collect::<std::collections::BTreeSet<_>>());
         // Where a program uses its variables in another order than the first did, they travel instead.
-        let pinned = self.search(seat, &candidates, &self.pins);
-        Ok(pinned.or_else(|| self.search(seat, &candidates, &[])).unwrap_or_default())
+        let pinned = self.search(mesh, &candidates, &self.pins);
+        Ok(pinned.or_else(|| self.search(mesh, &candidates, &[])).unwrap_or_default())
     }
 
     /// Where each stage ends.
-    fn search(&self, seat: &Seat, candidates: &[usize], pins: &[(usize, usize)]) -> Option<Vec<usize>> {
+    fn search(&self, mesh: &MeshPosition, candidates: &[usize], pins: &[(usize, usize)]) -> Option<Vec<usize>> {
         // For each candidate: the fullest memory, the dearest stage and the sum of squares of the best way there, and
         // that way.
         let mut best: Vec<Option<([f64; 3], Vec<usize>)>> =
             candidates.iter().map(|&at| (at == 0).then(Default::default)).collect();
-        for (stage, &Capacity { speed, memory }) in seat.capacities.iter().enumerate() {
-            let in_flight = if seat.recompute {
+        for (stage, &Capacity { speed, memory }) in mesh.capacities.iter().enumerate() {
+            let in_flight = if mesh.recompute {
                 1
             } else {
-                (seat.stage_count() - stage).min(seat.shard_count().div_ceil(seat.replica_count()))
+                (mesh.stage_count() - stage).min(mesh.shard_count().div_ceil(mesh.replica_count()))
             };
             let allowed = |start: usize, end: usize| {
                 pins[pins.partition_point(|pin| pin.0 < start)..]
@@ -248,7 +248,7 @@ impl Line {
                     // With the backward pass, a node costs three times its own.
                     let cost = 3.0 * (self.costs[end] - self.costs[start]) / speed
                         + TRAFFIC * (self.live[start] + self.live[end]) as f64;
-                    let fullness = self.bytes(seat, start..end, in_flight) as f64 / memory as f64;
+                    let fullness = self.bytes(mesh, start..end, in_flight) as f64 / memory as f64;
                     Some(([fullest.max(fullness).max(1.0), dearest.max(cost), squares + cost * cost], way))
                 });
                 ways.min_by(|a, b| a.0.partial_cmp(&b.0).expect("costs are numbers"))

@@ -8,7 +8,7 @@ use polyreme_core::ops::{BLOCK, Combine, Reduction};
 use super::survey::Survey;
 use super::update::Update;
 use crate::collective::{Cuts, Group};
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 
 /// A step has about so many buckets, so that only the last eighth of the gradients cannot overlap with compute.
 const BUCKETS: usize = 8;
@@ -18,7 +18,7 @@ const LEAN_BUCKETS: usize = 32;
 const BYTES: [usize; 2] = [128 << 10, 32 << 20];
 
 pub(super) struct Bucket {
-    /// The numbers of its meetings.
+    /// The numbers of its collectives.
     pub sums: Vec<usize>,
     pub reduction: Reduction,
     /// One for each sum, or none at all.
@@ -28,18 +28,18 @@ pub(super) struct Bucket {
     pub bytes: usize,
 }
 
-/// The buckets of these meetings, in the order in which they fill.
-pub(super) fn buckets(survey: &Survey, meetings: &[usize], seat: &Seat) -> Vec<Bucket> {
-    let ty = |number: usize| survey.flow.program.ty(survey.meeting(number).outputs[0]);
-    let total: usize = meetings.iter().map(|&number| ty(number).bytes()).sum();
-    let full = (total / if seat.shard_weights { LEAN_BUCKETS } else { BUCKETS }).clamp(BYTES[0], BYTES[1]);
+/// The buckets of these collectives, in the order in which they fill.
+pub(super) fn buckets(survey: &Survey, collectives: &[usize], mesh: &MeshPosition) -> Vec<Bucket> {
+    let ty = |number: usize| survey.flow.program.ty(survey.collective(number).outputs[0]);
+    let total: usize = collectives.iter().map(|&number| ty(number).bytes()).sum();
+    let full = (total / if mesh.shard_weights { LEAN_BUCKETS } else { BUCKETS }).clamp(BYTES[0], BYTES[1]);
 
     let mut buckets: Vec<Bucket> = Vec::new();
-    for &number in meetings {
-        let node = survey.meeting(number);
+    for &number in collectives {
+        let node = survey.collective(number);
         let dtype = ty(number).dtype;
         let &Combine(reduction) = node.op().expect("only sums wait");
-        let update = (seat.replica_count() > 1).then(|| Update::of(&survey.flow, node, seat)).flatten();
+        let update = (mesh.replica_count() > 1).then(|| Update::of(&survey.flow, node, mesh)).flatten();
         let fits = |bucket: &Bucket| {
             (bucket.dtype, bucket.reduction, bucket.updates.is_empty()) == (dtype, reduction, update.is_none())
                 && bucket.place == node.place

@@ -11,7 +11,7 @@ use super::buckets::{Bucket, cuts};
 use super::merge::Merger;
 use super::survey::{Phase, Survey};
 use super::updates::{Alarm, Sliced, Squares};
-use super::{Step, slices};
+use super::{Scheduler, slices};
 use crate::collective::{Collective, Cuts, Kind, Sum};
 use crate::tree::Terms;
 
@@ -27,12 +27,12 @@ struct Scattered {
 }
 
 pub(super) struct Gradients {
-    /// One for each meeting.
+    /// One for each collective.
     terms: Vec<Terms<Value>>,
     /// Whether each shard's gradients are scattered by themselves, so that no replica holds whole ones for long. The
     /// order of their sums then depends on the layout.
     by_shard: bool,
-    /// The meetings that this applies to.
+    /// The collectives that this applies to.
     scattered_by_shard: Vec<bool>,
     /// For each copy, how many buckets it has passed. Unless that goes by shard, only the last one counts.
     passed: Vec<usize>,
@@ -45,56 +45,56 @@ pub(super) struct Gradients {
     pub alarms: Vec<Alarm>,
     /// By place.
     pub squares: BTreeMap<Option<usize>, Vec<Squares>>,
-    /// Whether meetings hold the shards up. Collectives keep one order on all replicas, and a bucket is then the only
+    /// Whether any collective holds the shards up. They keep one order on all replicas, and a bucket is then the only
     /// landmark that they share.
     is_held: bool,
 }
 
 impl Gradients {
     pub fn new(merger: &Merger, lead: &Survey, buckets: &[Bucket]) -> Self {
-        let seat = merger.seat;
-        let by_shard = seat.shard_weights && seat.tree.is_none() && merger.copies.len() > 1;
-        let mut scattered_by_shard = vec![false; lead.meetings.len()];
+        let mesh = merger.mesh;
+        let by_shard = mesh.shard_weights && mesh.tree.is_none() && merger.copies.len() > 1;
+        let mut scattered_by_shard = vec![false; lead.collectives.len()];
         for &number in buckets.iter().filter(|bucket| !bucket.updates.is_empty()).flat_map(|bucket| &bucket.sums) {
             scattered_by_shard[number] = by_shard;
         }
 
         let factors = buckets.iter().flat_map(|bucket| &bucket.updates).flat_map(|update| update.factors.clone());
         let behind_factors = lead.flow.program.main().ancestors(factors);
-        let mut late = lead.meetings_in(Phase::Late).into_iter();
+        let mut late = lead.collectives_in(Phase::Late).into_iter();
         Self {
-            terms: lead.meetings.iter().map(|_| merger.terms()).collect(),
+            terms: lead.collectives.iter().map(|_| merger.terms()).collect(),
             by_shard,
             scattered_by_shard,
             passed: vec![0; merger.copies.len()],
             scattered: None,
             accumulated: HashMap::new(),
-            updates_wait: late.any(|number| behind_factors.contains(&lead.meeting(number).outputs[0])),
+            updates_wait: late.any(|number| behind_factors.contains(&lead.collective(number).outputs[0])),
             waiting: Vec::new(),
             alarms: Vec::new(),
             squares: BTreeMap::new(),
-            is_held: !lead.meetings_in(Phase::Shard).is_empty(),
+            is_held: !lead.collectives_in(Phase::Shard).is_empty(),
         }
     }
 }
 
-impl Step<'_, '_> {
+impl Scheduler<'_, '_> {
     /// Adds what a node has made to the late sums, and sends the buckets that this fills.
     pub(super) fn collect(&mut self, copy: usize, node: &Node) -> Result<()> {
         let survey = self.surveys[copy];
         let numbers = Vec::from_iter(node.outputs.iter().filter_map(|output| survey.sums.get(output)).flatten());
         for &&number in numbers.iter().filter(|&&&number| !self.gradients.scattered_by_shard[number]) {
-            let meeting = survey.meeting(number);
-            let &Combine(reduction) = meeting.op().expect("only sums wait");
-            let term = self.merger.copies[copy].images.one(meeting.inputs[0]);
-            self.merger.b.place = meeting.place;
+            let collective = survey.collective(number);
+            let &Combine(reduction) = collective.op().expect("only sums wait");
+            let term = self.merger.copies[copy].images.one(collective.inputs[0]);
+            self.merger.b.place = collective.place;
             self.merger.add(&mut self.gradients.terms[number], reduction, copy, term)?;
         }
         if numbers.is_empty() { Ok(()) } else { self.send_full_buckets(copy) }
     }
 
     fn term(&self, copy: usize, number: usize) -> Option<Value> {
-        self.merger.copies[copy].images.get(self.surveys[copy].meeting(number).inputs[0])
+        self.merger.copies[copy].images.get(self.surveys[copy].collective(number).inputs[0])
     }
 
     fn send_full_buckets(&mut self, copy: usize) -> Result<()> {
@@ -109,7 +109,7 @@ impl Step<'_, '_> {
                 self.send(number, Some(sender))?;
             } else if sender == last {
                 // A stand-in's sums are complete from the start, but its buckets must keep their place in the order.
-                let is_added = |&sum: &usize| self.gradients.terms[sum].shards() == self.merger.seat.shards().len();
+                let is_added = |&sum: &usize| self.gradients.terms[sum].shards() == self.merger.mesh.shards().len();
                 if !bucket.sums.iter().all(is_added) || !self.have_come(bucket, 0..last + 1) {
                     break;
                 }
@@ -128,7 +128,7 @@ impl Step<'_, '_> {
     fn halfway(&self, bucket: usize) -> Option<usize> {
         let survey = self.surveys.last()?;
         let filled = |bucket: &Bucket| {
-            bucket.sums.iter().map(|&number| survey.flow.position(survey.meeting(number).inputs[0])).max()
+            bucket.sums.iter().map(|&number| survey.flow.position(survey.collective(number).inputs[0])).max()
         };
         let between = filled(&self.buckets[bucket])? + 1..filled(self.buckets.get(bucket + 1)?)?;
         let flops = |at: usize| survey.flow.program.flops(&survey.nodes[at]);
@@ -141,15 +141,15 @@ impl Step<'_, '_> {
 
     /// Sends a bucket: the terms of `only` one copy, or else the sums over all.
     fn send(&mut self, number: usize, only: Option<usize>) -> Result<()> {
-        let seat = self.merger.seat;
+        let mesh = self.merger.mesh;
         let Bucket { sums, reduction, updates, place, .. } = &self.buckets[number];
-        let is_held = self.gradients.is_held && !seat.shard_weights;
+        let is_held = self.gradients.is_held && !mesh.shard_weights;
         if !is_held {
             self.receive()?;
         }
 
         let lead = self.surveys[0];
-        let outputs = Vec::from_iter(sums.iter().map(|&sum| lead.meeting(sum).outputs[0]));
+        let outputs = Vec::from_iter(sums.iter().map(|&sum| lead.collective(sum).outputs[0]));
         let types = lead.flow.program.types_of(&outputs);
         let terms = Vec::from_iter(sums.iter().zip(&types).map(|(&sum, &ty)| (&self.gradients.terms[sum], ty.clone())));
         let subject = format!("bucket {number}");
@@ -162,22 +162,22 @@ impl Step<'_, '_> {
         }
 
         let lengths = Vec::from_iter(types.iter().map(|ty| ty.elements()));
-        let cuts = match seat.shard_weights {
-            true => lengths.iter().map(|&length| slices::of_variable(length, seat)).collect(),
-            false => cuts(&lengths, &seat.replicas),
+        let cuts = match mesh.shard_weights {
+            true => lengths.iter().map(|&length| slices::of_variable(length, mesh)).collect(),
+            false => cuts(&lengths, &mesh.replicas),
         };
         let (sum, inputs) = match only {
             Some(copy) => (Sum { reduction: Reduction::Sum, tree: None }, self.terms_of(copy, sums, &types)?),
             None => self.merger.parts(&terms, *reduction)?,
         };
-        let own = |(ty, cuts): (&&Type, &Vec<Range<usize>>)| Type::fixed(ty.dtype, &[cuts[seat.replicas.own].len()]);
+        let own = |(ty, cuts): (&&Type, &Vec<Range<usize>>)| Type::fixed(ty.dtype, &[cuts[mesh.replicas.own].len()]);
         let slices = types.iter().zip(&cuts).map(own).collect();
-        let scatter = Collective::new(Kind::ReduceScatter(sum, cuts.clone()), subject, &seat.replicas, slices);
+        let scatter = Collective::new(Kind::ReduceScatter(sum, cuts.clone()), subject, &mesh.replicas, slices);
         let slices = scatter.add(&mut self.merger.b, &inputs)?;
 
         self.receive()?;
         let is_last = only.is_none_or(|copy| copy + 1 == self.surveys.len());
-        let is_timed = !self.gradients.is_held && !seat.shard_weights;
+        let is_timed = !self.gradients.is_held && !mesh.shard_weights;
         let due = is_timed.then(|| self.halfway(number)).flatten().unwrap_or(usize::MAX);
         self.gradients.scattered = Some(Scattered { number, cuts, slices, is_last, due });
         Ok(())
@@ -208,7 +208,7 @@ impl Step<'_, '_> {
             for (slice, earlier) in slices.iter_mut().zip(earlier) {
                 *slice = b.apply(Binary::Add, &[earlier, *slice])?;
             }
-        } else if self.merger.seat.shard_weights && (!is_last || self.gradients.updates_wait) {
+        } else if self.merger.mesh.shard_weights && (!is_last || self.gradients.updates_wait) {
             // A collective holds its whole inputs until an output is used. This use changes no bit.
             for slice in &mut slices {
                 *slice = b.with_number(*slice, Binary::Add, -0.0)?;

@@ -1,4 +1,4 @@
-//! Copies the nodes of a replica's shards into one program, and turns their meetings into sums and collectives.
+//! Copies the nodes of a replica's shards into one program, and turns their collectives into local sums and transfers.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,9 +13,9 @@ use polyreme_core::ops::{
 use polyreme_core::{DType, Result, ensure};
 
 use super::slices;
-use super::survey::meets;
+use super::survey::is_collective;
 use crate::collective::{Collective, Kind, Sum, between};
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 use crate::partition::{Assemble, batch_axis};
 use crate::tree::Terms;
 
@@ -40,7 +40,7 @@ impl<'a> Copy<'a> {
 
 pub(super) struct Merger<'a> {
     pub b: Builder,
-    pub seat: &'a Seat,
+    pub mesh: &'a MeshPosition,
     pub copies: Vec<Copy<'a>>,
     /// The inputs as the program declares them.
     declared: &'a [Input],
@@ -54,13 +54,13 @@ pub(super) struct Merger<'a> {
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(seat: &'a Seat, request: Request<'a>, rows: usize, copies: Vec<Copy<'a>>) -> Self {
+    pub fn new(mesh: &'a MeshPosition, request: Request<'a>, rows: usize, copies: Vec<Copy<'a>>) -> Self {
         let mut b = Builder::like(copies[0].program).with_inputs(request.inputs, Arc::default());
-        slices::keep(&mut b, copies[0].program, seat);
+        slices::keep(&mut b, copies[0].program, mesh);
         let declared = request.program.inputs();
         Self {
             b,
-            seat,
+            mesh,
             copies,
             declared,
             rows,
@@ -79,7 +79,7 @@ impl<'a> Merger<'a> {
 
     /// Loads a variable of which this replica keeps only these elements.
     pub fn load_slice(&mut self, id: VariableId, elements: &Range<usize>) -> Result<Value> {
-        if !self.seat.shard_weights && !self.loaded.contains_key(&id) {
+        if !self.mesh.shard_weights && !self.loaded.contains_key(&id) {
             self.b.keep_slice(id, elements.clone());
         }
         self.load(id)
@@ -92,14 +92,14 @@ impl<'a> Merger<'a> {
             ensure!(is_alike, Invalid, "the model has other ops for another number of rows; use shards of one size");
             return Ok(whole.clone());
         }
-        let whole = slices::gather(&mut self.b, self.copies[copy].program, self.seat, node, inputs)?;
-        if self.seat.gathers_once() {
+        let whole = slices::gather(&mut self.b, self.copies[copy].program, self.mesh, node, inputs)?;
+        if self.mesh.gathers_once() {
             self.assembled.insert(number, whole.clone());
         }
         Ok(whole)
     }
 
-    /// Adds one shard's copy of a node that does not meet.
+    /// Adds one shard's copy of a node that is no collective.
     pub fn emit(&mut self, copy: usize, node: &Node) -> Result<()> {
         let (inputs, rows) = (self.copies[copy].images.of(&node.inputs), self.copies[copy].rows.clone());
         let is_own = |node: &Node| node.op::<Random>().is_some_and(|random| random.rows.is_some());
@@ -116,7 +116,7 @@ impl<'a> Merger<'a> {
             (&Operation::Input(index), _) => vec![self.input(copy, index)?],
             (&Operation::Load(id), _) => vec![self.load(id)?],
             (&Operation::Store(id), _) => {
-                slices::store(&mut self.b, self.copies[copy].program, self.seat, id, inputs[0])?;
+                slices::store(&mut self.b, self.copies[copy].program, self.mesh, id, inputs[0])?;
                 Vec::new()
             }
             (_, Some(random @ &Random { rows: Some(Rows { axis, .. }), .. })) => {
@@ -140,7 +140,7 @@ impl<'a> Merger<'a> {
     fn input(&mut self, copy: usize, index: usize) -> Result<Value> {
         let (Copy { program, shard, rows, .. }, Input { ty, reader, .. }) = (&self.copies[copy], &self.declared[index]);
         let given = self.b.add(Operation::Input(index), &[], Vec::new())?[0];
-        let first = if reader.is_some() { self.seat.share(self.seat.shards()).rows(self.rows).start } else { 0 };
+        let first = if reader.is_some() { self.mesh.share(self.mesh.shards()).rows(self.rows).start } else { 0 };
         match batch_axis(ty) {
             Some(_) if shard.is_none() => self.b.fill(ty.dtype, &program.inputs()[index].ty.shape.sizes(), 0.0),
             Some(axis) if self.b.sizes(given)[axis] != rows.len() => {
@@ -198,29 +198,29 @@ impl<'a> Merger<'a> {
         Ok(outputs.into_vec())
     }
 
-    /// Adds the shards' copies of a nested block: each up to the next meeting, and then that.
+    /// Adds the shards' copies of a nested block: each up to the next collective, and then that.
     fn in_step(&mut self, blocks: &[(usize, &Block)]) -> Result<()> {
         let mut rest: Vec<_> = blocks.iter().map(|(_, block)| block.nodes.iter()).collect();
         loop {
-            let mut meeting = Vec::new();
+            let mut collective = Vec::new();
             for (&(copy, _), nodes) in blocks.iter().zip(&mut rest) {
                 for node in nodes {
-                    if meets(node) {
-                        meeting.push(node);
+                    if is_collective(node) {
+                        collective.push(node);
                         break;
                     }
                     self.emit(copy, node)?;
                 }
             }
-            if meeting.is_empty() {
+            if collective.is_empty() {
                 return Ok(());
             }
-            self.meet(&meeting)?;
+            self.add_collective(&collective)?;
         }
     }
 
-    /// Adds a meeting, given each shard's node for it, and waits for its result.
-    pub fn meet(&mut self, nodes: &[&Node]) -> Result<()> {
+    /// Adds a collective, given each shard's node for it, and waits for its result.
+    pub fn add_collective(&mut self, nodes: &[&Node]) -> Result<()> {
         let lead = nodes[0];
         let alike =
             nodes.len() == self.copies.len() && nodes.iter().all(|node| node.operation.name() == lead.operation.name());
@@ -251,7 +251,7 @@ impl<'a> Merger<'a> {
             let joined = self.join(&moved)?;
             turn(&mut self.b, &to_front.inverse(), joined)?
         } else {
-            across(&mut self.b, self.seat, lead, inputs[0], self.copies[0].program.ty(lead.outputs[0]))?
+            across(&mut self.b, self.mesh, lead, inputs[0], self.copies[0].program.ty(lead.outputs[0]))?
         };
         nodes.iter().zip(&mut self.copies).for_each(|(node, copy)| copy.images.bind(&node.outputs, &[output]));
         Ok(())
@@ -259,8 +259,8 @@ impl<'a> Merger<'a> {
 
     /// A sum that has only the shards without rows so far.
     pub fn terms(&self) -> Terms<Value> {
-        let mut terms = Terms::new(self.seat.tree.as_ref().map(|_| self.seat.shard_count()));
-        for shard in self.seat.shards().filter(|&shard| self.seat.share(shard..shard + 1).rows(self.rows).is_empty()) {
+        let mut terms = Terms::new(self.mesh.tree.as_ref().map(|_| self.mesh.shard_count()));
+        for shard in self.mesh.shards().filter(|&shard| self.mesh.share(shard..shard + 1).rows(self.rows).is_empty()) {
             let Ok(()) = terms.add(shard, None, |a, _| Ok::<_, std::convert::Infallible>(a));
         }
         terms
@@ -291,7 +291,7 @@ impl<'a> Merger<'a> {
                 inputs.push(own.map_or_else(|| self.b.fill(ty.dtype, &ty.shape.sizes(), neutral), Ok)?);
             }
         }
-        Ok((Sum { reduction, tree: self.seat.tree.clone() }, inputs))
+        Ok((Sum { reduction, tree: self.mesh.tree.clone() }, inputs))
     }
 
     pub fn all_reduce(
@@ -301,37 +301,37 @@ impl<'a> Merger<'a> {
         subject: String,
     ) -> Result<Vec<Value>> {
         let (sum, inputs) = self.parts(sums, reduction)?;
-        if self.seat.replica_count() == 1 {
+        if self.mesh.replica_count() == 1 {
             return Ok(inputs);
         }
         let outputs = sums.iter().map(|(_, ty)| ty.clone()).collect();
-        Collective::new(Kind::AllReduce(sum), subject, &self.seat.replicas, outputs).add(&mut self.b, &inputs)
+        Collective::new(Kind::AllReduce(sum), subject, &self.mesh.replicas, outputs).add(&mut self.b, &inputs)
     }
 
     fn join(&mut self, shards: &[Value]) -> Result<Value> {
-        let (seat, ty, rows) = (self.seat, self.b.ty(shards[0]).clone(), self.copies[0].rows.len());
+        let (mesh, ty, rows) = (self.mesh, self.b.ty(shards[0]).clone(), self.copies[0].rows.len());
         let with_rows = self.copies.iter().filter(|copy| copy.shard.is_some()).count();
         let own = if with_rows > 0 {
             self.b.apply(Concat { axis: 0 }, &shards[..with_rows])?
         } else {
             self.b.fill(ty.dtype, &[0], 0.0)?
         };
-        if seat.replica_count() == 1 {
+        if mesh.replica_count() == 1 {
             return Ok(own);
         }
-        let starts = (0..seat.replica_count()).map(|replica| seat.share(seat.shards_of(replica)).rows(self.rows).start);
+        let starts = (0..mesh.replica_count()).map(|replica| mesh.share(mesh.shards_of(replica)).rows(self.rows).start);
         let cuts = between(starts.chain([self.rows]).map(|row| row * (ty.elements() / rows)));
         let whole = Type::new(ty.dtype, ty.shape.with(0, ty.shape.sizes()[0] / rows * self.rows));
-        let gather = Collective::new(Kind::AllGather(vec![cuts]), "a fetched tensor", &seat.replicas, vec![whole]);
+        let gather = Collective::new(Kind::AllGather(vec![cuts]), "a fetched tensor", &mesh.replicas, vec![whole]);
         Ok(gather.add(&mut self.b, &[own])?[0])
     }
 }
 
 /// This replica's part in one of the user's own collectives.
-fn across(b: &mut Builder, seat: &Seat, node: &Node, x: Value, result: &Type) -> Result<Value> {
-    let (own, elements) = (seat.replicas.own, b.ty(x).elements());
-    let cuts = |each: usize| vec![between((0..=seat.replica_count()).map(|replica| replica * each))];
-    let (kind, gives, gets) = match node.op::<Across>().expect("the only other meeting").pattern {
+fn across(b: &mut Builder, mesh: &MeshPosition, node: &Node, x: Value, result: &Type) -> Result<Value> {
+    let (own, elements) = (mesh.replicas.own, b.ty(x).elements());
+    let cuts = |each: usize| vec![between((0..=mesh.replica_count()).map(|replica| replica * each))];
+    let (kind, gives, gets) = match node.op::<Across>().expect("the only other collective").pattern {
         Pattern::AllReduce(reduction) => (Kind::AllReduce(Sum { reduction, tree: None }), true, true),
         Pattern::ReduceScatter => {
             (Kind::ReduceScatter(Sum { reduction: Reduction::Sum, tree: None }, cuts(result.elements())), true, true)
@@ -343,14 +343,14 @@ fn across(b: &mut Builder, seat: &Seat, node: &Node, x: Value, result: &Type) ->
         Pattern::Send(..) => return Ok(x),
     };
     let subject = format!("{}{}", b.ty(x), node.origin);
-    let collective = Collective::new(kind, subject, &seat.replicas, Vec::from_iter(gets.then(|| result.clone())));
+    let collective = Collective::new(kind, subject, &mesh.replicas, Vec::from_iter(gets.then(|| result.clone())));
     let outputs = collective.add(b, gives.then_some(x).as_slice())?;
     Ok(outputs.first().copied().unwrap_or(x))
 }
 
 /// For a program without a batch: makes collectives of the user's own, and of the gathers of weights.
-pub(crate) fn without_batch(program: &Program, seat: &Seat) -> Result<Program> {
-    let detached = |node: &Node| matches!(node.operation, Operation::Go) && meets(node);
+pub(crate) fn without_batch(program: &Program, mesh: &MeshPosition) -> Result<Program> {
+    let detached = |node: &Node| matches!(node.operation, Operation::Go) && is_collective(node);
     let in_go = program.main().nodes.iter().any(|node| node.contains(&detached));
     ensure!(
         !in_go,
@@ -358,14 +358,14 @@ pub(crate) fn without_batch(program: &Program, seat: &Seat) -> Result<Program> {
         "go blocks run in no fixed order, so they cannot hold a collective; move it out of the block"
     );
     program.rebuild(|rewriter| {
-        slices::keep(rewriter.b, program, seat);
+        slices::keep(rewriter.b, program, mesh);
         rewriter.apply(program.main(), &mut |b: &mut Builder, node: &Node, inputs: &[Value]| {
             if let Operation::Store(id) = node.operation {
-                slices::store(b, program, seat, id, inputs[0]).map(|()| Some(Vec::new()))
+                slices::store(b, program, mesh, id, inputs[0]).map(|()| Some(Vec::new()))
             } else if node.op::<Assemble>().is_some() {
-                slices::gather(b, program, seat, node, inputs).map(Some)
+                slices::gather(b, program, mesh, node, inputs).map(Some)
             } else if node.op::<Across>().is_some() {
-                Ok(Some(vec![across(b, seat, node, inputs[0], program.ty(node.outputs[0]))?]))
+                Ok(Some(vec![across(b, mesh, node, inputs[0], program.ty(node.outputs[0]))?]))
             } else {
                 Ok(None)
             }

@@ -1,6 +1,6 @@
 //! Orders a replica's step: it joins a copy of the program for each shard into one, and adds the collectives.
 //!
-//! Sums of the data come first. Then the shards run, each as far as the next meeting that holds all of them up: one after
+//! Sums of the data come first. Then the shards run, each as far as the next collective that holds all of them up: one after
 //! another, or layer by layer together, or in a pipeline's turns. A bucket of `gradients` leaves as soon as it is full,
 //! and a while later each replica takes its slice of the `updates`. The rest runs once, at the end. All replicas start
 //! their collectives in one order, whatever shards they have.
@@ -26,13 +26,13 @@ use pipeline::{Turn, turns};
 use polyreme_core::compiler::Request;
 use polyreme_core::ir::{Node, Operation, Program, Value};
 use polyreme_core::{Result, ensure};
-pub(crate) use survey::meets;
+pub(crate) use survey::is_collective;
 use survey::{Phase, Survey};
 pub(crate) use update::updating_nodes;
 
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 
-struct Step<'a, 's> {
+struct Scheduler<'a, 's> {
     merger: Merger<'a>,
     /// One for each copy.
     surveys: Vec<&'s Survey<'a>>,
@@ -44,45 +44,45 @@ struct Step<'a, 's> {
 
 /// The program of a replica that has these copies of a program for batches of `rows`.
 pub(crate) fn schedule<'a>(
-    seat: &'a Seat,
+    mesh: &'a MeshPosition,
     request: Request<'a>,
     rows: usize,
     copies: Vec<Copy<'a>>,
 ) -> Result<Program> {
-    let merger = Merger::new(seat, request, rows, copies);
+    let merger = Merger::new(mesh, request, rows, copies);
     let mut surveys = HashMap::new();
     for copy in &merger.copies {
         surveys.entry(std::ptr::from_ref(copy.program)).or_insert_with(|| Survey::new(copy.program));
     }
     let surveys = Vec::from_iter(merger.copies.iter().map(|copy| &surveys[&std::ptr::from_ref(copy.program)]));
     let lead = surveys[0];
-    let [early, held, late] = [Phase::Early, Phase::Shard, Phase::Late].map(|phase| lead.meetings_in(phase));
+    let [early, held, late] = [Phase::Early, Phase::Shard, Phase::Late].map(|phase| lead.collectives_in(phase));
     let is_alike =
-        |survey: &&Survey| survey.meetings_in(Phase::Shard) == held && survey.meetings_in(Phase::Late) == late;
+        |survey: &&Survey| survey.collectives_in(Phase::Shard) == held && survey.collectives_in(Phase::Late) == late;
     ensure!(
         surveys.iter().all(is_alike),
         Invalid,
         "the model has other ops for another number of rows; use shards of one size"
     );
 
-    let buckets = buckets(lead, &late, seat);
-    let mut step = Step {
+    let buckets = buckets(lead, &late, mesh);
+    let mut step = Scheduler {
         gradients: Gradients::new(&merger, lead, &buckets),
-        in_step: go_in_step(seat, lead, &buckets, surveys.len()),
+        in_step: go_in_step(mesh, lead, &buckets, surveys.len()),
         merger,
         surveys,
         buckets: &buckets,
     };
 
     step.shards(Phase::Early, None, None)?;
-    early.iter().try_for_each(|&number| step.meet(number))?;
-    if held.is_empty() && seat.stage_count() > 1 {
+    early.iter().try_for_each(|&number| step.add_collective(number))?;
+    if held.is_empty() && mesh.stage_count() > 1 {
         step.pipeline()?;
     }
     let mut last = None;
     for &number in &held {
         step.shards(Phase::Shard, last.replace(number), Some(number))?;
-        step.meet(number)?;
+        step.add_collective(number)?;
     }
     step.shards(Phase::Shard, last, None)?;
     step.end_updates()?;
@@ -91,20 +91,20 @@ pub(crate) fn schedule<'a>(
 
 /// Shards that run one after another hold a copy of all gradients for each level of their tree. Those that go through each
 /// layer together hold none, but the activations of all.
-fn go_in_step(seat: &Seat, lead: &Survey, buckets: &[Bucket], copies: usize) -> bool {
+fn go_in_step(mesh: &MeshPosition, lead: &Survey, buckets: &[Bucket], copies: usize) -> bool {
     // Members must keep one order, and their sizes may lie on either side of the balance.
-    if seat.shard_weights || seat.tree.is_none() || seat.stage_count() > 1 || seat.member_count() > 1 {
-        return seat.gathers_once();
+    if mesh.shard_weights || mesh.tree.is_none() || mesh.stage_count() > 1 || mesh.member_count() > 1 {
+        return mesh.gathers_once();
     }
     let gradients: usize = buckets.iter().map(|bucket| bucket.bytes).sum();
     (copies - 1) * lead.held_bytes() < copies.ilog2() as usize * gradients
 }
 
-impl Step<'_, '_> {
-    /// Adds each shard's nodes of a phase that lie between two meetings.
+impl Scheduler<'_, '_> {
+    /// Adds each shard's nodes of a phase that lie between two collectives.
     fn shards(&mut self, phase: Phase, after: Option<usize>, before: Option<usize>) -> Result<()> {
         let stretch = |survey: &&Survey| {
-            let bound = |meeting: Option<usize>| meeting.map(|number| survey.meetings[number]);
+            let bound = |collective: Option<usize>| collective.map(|number| survey.collectives[number]);
             bound(after).unwrap_or(0)..bound(before).unwrap_or(survey.nodes.len())
         };
         let mut rests = Vec::from_iter(self.surveys.iter().map(stretch));
@@ -113,7 +113,7 @@ impl Step<'_, '_> {
                 let survey = self.surveys[copy];
                 for at in rest {
                     let node = &survey.nodes[at];
-                    if survey.phases[at] != phase || meets(node) || self.merger.copies[copy].has(node) {
+                    if survey.phases[at] != phase || is_collective(node) || self.merger.copies[copy].has(node) {
                         continue;
                     }
                     self.emit(copy, at)?;
@@ -135,9 +135,9 @@ impl Step<'_, '_> {
 
     /// Adds the shards' nodes turn by turn. Where the user has placed them out of order, a turn takes what it needs.
     fn pipeline(&mut self) -> Result<()> {
-        let seat = self.merger.seat;
-        let defers = seat.placement.defers == Some(true);
-        for Turn { stage, batch, work } in turns(seat.stage_count(), self.surveys.len(), defers) {
+        let mesh = self.merger.mesh;
+        let defers = mesh.placement.defers == Some(true);
+        for Turn { stage, batch, work } in turns(mesh.stage_count(), self.surveys.len(), defers) {
             for at in self.missing(batch, self.surveys[batch].made_by(stage, work)) {
                 self.emit(batch, at)?;
             }
@@ -160,9 +160,9 @@ impl Step<'_, '_> {
         missing.into_iter().collect()
     }
 
-    fn meet(&mut self, number: usize) -> Result<()> {
-        let nodes: Vec<&Node> = self.surveys.iter().map(|survey| survey.meeting(number)).collect();
-        self.merger.meet(&nodes)?;
+    fn add_collective(&mut self, number: usize) -> Result<()> {
+        let nodes: Vec<&Node> = self.surveys.iter().map(|survey| survey.collective(number)).collect();
+        self.merger.add_collective(&nodes)?;
         nodes.iter().enumerate().try_for_each(|(copy, node)| self.collect(copy, node))
     }
 

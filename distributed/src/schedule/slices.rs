@@ -8,31 +8,37 @@ use polyreme_core::ops::Slice;
 
 use super::buckets::cuts;
 use crate::collective::{Collective, Kind};
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 
 /// Each replica's elements of such a variable. They follow from its length alone, so all programs agree on them.
-pub(super) fn of_variable(length: usize, seat: &Seat) -> Vec<Range<usize>> {
-    cuts(&[length], &seat.replicas).remove(0)
+pub(super) fn of_variable(length: usize, mesh: &MeshPosition) -> Vec<Range<usize>> {
+    cuts(&[length], &mesh.replicas).remove(0)
 }
 
-fn own_elements(program: &Program, id: VariableId, seat: &Seat) -> Option<Range<usize>> {
+fn own_elements(program: &Program, id: VariableId, mesh: &MeshPosition) -> Option<Range<usize>> {
     let variable = program.variable(id);
-    seat.placement.units.of(variable)?;
-    Some(of_variable(variable.ty.elements(), seat).swap_remove(seat.replicas.own))
+    mesh.placement.units.of(variable)?;
+    Some(of_variable(variable.ty.elements(), mesh).swap_remove(mesh.replicas.own))
 }
 
 /// Has a builder that is like `program` load and store the slices.
-pub(super) fn keep(b: &mut Builder, program: &Program, seat: &Seat) {
+pub(super) fn keep(b: &mut Builder, program: &Program, mesh: &MeshPosition) {
     for (id, _) in program.variables() {
-        if let Some(elements) = own_elements(program, id, seat) {
+        if let Some(elements) = own_elements(program, id, mesh) {
             b.keep_slice(id, elements);
         }
     }
 }
 
 /// Stores a whole value, or this replica's slice of it.
-pub(super) fn store(b: &mut Builder, program: &Program, seat: &Seat, id: VariableId, mut value: Value) -> Result<()> {
-    if let Some(elements) = own_elements(program, id, seat) {
+pub(super) fn store(
+    b: &mut Builder,
+    program: &Program,
+    mesh: &MeshPosition,
+    id: VariableId,
+    mut value: Value,
+) -> Result<()> {
+    if let Some(elements) = own_elements(program, id, mesh) {
         let flat = b.reshape(value, &[b.ty(value).elements()])?;
         value = b.apply(Slice::run(0, elements.start, elements.len()), &[flat])?;
     }
@@ -43,12 +49,12 @@ pub(super) fn store(b: &mut Builder, program: &Program, seat: &Seat, id: Variabl
 pub(super) fn gather(
     b: &mut Builder,
     program: &Program,
-    seat: &Seat,
+    mesh: &MeshPosition,
     node: &Node,
     slices: &[Value],
 ) -> Result<Vec<Value>> {
     let types = Vec::from_iter(program.types_of(&node.outputs).into_iter().cloned());
-    let cuts = types.iter().map(|ty| of_variable(ty.elements(), seat)).collect();
-    let gather = Collective::new(Kind::AllGather(cuts), format!("the weights{}", node.origin), &seat.replicas, types);
+    let cuts = types.iter().map(|ty| of_variable(ty.elements(), mesh)).collect();
+    let gather = Collective::new(Kind::AllGather(cuts), format!("the weights{}", node.origin), &mesh.replicas, types);
     Collective { gathers_weights: true, ..gather }.add(b, slices)
 }

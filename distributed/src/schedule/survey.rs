@@ -9,7 +9,7 @@ use super::pipeline::Work;
 use crate::partition::{Assemble, Dataflow};
 
 /// Whether a node needs all of this replica's shards at once.
-pub(crate) fn meets(node: &Node) -> bool {
+pub(crate) fn is_collective(node: &Node) -> bool {
     node.contains(&|node| {
         node.op::<Combine>().is_some() || node.op::<Join>().is_some() || node.op::<Across>().is_some()
     })
@@ -20,7 +20,7 @@ pub(crate) fn meets(node: &Node) -> bool {
 pub(super) enum Phase {
     /// Before the model: it needs only the data, as the count of labels does.
     Early,
-    /// In each shard. A meeting in this phase holds up all of them.
+    /// In each shard. A collective in this phase holds up all of them.
     Shard,
     /// Once, when the shards are done. A sum in this phase travels while they work.
     Late,
@@ -30,9 +30,9 @@ pub(super) struct Survey<'a> {
     pub flow: Dataflow<'a>,
     pub nodes: &'a [Node],
     pub phases: Vec<Phase>,
-    /// The positions of the nodes that meet. They come in the same order for shards of any size.
-    pub meetings: Vec<usize>,
-    /// For a value, the numbers of the late meetings that sum it.
+    /// The positions of its collectives. They come in the same order for shards of any size.
+    pub collectives: Vec<usize>,
+    /// For a value, the numbers of the late collectives that sum it.
     pub sums: HashMap<Value, Vec<usize>>,
     /// The shards' nodes, by their stage and whether they are part of a gradient.
     turns: HashMap<(Option<usize>, bool), Vec<&'a Node>>,
@@ -42,11 +42,11 @@ impl<'a> Survey<'a> {
     pub fn new(program: &'a Program) -> Self {
         let block = program.main();
         let nodes = &block.nodes[..];
-        let meetings: Vec<usize> = (0..nodes.len()).filter(|&at| meets(&nodes[at])).collect();
+        let collectives: Vec<usize> = (0..nodes.len()).filter(|&at| is_collective(&nodes[at])).collect();
         let mut of_model: HashSet<Value> = HashSet::new();
         for node in nodes {
             if matches!(node.operation, Operation::Load(_))
-                || meets(node)
+                || is_collective(node)
                 || node.inputs.iter().any(|input| of_model.contains(input))
             {
                 of_model.extend(&node.outputs);
@@ -55,7 +55,7 @@ impl<'a> Survey<'a> {
         let is_early = |node: &Node| node.op::<Combine>().is_some() && !of_model.contains(&node.inputs[0]);
         let feeding = |such: &dyn Fn(&Node) -> bool| {
             block.ancestors(
-                meetings.iter().map(|&at| &nodes[at]).filter(|node| such(node)).flat_map(|node| node.inputs.clone()),
+                collectives.iter().map(|&at| &nodes[at]).filter(|node| such(node)).flat_map(|node| node.inputs.clone()),
             )
         };
         let (early, shard) = (feeding(&is_early), feeding(&|_| true));
@@ -63,7 +63,7 @@ impl<'a> Survey<'a> {
             let among = |values: &HashSet<Value>| node.outputs.iter().any(|output| values.contains(output));
             if is_early(node) || among(&early) {
                 Phase::Early
-            } else if among(&shard) || (meets(node) && node.op::<Combine>().is_none()) {
+            } else if among(&shard) || (is_collective(node) && node.op::<Combine>().is_none()) {
                 Phase::Shard
             } else {
                 Phase::Late
@@ -71,7 +71,7 @@ impl<'a> Survey<'a> {
         };
         let (phases, mut sums): (Vec<Phase>, HashMap<Value, Vec<usize>>) =
             (nodes.iter().map(phase).collect(), HashMap::new());
-        for (number, &at) in meetings.iter().enumerate().filter(|&(_, &at)| phases[at] == Phase::Late) {
+        for (number, &at) in collectives.iter().enumerate().filter(|&(_, &at)| phases[at] == Phase::Late) {
             sums.entry(nodes[at].inputs[0]).or_default().push(number);
         }
         let mut turns = HashMap::<_, Vec<&Node>>::new();
@@ -80,7 +80,7 @@ impl<'a> Survey<'a> {
                 turns.entry((node.place, node.is_backward())).or_default().push(node);
             }
         }
-        Self { flow: Dataflow::new(program), nodes, phases, meetings, sums, turns }
+        Self { flow: Dataflow::new(program), nodes, phases, collectives, sums, turns }
     }
 
     /// The values that a stage makes in a turn.
@@ -104,7 +104,7 @@ impl<'a> Survey<'a> {
     pub fn held_bytes(&self) -> usize {
         let mut of_rows = HashSet::new();
         let mut last_uses = HashMap::new();
-        let is_own = |&(at, node): &(usize, &Node)| self.phases[at] != Phase::Late && !meets(node);
+        let is_own = |&(at, node): &(usize, &Node)| self.phases[at] != Phase::Late && !is_collective(node);
         for (at, node) in self.nodes.iter().enumerate().filter(is_own) {
             let read = Vec::from_iter(node.inputs.iter().filter(|&input| of_rows.contains(input)));
             if matches!(node.operation, Operation::Input(_)) || !read.is_empty() {
@@ -130,12 +130,12 @@ impl<'a> Survey<'a> {
         most as usize
     }
 
-    pub fn meeting(&self, number: usize) -> &'a Node {
-        &self.nodes[self.meetings[number]]
+    pub fn collective(&self, number: usize) -> &'a Node {
+        &self.nodes[self.collectives[number]]
     }
 
-    /// The numbers of the meetings of a phase.
-    pub fn meetings_in(&self, phase: Phase) -> Vec<usize> {
-        (0..self.meetings.len()).filter(|&number| self.phases[self.meetings[number]] == phase).collect()
+    /// The numbers of the collectives of a phase.
+    pub fn collectives_in(&self, phase: Phase) -> Vec<usize> {
+        (0..self.collectives.len()).filter(|&number| self.phases[self.collectives[number]] == phase).collect()
     }
 }

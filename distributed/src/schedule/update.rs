@@ -6,7 +6,7 @@ use polyreme_core::ir::{Node, Operation, Purpose, Value, VariableId};
 use polyreme_core::ops::{Adam, BlockSquares, Cast, Combine, Compare, Guarded, Reduction, Select, Sgd};
 
 use super::survey::{Phase, Survey};
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 use crate::partition::Dataflow;
 
 /// An optimizer's op, with the casts and choices around it, such as those of a master weight. All work element by element.
@@ -29,10 +29,10 @@ pub(super) struct Update {
 }
 
 /// The positions of the nodes of all such updates.
-pub(crate) fn updating_nodes(flow: &Dataflow, seat: &Seat) -> HashSet<usize> {
+pub(crate) fn updating_nodes(flow: &Dataflow, mesh: &MeshPosition) -> HashSet<usize> {
     let survey = Survey::new(flow.program);
-    let sums = survey.meetings_in(Phase::Late).into_iter().map(|number| survey.meeting(number));
-    sums.filter_map(|sum| Update::of(flow, sum, seat)).flat_map(|update| update.nodes).collect()
+    let sums = survey.collectives_in(Phase::Late).into_iter().map(|number| survey.collective(number));
+    sums.filter_map(|sum| Update::of(flow, sum, mesh)).flat_map(|update| update.nodes).collect()
 }
 
 fn is_optimizer(node: &Node) -> bool {
@@ -42,7 +42,7 @@ fn is_optimizer(node: &Node) -> bool {
 }
 
 impl Update {
-    pub fn of(flow: &Dataflow, sum: &Node, seat: &Seat) -> Option<Self> {
+    pub fn of(flow: &Dataflow, sum: &Node, mesh: &MeshPosition) -> Option<Self> {
         sum.op::<Combine>().filter(|combine| combine.0 == Reduction::Sum)?;
         let mut update = Self {
             gradient: sum.outputs[0],
@@ -69,7 +69,7 @@ impl Update {
         for &new in &node.outputs[..updated] {
             made.extend(update.follow_result(flow, new));
         }
-        update.sort_out(flow, &made, seat)?;
+        update.sort_out(flow, &made, mesh)?;
         Some(update)
     }
 
@@ -132,11 +132,11 @@ impl Update {
     }
 
     /// Decides which variables stay in slices, and which of the values that it has `made` are gathered.
-    fn sort_out(&mut self, flow: &Dataflow, made: &[Value], seat: &Seat) -> Option<()> {
+    fn sort_out(&mut self, flow: &Dataflow, made: &[Value], mesh: &MeshPosition) -> Option<()> {
         let is_sliced = |id: VariableId| {
             let variable = flow.program.variable(id);
-            if seat.shard_weights {
-                seat.placement.units.of(variable).is_some()
+            if mesh.shard_weights {
+                mesh.placement.units.of(variable).is_some()
             } else {
                 variable.purpose == Purpose::State
             }
@@ -162,7 +162,7 @@ impl Update {
         let mut inner = self.nodes.iter().flat_map(|&at| &flow.nodes[at].outputs);
         let is_closed = inner.all(|value| made.contains(value) || self.alarm == Some(*value) || stays_inside(*value));
         // Without sharded weights, nothing gathers a variable for another use.
-        let can_be_sliced = |(&leaf, &id): (&Value, &VariableId)| match seat.shard_weights {
+        let can_be_sliced = |(&leaf, &id): (&Value, &VariableId)| match mesh.shard_weights {
             true => is_sliced(id),
             false => {
                 let is_only_here = flow.root(leaf) == leaf && stays_inside(leaf);

@@ -7,7 +7,7 @@ use polyreme_core::ir::{Images, Origin, Type, Value};
 use polyreme_core::ops::{BLOCK, Binary, BlockSquares, Reduction, Slice};
 use polyreme_core::{DType, Result};
 
-use super::Step;
+use super::Scheduler;
 use super::update::Update;
 use crate::collective::{Collective, Cuts, Kind, Sum};
 
@@ -36,7 +36,7 @@ pub(super) struct Squares {
     blocks: Vec<Range<usize>>,
 }
 
-impl Step<'_, '_> {
+impl Scheduler<'_, '_> {
     /// Takes the updates that have not been taken, and tells all replicas of the gradients' squares and the alarms.
     pub(super) fn end_updates(&mut self) -> Result<()> {
         self.receive()?;
@@ -64,7 +64,7 @@ impl Step<'_, '_> {
         let place = self.buckets[sliced.number].place;
         let node = self.surveys[0].flow.maker(old);
         let leaf = update.leaves.get(&old).copied();
-        let is_kept = |id| self.merger.seat.shard_weights || update.stores.iter().any(|&(own, _)| own == id);
+        let is_kept = |id| self.merger.mesh.shard_weights || update.stores.iter().any(|&(own, _)| own == id);
 
         if let Some(id) = leaf.filter(|&id| is_kept(id)) {
             self.merger.b.place = place;
@@ -99,7 +99,7 @@ impl Step<'_, '_> {
         let lead = self.surveys[0];
         for (update, cuts) in bucket.updates.iter().zip(sliced.cuts.clone()) {
             for node in update.squares.iter().map(|&at| &lead.nodes[at]) {
-                let gradient = self.slice(update, sliced, &cuts[self.merger.seat.replicas.own], node.inputs[0])?;
+                let gradient = self.slice(update, sliced, &cuts[self.merger.mesh.replicas.own], node.inputs[0])?;
                 self.merger.b.inherit(node);
                 self.merger.b.place = bucket.place;
                 let own = self.merger.b.apply(BlockSquares, &[gradient])?;
@@ -113,27 +113,27 @@ impl Step<'_, '_> {
 
     /// Gives each replica the squares of all blocks.
     fn gather_squares(&mut self, place: Option<usize>, squares: Vec<Squares>) -> Result<()> {
-        let seat = self.merger.seat;
+        let mesh = self.merger.mesh;
         let old = Vec::from_iter(squares.iter().map(|squares| squares.old));
         let own = Vec::from_iter(squares.iter().map(|squares| squares.own));
         let blocks = squares.into_iter().map(|squares| squares.blocks).collect();
         let types = self.surveys[0].flow.program.types_of(&old).into_iter().cloned().collect();
         self.merger.b.origin = Origin::default();
         self.merger.b.place = place;
-        let gather = Collective::new(Kind::AllGather(blocks), "the gradients' norm", &seat.replicas, types);
+        let gather = Collective::new(Kind::AllGather(blocks), "the gradients' norm", &mesh.replicas, types);
         let all = gather.add(&mut self.merger.b, &own)?;
         self.merger.copies[0].images.bind(&old, &all);
         Ok(())
     }
 
     pub(super) fn update(&mut self, mut sliced: Sliced) -> Result<()> {
-        let seat = self.merger.seat;
+        let mesh = self.merger.mesh;
         let bucket = &self.buckets[sliced.number];
         let mut exports = Vec::new();
         let mut slices = Vec::new();
         let mut all_cuts = Cuts::new();
         for (update, cuts) in bucket.updates.iter().zip(sliced.cuts.clone()) {
-            let elements = &cuts[seat.replicas.own];
+            let elements = &cuts[mesh.replicas.own];
             for &(id, value) in &update.stores {
                 let slice = self.slice(update, &mut sliced, elements, value)?;
                 self.merger.b.store(id, slice)?;
@@ -165,7 +165,7 @@ impl Step<'_, '_> {
         });
         let subject = format!("the weights of bucket {}", sliced.number);
         let mut gathered =
-            Collective::new(Kind::AllGather(all_cuts), subject, &seat.replicas, wanted.collect()).add(b, &slices)?;
+            Collective::new(Kind::AllGather(all_cuts), subject, &mesh.replicas, wanted.collect()).add(b, &slices)?;
         for number in (0..exports.len()).filter(|&number| has_whole[number]) {
             gathered[number] = b.reshape(slices[number], &types[number].shape)?;
         }
@@ -186,7 +186,7 @@ impl Step<'_, '_> {
 
         let sum = Kind::AllReduce(Sum { reduction: Reduction::Sum, tree: None });
         let all =
-            Collective::new(sum, "the alarms", &self.merger.seat.replicas, vec![b.ty(own).clone()]).add(b, &[own])?[0];
+            Collective::new(sum, "the alarms", &self.merger.mesh.replicas, vec![b.ty(own).clone()]).add(b, &[own])?[0];
         for alarm in alarms {
             let image = b.cast(all, b.dtype(alarm.own))?;
             self.merger.copies[0].images.bind(&[alarm.old], &[image]);

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use polyreme_core::communicator::Communicator;
 use polyreme_core::compiler::Budget;
 use polyreme_core::executor::{Canceller, Crew, Engine, Executor, Outcome};
-use polyreme_core::fallback::Detours;
+use polyreme_core::fallback::FallbackOps;
 use polyreme_core::ir::{Program, Value};
 use polyreme_core::passes::Passes;
 use polyreme_core::reader::Share;
@@ -61,7 +61,7 @@ pub struct Team {
     least_budget: Budget,
     is_uniform: bool,
     /// The ops that its GPUs have left to the CPU.
-    detours: Detours,
+    fallbacks: FallbackOps,
     fast_paths: FastPaths,
     /// Until it has been said, that its processor has no instructions for the `bf16` that it is to use.
     lacks_bf16: AtomicBool,
@@ -105,7 +105,7 @@ impl Team {
 
     /// What makes its places slower than they could be, and has not been said yet.
     pub fn take_warnings(&self) -> Vec<String> {
-        let mut warnings = [self.detours.take_warnings(), self.fast_paths.take_warnings(self.job)].concat();
+        let mut warnings = [self.fallbacks.take_warnings(), self.fast_paths.take_warnings(self.job)].concat();
         if self.lacks_bf16.swap(false, Ordering::Relaxed) {
             let text = "no instructions for bf16 are in use (AMX or AVX-512 BF16), so the CPU rounds to it but multiplies in f32\n  \
                         that saves memory, but --precision f32 is faster here";

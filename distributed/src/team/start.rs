@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use polyreme_core::communicator::Communicator;
 use polyreme_core::compiler::Compiler;
 use polyreme_core::executor::{Canceller, Crew, Engine, Executor, Setup};
-use polyreme_core::fallback::{Detours, WithFallback};
+use polyreme_core::fallback::{FallbackOps, WithFallback};
 use polyreme_core::{Result, Scope, ensure};
 use polyreme_devices::cpu::Simulation;
 use polyreme_profiler::Recorder;
@@ -14,7 +14,7 @@ use super::{Member, Place, Team, directory};
 use crate::Job;
 use crate::fast_paths::FastPaths;
 use crate::job::Activity;
-use crate::mesh::{Arrangement, Circles, Seat};
+use crate::mesh::{Arrangement, Circles, MeshPosition};
 use crate::transport::nccl::{Clique, Nccl};
 use crate::transport::{Endpoint, Network, Staged};
 
@@ -54,16 +54,16 @@ impl Team {
             clique,
             recorder,
             has_several: members.len() > 1,
-            detours: Detours::default(),
+            fallbacks: FallbackOps::default(),
             canceller: Canceller::default(),
         };
 
         let mut places = Vec::new();
         let mut shares = Vec::new();
         for (number, member) in (first..).zip(members) {
-            let seat = Seat::new(&network.places, number, arrangement, circles)?;
-            shares.push(seat.share(seat.shards()));
-            places.push(shared.place(number, member, seat)?);
+            let mesh = MeshPosition::new(&network.places, number, arrangement, circles)?;
+            shares.push(mesh.share(mesh.shards()));
+            places.push(shared.place(number, member, mesh)?);
         }
 
         let least_budget = network.places.iter().map(|place| &place.budget).min_by_key(|budget| budget.bytes);
@@ -77,7 +77,7 @@ impl Team {
             arrangement: arrangement.clone(),
             least_budget: least_budget.cloned().unwrap_or_default(),
             is_uniform: gpus == 0 || gpus == all,
-            detours: shared.detours,
+            fallbacks: shared.fallbacks,
             fast_paths,
             lacks_bf16: lacks_bf16.into(),
             has_gpus: all > 1 && gpus > 0,
@@ -93,18 +93,18 @@ struct Shared<'a> {
     clique: Option<Arc<Clique>>,
     recorder: Option<&'a Recorder>,
     has_several: bool,
-    detours: Detours,
+    fallbacks: FallbackOps,
     canceller: Canceller,
 }
 
 impl Shared<'_> {
     /// `number` counts the places of the whole job.
-    fn place(&self, number: usize, member: Member, seat: Seat) -> Result<Place> {
+    fn place(&self, number: usize, member: Member, mesh: MeshPosition) -> Result<Place> {
         let activity = self.network.watch.activity();
         let communicator =
             if self.network.places.len() > 1 { Some(self.communicator(number, &member, &activity)?) } else { None };
         let executor = Executor::new(Setup {
-            compiler: self.compiler(number, &member, seat),
+            compiler: self.compiler(number, &member, mesh),
             engine: member.engine,
             communicator: communicator.clone(),
             recorder: self.tracing(&member),
@@ -126,19 +126,19 @@ impl Shared<'_> {
         Ok(Nccl::new(self.job, clique, self.network, number, device, activity.clone(), self.recorder.cloned())?)
     }
 
-    fn compiler(&self, number: usize, member: &Member, seat: Seat) -> Compiler {
+    fn compiler(&self, number: usize, member: &Member, mesh: MeshPosition) -> Compiler {
         let mut compiler = Compiler::new(member.cpu.clone());
         compiler.passes = member.passes;
         compiler.budget = self.network.places[number].budget.clone();
         if let Some(gpu) = &member.gpu {
             let device = Arc::new(gpu.clone());
             compiler.device =
-                Arc::new(WithFallback { device, host: member.cpu.clone(), detours: self.detours.clone() });
+                Arc::new(WithFallback { device, host: member.cpu.clone(), fallbacks: self.fallbacks.clone() });
         } else if let Some(threads) = member.simulated_threads {
             compiler.device = Arc::new(Simulation::new(*member.cpu, threads));
         }
-        if seat.partitions() {
-            compiler.partitioner = Some(Box::new(seat));
+        if mesh.partitions() {
+            compiler.partitioner = Some(Box::new(mesh));
         }
         compiler
     }

@@ -18,7 +18,7 @@ pub(crate) struct Staged {
     pub device: Cuda,
 }
 
-struct Detour {
+struct StagedTransfer {
     flight: Arc<Flight>,
     device: Cuda,
     /// Pinned: for each input, each output, and the flight's scratch.
@@ -33,7 +33,7 @@ impl Communicator for Staged {
         let flight = self.endpoint.flight(op.downcast().expect("distribution has made it"), inputs, outputs);
         let sizes = inputs.iter().chain(outputs).map(|ty| ty.bytes()).chain([flight.scratch()]);
         let copies = sizes.map(|bytes| self.device.allocate(bytes, true)).collect::<Result<_>>()?;
-        Ok(Arc::new(Detour {
+        Ok(Arc::new(StagedTransfer {
             flight,
             device: self.device.clone(),
             copies,
@@ -55,7 +55,7 @@ impl Communicator for Staged {
     }
 }
 
-impl Transfer for Detour {
+impl Transfer for StagedTransfer {
     fn scratch(&self) -> usize {
         0
     }

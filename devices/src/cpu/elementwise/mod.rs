@@ -33,7 +33,7 @@ enum Home {
     Tile(usize),
 }
 
-struct Step {
+struct PreparedLink {
     body: Loop,
     operands: Vec<usize>,
     value: usize,
@@ -43,7 +43,7 @@ struct Step {
 /// Its values are numbered as in [`Fused`]. Each source has the tile of its number.
 struct Chain {
     sources: Vec<Source>,
-    steps: Vec<Step>,
+    steps: Vec<PreparedLink>,
     /// The bytes of an element of each value.
     sizes: Vec<usize>,
     tile: usize,
@@ -80,7 +80,7 @@ pub(super) fn offer(Request { isa, op, inputs, outputs }: Request) -> Offer {
             Home::Tile(inputs.len() + free)
         });
         let others = links[first + 1..=last].iter().flat_map(|link| &link.operands[1..]);
-        steps.push(Step { body, operands: operands.iter().chain(others).copied().collect(), value, home });
+        steps.push(PreparedLink { body, operands: operands.iter().chain(others).copied().collect(), value, home });
         first += count;
     }
     let sizes = dtypes.iter().map(|dtype| dtype.size()).collect();
@@ -107,8 +107,7 @@ impl Chain {
         let mut direct = [false; Fused::MAX_INPUTS];
         for (index, source) in self.sources.iter().enumerate() {
             let input = launch.shared_input::<u8>(index).as_ptr();
-            let overwrites =
-                |step: &Step| matches!(step.home, Home::Output(output) if launch.output(output).as_ptr() == input);
+            let overwrites = |step: &PreparedLink| matches!(step.home, Home::Output(output) if launch.output(output).as_ptr() == input);
             let mut from_then_on = self.steps.iter().skip_while(|step| !overwrites(step));
             direct[index] = source.walk.is_dense() && !from_then_on.any(|step| step.operands.contains(&index));
         }
@@ -124,7 +123,7 @@ impl Chain {
                     unsafe { walk.gather(size, input, start, len, room(index)) };
                 }
             }
-            for &Step { ref body, ref operands, value, home } in &self.steps {
+            for &PreparedLink { ref body, ref operands, value, home } in &self.steps {
                 let (size, mut inputs): (_, [&[u8]; 4]) = (self.sizes[value], [&[]; 4]);
                 let result = match home {
                     Home::Output(output) => launch.output::<u8>(output).part(start * size, len * size).as_ptr(),

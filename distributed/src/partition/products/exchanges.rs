@@ -8,10 +8,10 @@ use polyreme_core::ops::{Band, Concat, LinearCrossEntropy, Op, Reduction, Reshar
 use polyreme_core::passes::prune;
 
 use crate::collective::{Collective, Kind, Sum, between};
-use crate::mesh::Seat;
+use crate::mesh::MeshPosition;
 use crate::tree::Tree;
 
-pub(in crate::partition) fn exchange(program: &Program, seat: &Seat) -> Result<Program> {
+pub(in crate::partition) fn exchange(program: &Program, mesh: &MeshPosition) -> Result<Program> {
     // No kernel can wait for the other members in the middle.
     let spelled_out = program.rewrite(|b, node, inputs| match node.op::<LinearCrossEntropy>() {
         Some(op) if op.band.is_some() => op.expand(b, inputs),
@@ -19,7 +19,7 @@ pub(in crate::partition) fn exchange(program: &Program, seat: &Seat) -> Result<P
     })?;
 
     // With shards, the order of a sum must not depend on where the members run.
-    let tree = seat.tree.as_ref().map(|_| Arc::new(Tree::of_shards(&Vec::from_iter(0..=seat.member_count()))));
+    let tree = mesh.tree.as_ref().map(|_| Arc::new(Tree::of_shards(&Vec::from_iter(0..=mesh.member_count()))));
     prune(spelled_out).rewrite(|b, node, inputs| {
         let Some(&reshard) = node.op() else { return Ok(None) };
         let x = inputs[0];
@@ -28,19 +28,19 @@ pub(in crate::partition) fn exchange(program: &Program, seat: &Seat) -> Result<P
             Reshard::Sum => {
                 let sum = Kind::AllReduce(Sum { reduction: Reduction::Sum, tree: tree.clone() });
                 let subject = format!("a split product{}", node.origin);
-                Collective::new(sum, subject, &seat.members, vec![b.ty(x).clone()]).add(b, &[x])?[0]
+                Collective::new(sum, subject, &mesh.members, vec![b.ty(x).clone()]).add(b, &[x])?[0]
             }
             Reshard::Keep { axis, band } => {
                 let own = band.of(b.sizes(x)[axis]);
                 b.apply(Slice::run(axis, own.start, own.len()), &[x])?
             }
-            Reshard::Join { axis, band } => join(b, seat, node, x, axis, band)?,
+            Reshard::Join { axis, band } => join(b, mesh, node, x, axis, band)?,
         };
         Ok(Some(vec![output]))
     })
 }
 
-fn join(b: &mut Builder, seat: &Seat, node: &Node, x: Value, axis: usize, band: Band) -> Result<Value> {
+fn join(b: &mut Builder, mesh: &MeshPosition, node: &Node, x: Value, axis: usize, band: Band) -> Result<Value> {
     let shape = b.shape(x);
     let size = band.whole(shape[axis].size());
     let whole = Type::new(b.dtype(x), shape.with(axis, size));
@@ -52,7 +52,7 @@ fn join(b: &mut Builder, seat: &Seat, node: &Node, x: Value, axis: usize, band: 
     let gathered = if lie_in_order { whole } else { Type::fixed(whole.dtype, &[whole.elements()]) };
     let subject = format!("a split tensor{}", node.origin);
     let gathered =
-        Collective::new(Kind::AllGather(vec![cuts]), subject, &seat.members, vec![gathered]).add(b, &[x])?[0];
+        Collective::new(Kind::AllGather(vec![cuts]), subject, &mesh.members, vec![gathered]).add(b, &[x])?[0];
     if lie_in_order {
         return Ok(gathered);
     }

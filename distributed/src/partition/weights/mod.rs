@@ -15,8 +15,8 @@ use polyreme_core::passes::prune;
 pub(crate) use units::Units;
 
 use super::Dataflow;
-use crate::mesh::Seat;
-use crate::schedule::{meets, updating_nodes};
+use crate::mesh::MeshPosition;
+use crate::schedule::{is_collective, updating_nodes};
 
 /// Gives some loaded weights whole. The scheduler loads their slices instead, and makes a collective of it.
 #[derive(Debug)]
@@ -47,7 +47,7 @@ fn forms(flow: &Dataflow, is_wanted: &dyn Fn(VariableId) -> bool) -> HashMap<Val
         let &[output] = &node.outputs[..] else { continue };
         match node.operation {
             Operation::Load(id) if is_wanted(id) => _ = forms.insert(output, output),
-            Operation::Compute(_) if !meets(node) && node.op() != Some(&Reshard::Sum) => {
+            Operation::Compute(_) if !is_collective(node) && node.op() != Some(&Reshard::Sum) => {
                 let mut loads = node.inputs.iter().filter(|input| !is_constant(input)).map(|input| forms.get(input));
                 if let Some(Some(&load)) = loads.next()
                     && loads.all(|other| other == Some(&load))
@@ -78,7 +78,7 @@ struct Visit {
 
 struct Assembler<'a> {
     flow: &'a Dataflow<'a>,
-    seat: &'a Seat,
+    mesh: &'a MeshPosition,
     forms: HashMap<Value, Value>,
     visits: Vec<Visit>,
     /// For the position of each node that needs whole weights, its visit. The results count as a last node.
@@ -86,12 +86,12 @@ struct Assembler<'a> {
     gathers: usize,
 }
 
-pub(super) fn assemble(program: &Program, seat: &Seat) -> Result<Program> {
+pub(super) fn assemble(program: &Program, mesh: &MeshPosition) -> Result<Program> {
     let flow = Dataflow::new(program);
-    let forms = forms(&flow, &|id| seat.placement.units.of(program.variable(id)).is_some());
+    let forms = forms(&flow, &|id| mesh.placement.units.of(program.variable(id)).is_some());
     let mut assembler =
-        Assembler { flow: &flow, seat, forms, visits: Vec::new(), visit_of: HashMap::new(), gathers: 0 };
-    assembler.find_visits(&updating_nodes(&flow, seat));
+        Assembler { flow: &flow, mesh, forms, visits: Vec::new(), visit_of: HashMap::new(), gathers: 0 };
+    assembler.find_visits(&updating_nodes(&flow, mesh));
     assembler.add_vectors();
 
     // For a position, the visits whose gathers start there.
@@ -127,7 +127,7 @@ impl Assembler<'_> {
     }
 
     fn unit(&self, load: Value) -> usize {
-        self.seat.placement.units.of(self.flow.program.variable(self.variable(load))).expect("only those have forms")
+        self.mesh.placement.units.of(self.flow.program.variable(self.variable(load))).expect("only those have forms")
     }
 
     /// The `updating` nodes work on slices.
@@ -149,7 +149,7 @@ impl Assembler<'_> {
         }
         let units = BTreeSet::from_iter(loads.iter().map(|&load| self.unit(load)));
         let direction = node.map(|node| node.direction).unwrap_or_default();
-        let lane = (self.seat.stage_count() > 1).then(|| (node.and_then(|node| node.place), direction));
+        let lane = (self.mesh.stage_count() > 1).then(|| (node.and_then(|node| node.place), direction));
 
         let goes_on = self.visits.last().is_some_and(|visit| visit.lane == lane && units.is_subset(&visit.units));
         if !goes_on {

@@ -53,7 +53,7 @@ pub(crate) struct Nccl {
 }
 
 /// One call of NCCL's. A span that this GPU does not have is `None`.
-enum Call {
+enum NcclCall {
     AllReduce(Span, Span),
     Reduce(Span, Option<Span>, usize),
     Broadcast(Span, usize),
@@ -61,15 +61,15 @@ enum Call {
     Receive(Span, usize),
 }
 
-enum Step {
-    Group(Vec<Call>),
+enum StreamOp {
+    Group(Vec<NcclCall>),
     Copy(Span, Span),
     Add(Span, Span, Loaded),
 }
 
 struct Queued {
     nccl: Arc<Nccl>,
-    steps: Vec<Step>,
+    steps: Vec<StreamOp>,
     scratch: usize,
     /// What a reduction adds.
     dtype: DType,
@@ -146,7 +146,7 @@ impl Nccl {
 }
 
 /// NCCL's own collectives, unless they will not do. Slices differ in length, so each is a call of its own, in one group.
-fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<Step>> {
+fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs: &[&Type]) -> Option<Vec<StreamOp>> {
     let whole = |buffer: usize| Span {
         buffer,
         offset: 0,
@@ -163,30 +163,30 @@ fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs
     // NCCL's own maximum and minimum would drop a NaN.
     let calls = match kind {
         Kind::AllReduce(Sum { tree: None, reduction: Reduction::Sum }) => {
-            (0..inputs.len()).map(|tensor| Call::AllReduce(whole(tensor), output(tensor))).collect()
+            (0..inputs.len()).map(|tensor| NcclCall::AllReduce(whole(tensor), output(tensor))).collect()
         }
         Kind::ReduceScatter(Sum { tree: None, reduction: Reduction::Sum }, cuts) => slices(cuts)
             .into_iter()
             .map(|(tensor, owner, bytes)| {
-                Call::Reduce(whole(tensor).part(bytes), (owner == group.own).then(|| output(tensor)), owner)
+                NcclCall::Reduce(whole(tensor).part(bytes), (owner == group.own).then(|| output(tensor)), owner)
             })
             .collect(),
         Kind::AllGather(cuts) => {
             let broadcast = |(tensor, owner, bytes)| {
                 let place = output(tensor).part(bytes);
                 copies.extend(
-                    (owner == group.own && output(tensor).bytes > 0).then_some(Step::Copy(whole(tensor), place)),
+                    (owner == group.own && output(tensor).bytes > 0).then_some(StreamOp::Copy(whole(tensor), place)),
                 );
-                Call::Broadcast(if owner == group.own { whole(tensor) } else { place }, owner)
+                NcclCall::Broadcast(if owner == group.own { whole(tensor) } else { place }, owner)
             };
             slices(cuts).into_iter().map(broadcast).collect()
         }
         Kind::Broadcast(from) => {
-            (0..inputs.len() + outputs.len()).map(|buffer| Call::Broadcast(whole(buffer), *from)).collect()
+            (0..inputs.len() + outputs.len()).map(|buffer| NcclCall::Broadcast(whole(buffer), *from)).collect()
         }
         _ => return None,
     };
-    Some([Step::Group(calls)].into_iter().chain(copies).collect())
+    Some([StreamOp::Group(calls)].into_iter().chain(copies).collect())
 }
 
 impl Communicator for Nccl {
@@ -202,29 +202,30 @@ impl Communicator for Nccl {
             Reduction::Sum
         };
         let of_move = |step: Move| match step {
-            Move::Copy(from, to) => Ok(Step::Copy(from, to)),
+            Move::Copy(from, to) => Ok(StreamOp::Copy(from, to)),
             Move::Add(from, to) => {
                 let ty = Type::fixed(dtype, &[to.bytes / dtype.size()]);
-                Ok(Step::Add(from, to, self.device.load(&Binary::of(reduction), &[&ty, &ty], &[&ty])?))
+                Ok(StreamOp::Add(from, to, self.device.load(&Binary::of(reduction), &[&ty, &ty], &[&ty])?))
             }
         };
         // On a GPU, each copy is a launch, so packing small messages would cost more than it saves.
         let schedule = Schedule::new(collective, inputs, outputs, false);
         let sent = schedule.sent();
-        let (steps, scratch) =
-            match native(collective, inputs, outputs).filter(|_| places.len() == self.network.places.len()) {
-                Some(steps) => (steps, 0),
-                None => {
-                    let rounds = schedule.rounds.into_iter().flat_map(|round| {
-                        let sends = round.sends.into_iter().map(|(member, span)| Call::Send(span, places[member]));
-                        let calls = sends
-                            .chain(round.receives.into_iter().map(|(member, span)| Call::Receive(span, places[member])))
-                            .collect();
-                        [Ok(Step::Group(calls))].into_iter().chain(round.after.into_iter().map(of_move))
-                    });
-                    (rounds.collect::<Result<_>>()?, schedule.scratch)
-                }
-            };
+        let (steps, scratch) = match native(collective, inputs, outputs)
+            .filter(|_| places.len() == self.network.places.len())
+        {
+            Some(steps) => (steps, 0),
+            None => {
+                let rounds = schedule.rounds.into_iter().flat_map(|round| {
+                    let sends = round.sends.into_iter().map(|(member, span)| NcclCall::Send(span, places[member]));
+                    let calls = sends
+                        .chain(round.receives.into_iter().map(|(member, span)| NcclCall::Receive(span, places[member])))
+                        .collect();
+                    [Ok(StreamOp::Group(calls))].into_iter().chain(round.after.into_iter().map(of_move))
+                });
+                (rounds.collect::<Result<_>>()?, schedule.scratch)
+            }
+        };
         let label = self.recorder.as_ref().map(|recorder| recorder.label(collective.label(sent)));
         Ok(Arc::new(Queued {
             nccl: self.own.upgrade().expect("it is borrowed"),
@@ -285,7 +286,7 @@ impl JointCaptures for Nccl {
 impl Queued {
     /// # Safety
     /// As for [`Transfer::start`], of which `operands` are the addresses.
-    unsafe fn issue(&self, step: &Step, operands: &[*mut u8]) -> Result<()> {
+    unsafe fn issue(&self, step: &StreamOp, operands: &[*mut u8]) -> Result<()> {
         let Nccl { clique, device, .. } = &*self.nccl;
         let (api, stream, at) = (clique.api, device.stream(Stream::Communication)?.cast(), |span: Span| {
             operands[span.buffer].wrapping_add(span.offset)
@@ -302,11 +303,11 @@ impl Queued {
         let how = ncclRedOp_t::ncclSum;
         // SAFETY: the caller's promise, and each span lies in its operand. Only a root's result is written.
         unsafe {
-            let call = |handle, call: &Call| match *call {
-                Call::AllReduce(from, to) => {
+            let call = |handle, call: &NcclCall| match *call {
+                NcclCall::AllReduce(from, to) => {
                     (api.all_reduce)(at(from).cast(), at(to).cast(), count(to), dtype, how, handle, stream)
                 }
-                Call::Reduce(from, to, root) => (api.reduce)(
+                NcclCall::Reduce(from, to, root) => (api.reduce)(
                     at(from).cast(),
                     at(to.unwrap_or(from)).cast(),
                     count(from),
@@ -316,23 +317,25 @@ impl Queued {
                     handle,
                     stream,
                 ),
-                Call::Broadcast(span, root) => {
+                NcclCall::Broadcast(span, root) => {
                     (api.broadcast)(at(span).cast(), at(span).cast(), span.bytes, bytes, root as c_int, handle, stream)
                 }
-                Call::Send(span, peer) => (api.send)(at(span).cast(), span.bytes, bytes, peer as c_int, handle, stream),
-                Call::Receive(span, peer) => {
+                NcclCall::Send(span, peer) => {
+                    (api.send)(at(span).cast(), span.bytes, bytes, peer as c_int, handle, stream)
+                }
+                NcclCall::Receive(span, peer) => {
                     (api.receive)(at(span).cast(), span.bytes, bytes, peer as c_int, handle, stream)
                 }
             };
             match step {
-                Step::Group(calls) => {
+                StreamOp::Group(calls) => {
                     clique.with(self.nccl.member(), |handle| {
                         api.group(|| calls.iter().try_for_each(|own| api.check(call(handle, own))))
                     })?;
                     self.nccl.await_enqueued(&self.starting)
                 }
-                Step::Copy(from, to) => device.copy(Stream::Communication, at(*from), at(*to), to.bytes),
-                Step::Add(from, to, add) => add.launch(Stream::Communication, &[at(*to), at(*from), at(*to)]),
+                StreamOp::Copy(from, to) => device.copy(Stream::Communication, at(*from), at(*to), to.bytes),
+                StreamOp::Add(from, to, add) => add.launch(Stream::Communication, &[at(*to), at(*from), at(*to)]),
             }
         }
     }

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::super::proto::{Graph, Node};
-use super::torch::{Call, Signature};
+use super::torch::{Signature, TorchCall};
 
 /// The inputs of nodes through which no gradient goes.
 #[derive(Default)]
@@ -37,8 +37,8 @@ impl<'a> Detached<'a> {
     pub fn new(graph: &'a Graph) -> Self {
         let mut detached = Self::default();
         let mut calls = Vec::new();
-        for nodes in graph.nodes.chunk_by(|one, next| Call::of(one) == Call::of(next)) {
-            let Some(call) = Call::of(&nodes[0]) else { continue };
+        for nodes in graph.nodes.chunk_by(|one, next| TorchCall::of(one) == TorchCall::of(next)) {
+            let Some(call) = TorchCall::of(&nodes[0]) else { continue };
             if call.is_of("detach") {
                 detached.inputs.insert(nodes[0].output(0), vec![0]);
             } else if call.tensor_arguments().any(is_detached) {

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::super::proto::{Node, ValueInfo};
 use super::names::{by_use, folded_from, is_authored, is_same_layer, module, slot_name};
-use super::torch::{Call, Signature};
+use super::torch::{Signature, TorchCall};
 use super::{Decision, Float, Trainable, Wiring, is_weight_slot};
 
 /// How a tensor of the file holds an entry of the `state_dict`.
@@ -139,7 +139,7 @@ impl<'a> Finder<'a> {
         }
         // What is folded from a parameter is that parameter only if the node's call took it as it was.
         let source = self.infos.get(name).and_then(|info| folded_from(info));
-        let argument = match Call::of(node) {
+        let argument = match TorchCall::of(node) {
             Some(_) => self.signature.argument(user),
             None => source.filter(|_| self.is_transposed(float) || self.is_plain_layer(node)),
         };
@@ -183,7 +183,7 @@ impl<'a> Finder<'a> {
     fn is_transposed(&self, float: &Float) -> bool {
         let name = float.names[0].as_str();
         let is_transposed = |&(node, index): &(&Node, usize)| {
-            let is_linear = Call::of(node).map_or(!is_authored(name), |call| call.is_of("linear"));
+            let is_linear = TorchCall::of(node).map_or(!is_authored(name), |call| call.is_of("linear"));
             node.operator == "MatMul" && index == 1 && is_linear
         };
         float.stored.shape().len() == 2 && self.wiring.users(name).iter().any(is_transposed)
@@ -242,7 +242,7 @@ pub(super) fn module_of(key: &str) -> &str {
 pub(super) fn is_folded_with_norm(node: &Node) -> bool {
     match node.operator.as_str() {
         "Conv" | "ConvTranspose" | "Gemm" => {
-            node.input(1).starts_with("onnx::Conv") || Call::of(node).is_some_and(Call::is_batch_norm)
+            node.input(1).starts_with("onnx::Conv") || TorchCall::of(node).is_some_and(TorchCall::is_batch_norm)
         }
         _ => false,
     }

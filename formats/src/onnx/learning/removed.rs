@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::super::proto::{Node, lookup};
 use super::names::{folded_sources, module};
 use super::parameters::{is_folded_with_norm, module_of};
-use super::torch::{Call, Signature};
+use super::torch::{Signature, TorchCall};
 use super::{Decision, Detached, Float, Trainable, Wiring};
 
 /// Parts of the module paths of models that have dropout unless they are told otherwise: PyTorch's transformer layers,
@@ -26,7 +26,7 @@ impl Trainable {
             }
         }
 
-        let calls = Vec::from_iter(graph.nodes.iter().filter_map(Call::of));
+        let calls = Vec::from_iter(graph.nodes.iter().filter_map(TorchCall::of));
         let arguments: HashSet<&str> = calls.iter().flat_map(|call| call.tensor_arguments()).collect();
         let folded: HashSet<&str> = graph.values.iter().flat_map(folded_sources).collect();
         // A product with a parameter that is 1, or a sum with one that is 0, is gone, but a later call still names it.
@@ -55,8 +55,8 @@ impl Trainable {
     /// The parameters of those batch norms, if the file tells.
     pub fn folded_norms(&self) -> Vec<&str> {
         let graph = self.network.graph();
-        let calls = graph.nodes.iter().filter(|node| is_folded_with_norm(node)).filter_map(Call::of);
-        let arguments: HashSet<&str> = calls.flat_map(Call::tensor_arguments).collect();
+        let calls = graph.nodes.iter().filter(|node| is_folded_with_norm(node)).filter_map(TorchCall::of);
+        let arguments: HashSet<&str> = calls.flat_map(TorchCall::tensor_arguments).collect();
         let entries = Signature::new(graph).entries.into_iter();
         entries.filter(|entry| arguments.contains(entry.argument)).map(|entry| entry.name).collect()
     }
@@ -93,7 +93,7 @@ impl Trainable {
         let mut paths = Vec::from_iter(graph.nodes.iter().filter_map(module));
         paths.extend(Signature::new(graph).entries.iter().map(|entry| module_of(entry.name).to_owned()));
         // The older exporter keeps no word of a batch norm that it has folded into the layer before.
-        let folded = graph.nodes.iter().filter(|node| is_folded_with_norm(node) && Call::of(node).is_none());
+        let folded = graph.nodes.iter().filter(|node| is_folded_with_norm(node) && TorchCall::of(node).is_none());
         let before_norms: HashSet<String> = folded.filter_map(module).collect();
 
         let mut sequences = BTreeMap::<String, BTreeSet<u32>>::new();
@@ -118,8 +118,9 @@ impl Trainable {
         let wiring = Wiring::new(self.network.graph());
         let zero_row = |float: &Float| {
             let &[rows @ (2..), (2..)] = float.stored.shape() else { return None };
-            let is_lookup =
-                |&(node, index): &(&Node, usize)| node.operator == "Gather" && index == 0 && Call::of(node).is_none();
+            let is_lookup = |&(node, index): &(&Node, usize)| {
+                node.operator == "Gather" && index == 0 && TorchCall::of(node).is_none()
+            };
             wiring.final_users(&float.names[0]).iter().find(|user| is_lookup(user))?;
             let bytes = float.stored.bytes();
             let is_zero =

@@ -8,9 +8,9 @@ use super::names::slot_name;
 /// The call that a node came from, as in `%y : [num_users=1] = call_function[target=torch.ops.aten.relu.default](args =
 /// (%x,), kwargs = {})`.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Call<'a>(&'a str);
+pub(super) struct TorchCall<'a>(&'a str);
 
-impl<'a> Call<'a> {
+impl<'a> TorchCall<'a> {
     pub fn of(node: &'a Node) -> Option<Self> {
         lookup(&node.metadata, "pkg.torch.onnx.fx_node").map(|text| Self(text))
     }
@@ -42,7 +42,7 @@ impl<'a> Call<'a> {
 impl Node {
     /// The row of an embedding that gets no gradient, if the file records one.
     pub(in crate::onnx) fn padding_row(&self) -> Option<i64> {
-        let call = Call::of(self).filter(|call| call.is_of("embedding"))?;
+        let call = TorchCall::of(self).filter(|call| call.is_of("embedding"))?;
         let (_, arguments) = call.0.split_once("args = (")?;
         let row = arguments.split([',', ')']).nth(2)?.trim().parse().ok();
         row.filter(|&row| row >= 0)
@@ -95,7 +95,7 @@ impl<'a> Signature<'a> {
 
     /// Whether the call behind a norm or a convolution was given no tensor for this input, its scale, weight or shift.
     pub fn lacks(&self, (node, index): (&Node, usize)) -> bool {
-        let Some(call) = Call::of(node) else { return false };
+        let Some(call) = TorchCall::of(node) else { return false };
         let is_layer = node.operator.ends_with("Normalization") || node.operator.starts_with("Conv");
         let position = match node.operator.as_str() {
             "InstanceNormalization" if call.is_of("group_norm") => return true,
@@ -112,7 +112,7 @@ impl<'a> Signature<'a> {
     /// The entry that the call behind a node was given for this input, if the call has one of that kind.
     pub fn argument(&self, user: (&Node, usize)) -> Option<&'a str> {
         let (node, index) = user;
-        let call = Call::of(node)?;
+        let call = TorchCall::of(node)?;
         // A layer's first input is its data, and a bilinear layer's weight is rearranged.
         if (call.is_of("linear") && index == 0) || call.is_of("bilinear") {
             return None;

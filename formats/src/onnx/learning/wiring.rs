@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::super::operators;
 use super::super::proto::{Graph, Node};
-use super::torch::Call;
+use super::torch::TorchCall;
 
 /// Who makes and who uses each name in a graph and its subgraphs.
 pub(super) struct Wiring<'a> {
@@ -48,7 +48,7 @@ impl<'a> Wiring<'a> {
 
     pub fn follows_group_norm(&self, node: &Node) -> bool {
         // With a group for each channel, optimising removes the second reshape.
-        if Call::of(node).is_some_and(|call| call.is_of("group_norm")) {
+        if TorchCall::of(node).is_some_and(|call| call.is_of("group_norm")) {
             return ["Mul", "Add"].contains(&&*node.operator);
         }
         let before = |node: &Node, operator: &str| self.maker(node.input(0)).filter(|_| node.operator == operator);
