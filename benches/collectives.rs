@@ -40,14 +40,17 @@ impl Bench {
 }
 
 fn main() -> Result<()> {
-    let (job, graph, mut cases) = (Job::current()?, Graph::new(), Vec::new());
+    let job = Job::current()?;
+    let graph = Graph::new();
+    let mut cases = Vec::new();
     let layout = Layout::new().places(if job.ranks() > 1 { "cpu" } else { "cpu:0,cpu:1" }.parse()?);
     let layout = layout.mpi_collectives(std::env::var("COLLECTIVES").is_ok_and(|whose| whose == "mpi"));
     let order = graph.input("order", DType::I64, &[2.into()])?.broadcast_from(0)?;
     for ((name, collective), bytes) in
         COLLECTIVES.into_iter().flat_map(|case| [4 << 10, 1 << 20, 25 << 20].map(|bytes| (case, bytes)))
     {
-        let (graph, len) = (Graph::new(), usize::next_multiple_of(bytes / 4, job.ranks()));
+        let graph = Graph::new();
+        let len = usize::next_multiple_of(bytes / 4, job.ranks());
         let result = collective(&graph.input("x", DType::F32, &[len.into()])?)?;
         let kept = if name == "all_gather" {
             len * job.ranks().max(2)

@@ -18,7 +18,8 @@ fn run(executor: &mut Executor, (program, result): &(Program, Tensor), zero: &Ar
 }
 
 fn tiny_ops(criterion: &mut Criterion) {
-    let (mut group, zero) = (criterion.benchmark_group("tiny ops"), Array::scalar(0f32));
+    let mut group = criterion.benchmark_group("tiny ops");
+    let zero = Array::scalar(0f32);
     let chain = chain(1000).unwrap();
     group.throughput(Throughput::Elements(1000));
     for (name, layout) in [("parallel", Layout::new()), ("sequential", Layout::new().sequential(true))] {
@@ -28,7 +29,8 @@ fn tiny_ops(criterion: &mut Criterion) {
 }
 
 fn planning(criterion: &mut Criterion) {
-    let (mut group, zero) = (criterion.benchmark_group("planning"), Array::scalar(0f32));
+    let mut group = criterion.benchmark_group("planning");
+    let zero = Array::scalar(0f32);
     group.sample_size(10);
     for ops in [1_000, 10_000, 100_000] {
         group.throughput(Throughput::Elements(ops as u64));
@@ -51,8 +53,8 @@ fn repeat<T: Carried>(
         Ok(while_loop((zero.clone(), state), |(i, _)| i.less(trips), |(i, state)| Ok(((i + 1)?, body(state)?)))?.1)
     };
     let result = around(&graph, &repeat).unwrap();
-    let (program, mut executor) =
-        ((graph.finish().unwrap(), result), Executor::new(&Layout::new().threads(2)).unwrap());
+    let program = (graph.finish().unwrap(), result);
+    let mut executor = Executor::new(&Layout::new().threads(2)).unwrap();
     let mut group = criterion.benchmark_group("control flow");
     group.sample_size(10).throughput(Throughput::Elements(trips as u64));
     group.bench_function(name, |bencher| bencher.iter(|| run(&mut executor, &program, &Array::scalar(0f32))));

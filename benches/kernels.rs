@@ -18,7 +18,8 @@ fn bench(
     let gradient = (&y * &y)?.sum_all()?.gradients(&[&x])?.remove(0);
     // One number of each is fetched, so that copying the result out is not timed.
     let [y, gradient] = [y, gradient].map(|tensor| tensor.flatten(0)?.narrow(0, 0, 1));
-    let (program, mut executor) = (graph.finish()?, Executor::new(&Layout::new())?);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new())?;
     let mut scope = executor.start(&program)?;
     let mut group = criterion.benchmark_group(name);
     for (pass, fetch, times) in [("forward", y?, 1), ("with input gradient", gradient?, 2)] {
@@ -33,20 +34,22 @@ fn bench(
 fn kernels(criterion: &mut Criterion) {
     let mut all = || -> Result<()> {
         for (rows, inputs, outputs) in [(128, 784, 512), (1024, 128, 512), (1024, 1024, 1024), (257, 509, 131)] {
-            let (name, layer) = (format!("matmul {rows}x{inputs}x{outputs}"), Linear::new("layer", outputs));
+            let name = format!("matmul {rows}x{inputs}x{outputs}");
+            let layer = Linear::new("layer", outputs);
             bench(criterion, &name, &[rows, inputs], 2 * rows * inputs * outputs, |x| layer.forward(x))?;
         }
         let channels_last = |x: &Tensor, layer: &dyn Fn(&Tensor) -> Result<Tensor>| {
             layer(&x.permute(&[0, 3, 1, 2])?)?.permute(&[0, 2, 3, 1])
         };
         for (side, inputs, outputs) in [(28, 1, 32), (28, 16, 16), (14, 32, 64)] {
-            let (name, layer) =
-                (format!("conv {side}x{side} {inputs} to {outputs}"), Conv::new("layer", outputs, 3).padding(1));
+            let name = format!("conv {side}x{side} {inputs} to {outputs}");
+            let layer = Conv::new("layer", outputs, 3).padding(1);
             bench(criterion, &name, &[64, side, side, inputs], 2 * 64 * side * side * 9 * inputs * outputs, |x| {
                 channels_last(x, &|x| layer.forward(x))
             })?;
         }
-        let (images, rows) = ([64, 28, 28, 16], [1024, 512]);
+        let images = [64, 28, 28, 16];
+        let rows = [1024, 512];
         bench(criterion, "max pool", &images, images.iter().product(), |x| {
             channels_last(x, &|x| Pool::max(2).forward(x))
         })?;

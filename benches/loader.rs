@@ -9,7 +9,8 @@ use polyreme::{Array, DType, Data, DataLoader, Executor, Field, Graph, Layout, O
 fn bench(criterion: &mut Criterion, name: &str, loader: &DataLoader, work: Duration) -> Result<()> {
     let graph = Graph::new();
     graph.read(loader)?;
-    let (program, mut executor) = (graph.finish()?, Executor::new(&Layout::new().threads(1))?);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new().threads(1))?;
     let mut scope = executor.start(&program)?;
     loader.start(&mut scope)?;
     criterion.benchmark_group("loader").throughput(Throughput::Elements(64)).bench_function(name, |bencher| {
@@ -36,8 +37,8 @@ fn images(rows: usize) -> Result<Data> {
 }
 
 fn main() -> Result<()> {
-    let (registry, mut criterion) =
-        (Sources::new().add("images", images).serve(), Criterion::default().configure_from_args());
+    let registry = Sources::new().add("images", images).serve();
+    let mut criterion = Criterion::default().configure_from_args();
     for (name, workers) in
         [("shuffled on a thread", Workers::Threads(1)), ("shuffled in a process", Workers::Processes(1))]
     {

@@ -11,7 +11,8 @@ fn layer(criterion: &mut Criterion) {
 }
 
 fn run(criterion: &mut Criterion) -> Result<()> {
-    let (graph, path) = (Graph::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("layer.json"));
+    let graph = Graph::new();
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("layer.json");
     let output = Linear::new("wide", 1024).forward(&graph.parameter("x", &[256, 256], Init::Normal(1.0))?)?.tanh()?;
     let program = graph.finish()?;
     Trace::new(&path).limit(5_000_000).record(|| {

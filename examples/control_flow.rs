@@ -9,7 +9,8 @@ fn layout() -> Result<Layout> {
 
 fn main() -> Result<()> {
     let graph = Graph::new();
-    let (ones, truths) = (Array::new(&[1, 2], &[1i32; 2])?, Array::new(&[2, 3], &[true; 6])?);
+    let ones = Array::new(&[1, 2], &[1i32; 2])?;
+    let truths = Array::new(&[2, 3], &[true; 6])?;
     let untouched = graph.variable("untouched", Array::scalar(0i32))?;
     let (first, second) = cond(
         &graph.constant(Array::scalar(0.1f32)).less(0.23)?,

@@ -44,7 +44,8 @@ fn layout() -> Result<Layout> {
 fn main() -> Result<()> {
     for (build, expected) in [(hand_over as fn(&Graph) -> _, 1234.0), (chain, 101.0), (chain_by_loop, 101.0)] {
         let graph = Graph::new();
-        let (result, program) = (build(&graph)?, graph.finish()?);
+        let result = build(&graph)?;
+        let program = graph.finish()?;
         for layout in [layout()?, layout()?.sequential(true)] {
             let number =
                 Executor::new(&layout)?.run(&program, &mut Default::default(), &[], &[&result])?.values()?[0].item()?;

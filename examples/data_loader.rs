@@ -43,7 +43,8 @@ fn iterate(loader: DataLoader) -> Result<()> {
 fn read_in_a_program(loader: &DataLoader, layout: &Layout) -> Result<()> {
     let graph = Graph::new();
     let sum = graph.read(loader)?[0].relu()?.sum_all()?;
-    let (program, mut executor) = (graph.finish()?, Executor::new(layout)?);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(layout)?;
     let mut scope = executor.start(&program)?;
     loader.start(&mut scope)?;
     for _epoch in 0..2 {

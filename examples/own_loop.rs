@@ -22,8 +22,8 @@ fn main() -> Result<()> {
 
     let mut executor = Executor::new(&layout()?)?;
     let mut scope = executor.start(&train)?;
-    let (inputs, xor) =
-        (Array::new(&[4, 2], &[0f32, 0., 0., 1., 1., 0., 1., 1.])?, Array::new(&[4], &[0i64, 1, 1, 0])?);
+    let inputs = Array::new(&[4, 2], &[0f32, 0., 0., 1., 1., 0., 1., 1.])?;
+    let xor = Array::new(&[4], &[0i64, 1, 1, 0])?;
     for step in 1..=100 {
         let loss = executor.run(&train, &mut scope, &[("x", &inputs), ("y", &xor)], &[&loss])?.values()?[0].item()?;
         if step % 20 == 0 {

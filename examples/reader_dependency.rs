@@ -17,7 +17,8 @@ fn count_batches(layout: &Layout, workers: Workers) -> Result<()> {
     graph.read(&loader)?;
     let counter = graph.variable("counter", Array::scalar(100i64))?;
     counter.store(&(counter.load()? + 1)?)?;
-    let (count, program) = (counter.load()?, graph.finish()?);
+    let count = counter.load()?;
+    let program = graph.finish()?;
 
     let mut executor = Executor::new(layout)?;
     let mut scope = executor.start(&program)?;

@@ -116,7 +116,8 @@ impl Executor {
         feeds: &[(&str, &Array)],
         fetch: &[&Tensor],
     ) -> Result<Outcome<'_>> {
-        let (job, track) = (self.job(), self.track().cloned());
+        let job = self.job();
+        let track = self.track().cloned();
         track.iter().for_each(|track| track.begin_step(None));
         let outcome = job.settle(self.run_unsettled(program, scope, feeds, fetch))?;
         track.iter().for_each(|track| track.end_step(outcome != Outcome::EndOfData));

@@ -35,7 +35,8 @@ pub(crate) fn simulated_threads() -> Result<Option<usize>> {
 /// For each pass, whether `POLYREME_SKIP_PASSES` lists it.
 pub(crate) fn skipped_passes() -> Result<[bool; Pass::ALL.len()]> {
     let listed = std::env::var("POLYREME_SKIP_PASSES").unwrap_or_default().to_lowercase();
-    let (listed, names) = (Vec::from_iter(listed.split_terminator(',').map(str::trim)), Pass::ALL.map(Pass::name));
+    let listed = Vec::from_iter(listed.split_terminator(',').map(str::trim));
+    let names = Pass::ALL.map(Pass::name);
     for name in &listed {
         ensure!(
             names.contains(name),

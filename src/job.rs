@@ -118,7 +118,8 @@ impl Job {
         for (name, bytes) in [("4 KiB", 4 << 10), ("4 MiB", 4 << 20)].into_iter().filter(|_| job.ranks() > 1) {
             let array = Array::from_f64s(DType::F32, &[bytes / 4], &vec![1.0; bytes / 4])?;
             let time = |_| {
-                let (start, sum) = (Instant::now(), job.all_reduce("the doctor's probe", Reduction::Sum, &array)?);
+                let start = Instant::now();
+                let sum = job.all_reduce("the doctor's probe", Reduction::Sum, &array)?;
                 let time = start.elapsed();
                 ensure!(
                     sum.as_slice::<f32>()?.iter().all(|&sum| sum == job.ranks() as f32),

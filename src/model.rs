@@ -63,7 +63,8 @@ impl<'a> Batch<'a> {
     /// Reads from a loader, as [`Graph::read`] does, so that a loop of your own can record a [`Model`]. An imported model
     /// chooses its output by the loss.
     pub fn new(graph: Graph, loader: &'a DataLoader, loss: &'a Loss) -> Result<Self> {
-        let (data, sizes) = (&loader.data, loader.sizes()?);
+        let data = &loader.data;
+        let sizes = loader.sizes()?;
         let section = graph.section("data");
         let tensors = graph.read(loader)?;
         drop(section);

@@ -94,7 +94,8 @@ fn resnet(batch: &Batch) -> Result<Tensor> {
 
 fn gpt(batch: &Batch) -> Result<Tensor> {
     const WIDTH: usize = 128;
-    let (tokens, graph) = (batch.only_input()?, batch.graph());
+    let tokens = batch.only_input()?;
+    let graph = batch.graph();
     let fits = tokens.rank() == 2 && !tokens.dtype().is_float();
     ensure!(
         fits,
@@ -150,7 +151,8 @@ fn head(name: &str, x: &Tensor, batch: &Batch) -> Result<Tensor> {
         (Some(&[outputs, _]), _) => outputs,
         (_, Loss::CrossEntropy) => {
             let seen = classes(batch, batch.data.label()?)?;
-            let (classes, used) = (seen.len(), seen.iter().filter(|&&seen| seen).count());
+            let classes = seen.len();
+            let used = seen.iter().filter(|&&seen| seen).count();
             if 2 * used < classes {
                 batch.graph().warn(format!(
                     "the labels go up to {}, but only {used} occur; is that label wrong, or is \

@@ -43,7 +43,8 @@ impl fmt::Display for Summary {
         let width = |cell: &dyn Fn(&Row) -> String| {
             self.rows.iter().map(|row| cell(row).chars().count()).max().unwrap_or(0).min(100)
         };
-        let (names, types) = (width(&name), width(&|row| row.ty.to_string()));
+        let names = width(&name);
+        let types = width(&|row| row.ty.to_string());
         let row = |row: &Row| {
             format!("{:9}  {:names$}  {:types$}  {}", row.verdict, name(row), row.ty.to_string(), row.reason)
         };

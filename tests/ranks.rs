@@ -26,12 +26,15 @@ fn train(data: Data, workers: Workers, mischief: fn()) -> Result<()> {
 }
 
 fn own_loop() -> Result<()> {
-    let (graph, job) = (Graph::new(), Job::current()?);
+    let graph = Graph::new();
+    let job = Job::current()?;
     let x = graph.input("x", DType::F32, &["batch".into(), 100.into()])?;
-    let (loss, number) = (Linear::new("wide", 200).forward(&x)?.pow(2)?.mean_all()?, graph.replica()?);
+    let loss = Linear::new("wide", 200).forward(&x)?.pow(2)?.mean_all()?;
+    let number = graph.replica()?;
     let numbers = (number.send(3, 1)?.unsqueeze(0)?.all_gather()? + number.broadcast_from(2)?)?;
     Optimizer::adam(0.01).minimize(&loss)?;
-    let (program, feed) = (graph.finish()?, Array::from_f64s(DType::F32, &[4, 100], &[0.5; 400])?);
+    let program = graph.finish()?;
+    let feed = Array::from_f64s(DType::F32, &[4, 100], &[0.5; 400])?;
     let mut executor =
         Executor::new(&Layout::new().places(if job.rank() == 0 { "cpu:0,cpu:1" } else { "cpu" }.parse()?))?;
     let mut scope = executor.start(&program)?;
@@ -44,7 +47,8 @@ fn own_loop() -> Result<()> {
 }
 
 fn case(name: &str, registry: &Registry) -> Result<()> {
-    let (job, threads) = (Job::current()?, Workers::Threads(1));
+    let job = Job::current()?;
+    let threads = Workers::Threads(1);
     job.set_timeout(Duration::from_secs(if name.starts_with("stuck") { 3 } else { 100 }))?;
     match name {
         "workers" => train(registry.data("digits", ())?, Workers::Processes(1), || {}),
@@ -114,7 +118,8 @@ fn main() -> Result<()> {
     std::thread::scope(|scope| {
         for (name, succeeds, text, times) in cases {
             scope.spawn(move || {
-                let (folder, mut mpirun) = (tempfile::tempdir().unwrap(), Command::new("mpirun"));
+                let folder = tempfile::tempdir().unwrap();
+                let mut mpirun = Command::new("mpirun");
                 mpirun.args([
                     "--allow-run-as-root",
                     "--oversubscribe",

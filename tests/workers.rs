@@ -104,9 +104,11 @@ fn a_reset_in_mid_epoch_goes_on_with_the_next(registry: &Registry) -> Result<()>
     for (generated, workers) in
         [(false, ALL[0]), (false, ALL[2]), (false, ALL[5]), (true, ALL[0]), (true, ALL[1]), (true, ALL[4])]
     {
-        let (mut loader, graph) = (loader(registry, generated, "", workers).capacity(9), Graph::new());
-        let (fields, program, mut executor) =
-            (graph.read(&loader)?, graph.finish()?, Executor::new(&Layout::new().threads(1))?);
+        let mut loader = loader(registry, generated, "", workers).capacity(9);
+        let graph = Graph::new();
+        let fields = graph.read(&loader)?;
+        let program = graph.finish()?;
+        let mut executor = Executor::new(&Layout::new().threads(1))?;
         let mut scope = executor.start(&program)?;
         loader.start(&mut scope)?;
         for taken in [2, 0, 6, 0, 0, 1] {
@@ -159,7 +161,8 @@ fn leaving_early_leaves_nothing_behind_over_many_epochs(registry: &Registry) -> 
         || std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse::<usize>().unwrap();
     let before = resources(std::process::id());
     for (mishap, workers) in [("", ALL[2]), ("", Workers::Processes(2)), ("stall", ALL[5])] {
-        let (mut loader, mut settled) = (loader(registry, false, mishap, workers).shuffle(false), 0);
+        let mut loader = loader(registry, false, mishap, workers).shuffle(false);
+        let mut settled = 0;
         for number in 0..200 {
             loader
                 .into_iter()
@@ -189,9 +192,13 @@ fn workers_end_when_their_parent_is_killed(_: &Registry) -> Result<()> {
 }
 
 fn a_wait_for_a_stalled_worker_can_be_cancelled(registry: &Registry) -> Result<()> {
-    let (loader, graph) = (loader(registry, false, "stall", ALL[4]).batch_size(22), Graph::new());
-    let (_, program, mut executor) = (graph.read(&loader)?, graph.finish()?, Executor::new(&Layout::new().threads(1))?);
-    let (mut scope, canceller) = (executor.start(&program)?, executor.canceller());
+    let loader = loader(registry, false, "stall", ALL[4]).batch_size(22);
+    let graph = Graph::new();
+    let _ = graph.read(&loader)?;
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new().threads(1))?;
+    let mut scope = executor.start(&program)?;
+    let canceller = executor.canceller();
     loader.start(&mut scope)?;
     std::thread::spawn(move || {
         std::thread::sleep(Duration::from_millis(50));

@@ -63,7 +63,9 @@ pub(crate) fn launch(
     let mut outputs: Vec<Array> =
         types.iter().map(|ty| Array::zeros(ty.dtype, &ty.shape.sizes())).collect::<Result<_>>()?;
     let sizes: Vec<usize> = inputs.iter().chain(&outputs).map(|array| array.bytes().len()).chain([scratch]).collect();
-    let (accelerator, mut spare, mut copies) = (run.and_then(|run| run.accelerator()), Memory::zeroed(0)?, Vec::new());
+    let accelerator = run.and_then(|run| run.accelerator());
+    let mut spare = Memory::zeroed(0)?;
+    let mut copies = Vec::new();
     let bases: Vec<AtomicPtr<u8>> = if let Some(accelerator) = accelerator {
         let fresh = sizes[inputs.len()..].iter().map(|&bytes| accelerator.allocate(bytes, false));
         copies = inputs.iter().map(|input| accelerator.upload(input)).chain(fresh).collect::<Result<_>>()?;

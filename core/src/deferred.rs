@@ -67,7 +67,10 @@ impl Deferred {
         let makers: Arc<HashMap<Value, Node>> = Arc::new(makers.collect());
         nodes.filter_map(move |node| {
             let Operation::Store(id) = node.operation else { return None };
-            let (variable, value, makers, host) = (program.variable(id), node.inputs[0], makers.clone(), host.clone());
+            let variable = program.variable(id);
+            let value = node.inputs[0];
+            let makers = makers.clone();
+            let host = host.clone();
             Some((&*variable.name, Self::new(variable.ty.clone(), move || compute(&makers, value, &*host))))
         })
     }

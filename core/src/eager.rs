@@ -99,7 +99,8 @@ impl Eager {
         build: impl FnOnce(&mut Builder, &[Value]) -> Result<Vec<Value>>,
     ) -> Result<Vec<Self>> {
         static CALLS: AtomicU64 = AtomicU64::new(0);
-        let (mut builder, mut arrays) = (Builder::fixed(), HashMap::new());
+        let mut builder = Builder::fixed();
+        let mut arrays = HashMap::new();
         builder.origin = origin;
         let values: Vec<Value> = inputs.iter().map(|input| builder.constant(input.array().clone())).collect();
         let outputs = build(&mut builder, &values)?;
@@ -157,7 +158,8 @@ impl Eager {
 
 impl Invocation {
     fn pull_back(&self, device: &dyn Device, outputs: &[(Eager, Array)]) -> Result<Vec<(&Eager, Array)>> {
-        let (mut b, mut arrays) = (self.builder.clone(), self.arrays.clone());
+        let mut b = self.builder.clone();
+        let mut arrays = self.arrays.clone();
         let seed =
             |(output, gradient): &(Eager, Array)| Some((output.0.history.as_ref()?.1, b.constant(gradient.clone())));
         let seeds: Vec<(Value, Value)> = outputs.iter().filter_map(seed).collect();

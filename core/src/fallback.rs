@@ -87,10 +87,8 @@ impl Kernel for OnHost {
     }
 
     fn run(&self, launch: &Launch) -> Result<()> {
-        let (accelerator, mut copies) = (
-            self.device.accelerator().expect("it lacks a kernel"),
-            self.copies.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
-        );
+        let accelerator = self.device.accelerator().expect("it lacks a kernel");
+        let mut copies = self.copies.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let operands: Vec<Operand> =
             copies.iter().enumerate().map(|(base, copy)| Operand { base, offset: 0, bytes: copy.len() }).collect();
         let bases: Vec<AtomicPtr<u8>> = copies.iter_mut().map(|copy| copy.as_mut_ptr().into()).collect();

@@ -62,7 +62,8 @@ impl Branch {
 impl Tree {
     /// The fixed tree of shards, of which member `m` has `first[m]..first[m + 1]`.
     pub fn of_shards(first: &[usize]) -> Self {
-        let (holder, mut leaves) = (|shard: usize| first.partition_point(|&first| first <= shard) - 1, Vec::new());
+        let holder = |shard: usize| first.partition_point(|&first| first <= shard) - 1;
+        let mut leaves = Vec::new();
         let middle = |range: &Range<usize>| {
             (holder(range.start) != holder(range.end - 1)).then(|| range.start + range.len().next_power_of_two() / 2)
         };

@@ -71,8 +71,9 @@ fn parse(bytes: Bytes) -> Result<(Tensors, HashMap<String, String>)> {
 /// It reads only the header, and so leaves a checkpoint's checksum alone.
 pub(crate) fn parse_unverified(bytes: Bytes) -> Result<(Tensors, HashMap<String, String>)> {
     let (header, index) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged("safetensors", cause))?;
-    let (data, metadata, mut tensors) =
-        (bytes.slice(size_of::<u64>() + header..), index.metadata().clone().unwrap_or_default(), Vec::new());
+    let data = bytes.slice(size_of::<u64>() + header..);
+    let metadata = index.metadata().clone().unwrap_or_default();
+    let mut tensors = Vec::new();
     for (name, info) in index.tensors() {
         let Some(&(_, encoding)) = ENCODINGS.iter().find(|(own, _)| *own == info.dtype) else {
             bail!(Data, "the tensor {name:?} is {}, which is not supported; save it as F32", info.dtype)

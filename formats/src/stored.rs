@@ -85,7 +85,8 @@ impl Stored {
     const MAX_RANK: usize = 32;
 
     pub(crate) fn new(encoding: Encoding, shape: Vec<usize>, bytes: Bytes) -> Result<Self> {
-        let (needed, present) = (Self::bytes_for(encoding, &shape)?, bytes.len());
+        let needed = Self::bytes_for(encoding, &shape)?;
+        let present = bytes.len();
         ensure!(
             needed == present,
             Data,
@@ -230,7 +231,8 @@ impl From<Array> for Stored {
                 self.0.bytes()
             }
         }
-        let (encoding, shape) = (Encoding::Plain(array.dtype()), array.shape().to_vec());
+        let encoding = Encoding::Plain(array.dtype());
+        let shape = array.shape().to_vec();
         Self { encoding, shape, bytes: Bytes::from_owner(Owner(array)), big_endian: false, fortran: false }
     }
 }

@@ -32,7 +32,8 @@ pub fn test(condition: &Expr) -> TokenStream {
         Expr::Binary(binary) => binary,
         _ => return whole(),
     };
-    let (left, right) = (&binary.left, &binary.right);
+    let left = &binary.left;
+    let right = &binary.right;
     let method = match binary.op {
         BinOp::And(_) | BinOp::Or(_) => return join(test(left), matches!(binary.op, BinOp::Or(_)), test(right), span),
         BinOp::Lt(_) => "less",
@@ -49,7 +50,8 @@ pub fn test(condition: &Expr) -> TokenStream {
 
 /// `||` if `decisive` is true, and else `&&`. The right side is left out when the left is known to decide.
 pub fn join(left: TokenStream, decisive: bool, right: TokenStream, span: Span) -> TokenStream {
-    let (first, second) = (hidden("first"), hidden("second"));
+    let first = hidden("first");
+    let second = hidden("second");
     quote_spanned!(span=> ({
         let #first = #left;
         let #second = if #first.is(#decisive) { None } else { Some(#right) };

@@ -108,7 +108,9 @@ impl VisitMut for Converter {
 /// The slots of `places`. With no `kind` to check their types now, they are checked when the code runs.
 fn slots(places: &[Place], kind: Option<&syn::Ident>) -> Vec<TokenStream> {
     let slot = |place: &Place| {
-        let (Place { expression, indirect }, name, span) = (place, place.name(), place.expression.span());
+        let Place { expression, indirect } = place;
+        let name = place.name();
+        let span = place.expression.span();
         let borrowed = if *indirect {
             quote_spanned!(span=> (#expression).__reborrow())
         } else {
@@ -131,18 +133,17 @@ impl Converter {
     }
 
     fn branch(&mut self, mut branch: ExprIf) -> Option<TokenStream> {
-        let (bodies, mut jumps) = (ExprIf { cond: parse_quote!(true), ..branch.clone() }, Jumps::default());
+        let bodies = ExprIf { cond: parse_quote!(true), ..branch.clone() };
+        let mut jumps = Jumps::default();
         jumps.visit_expr_if(&bodies);
         let is_guard = is_marked(&branch.attrs, GUARD);
         let places = self.assigned(|assigned| assigned.visit_expr_if(&bodies)).filter(|_| jumps.count == 0)?;
         visit_mut::visit_expr_if_mut(self, &mut branch);
-        let (ExprIf { cond, then_branch, else_branch, .. }, [truth, kind, state, first, second]) =
-            (&branch, ["truth", "_kind", "branch", "first", "second"].map(hidden));
+        let ExprIf { cond, then_branch, else_branch, .. } = &branch;
+        let [truth, kind, state, first, second] = ["truth", "_kind", "branch", "first", "second"].map(hidden);
         let test = if is_guard { quote!(#cond.is_clear()?) } else { test(cond) };
-        let (slots, otherwise) = (
-            slots(&places, (!is_guard).then_some(&kind)),
-            else_branch.as_ref().map_or(quote!({}), |(_, otherwise)| quote!(#otherwise)),
-        );
+        let slots = slots(&places, (!is_guard).then_some(&kind));
+        let otherwise = else_branch.as_ref().map_or(quote!({}), |(_, otherwise)| quote!(#otherwise));
         Some(quote_spanned!(cond.span()=> {
             let ::polyreme::converted::Test(#truth, #kind) = #test;
             let mut #state = ::polyreme::converted::Branch::new(#truth, &mut [#(#slots),*])?;
@@ -154,7 +155,8 @@ impl Converter {
 
     /// A `while`, or with no condition a `loop`.
     fn repeat(&mut self, condition: Option<&Expr>, body: &Block, label: Option<&Label>) -> Option<TokenStream> {
-        let (breaks, flagged) = (jumps::in_block(body).breaks > 0, jumps::flagged(body, label)?);
+        let breaks = jumps::in_block(body).breaks > 0;
+        let flagged = jumps::flagged(body, label)?;
         let (mut condition, span) =
             (condition.cloned().unwrap_or(parse_quote!(true)), condition.map_or(body.span(), Spanned::span));
         let places = self.assigned(|assigned| {
@@ -162,7 +164,8 @@ impl Converter {
             assigned.visit_block(body);
         })?;
         self.visit_expr_mut(&mut condition);
-        let (stop, kind) = (hidden("__stop"), hidden("_kind"));
+        let stop = hidden("__stop");
+        let kind = hidden("_kind");
         let test = if breaks {
             join(quote_spanned!(span=> #stop.is_clear()?), false, test(&condition), span)
         } else {
@@ -176,7 +179,8 @@ impl Converter {
             (jumps::in_block(body), jumps::flagged(body, label.as_ref())?, (**expr).clone());
         let places = self.assigned(|assigned| assigned.scoped(Some(pat), |assigned| assigned.visit_block(body)))?;
         self.visit_expr_mut(&mut iterator);
-        let (span, [items, stop, kind]) = (expr.span(), ["items", "__stop", "_kind"].map(hidden));
+        let span = expr.span();
+        let [items, stop, kind] = ["items", "__stop", "_kind"].map(hidden);
         let (start, mut slots) = match &iterator {
             Expr::Range(syn::ExprRange { start: Some(start), end: Some(end), limits, .. }) => {
                 let method = if matches!(limits, RangeLimits::Closed(_)) { quote!(through) } else { quote!(until) };

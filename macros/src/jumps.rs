@@ -81,7 +81,8 @@ fn replace_in_block(block: &mut Block, label: Option<&Label>) -> bool {
 
 /// Runs a block unless a jump has been passed in this trip.
 pub fn guarded(block: &Block) -> Stmt {
-    let (guard, skip) = (hidden(GUARD), hidden("__skip"));
+    let guard = hidden(GUARD);
+    let skip = hidden("__skip");
     parse_quote!(#[#guard] if #skip #block;)
 }
 
@@ -89,7 +90,8 @@ fn replace(statement: &mut Expr, label: Option<&Label>) -> bool {
     let is_own = |target: &Option<Lifetime>| {
         target.as_ref().is_none_or(|target| label.is_some_and(|label| label.name.ident == target.ident))
     };
-    let (stop, skip) = (hidden("__stop"), hidden("__skip"));
+    let stop = hidden("__stop");
+    let skip = hidden("__skip");
     *statement = match statement {
         Expr::Break(jump) if is_own(&jump.label) && jump.expr.is_none() => parse_quote!({
             #stop = ::polyreme::converted::Flag::new(true);

@@ -63,7 +63,8 @@ pub fn write_chrome(parts: &[Part], ranks: usize, out: &mut dyn Write) -> io::Re
         "peaks": peaks,
     });
     let members: Vec<Vec<String>> = parts.iter().map(|part| part.labels.iter().map(Label::members).collect()).collect();
-    let (mut names, mut slices) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut slices = Vec::new();
     for (part @ &Part { rank, .. }, members) in parts.iter().zip(&members) {
         let process = json!({ "name": format!("rank {rank}"), "host": part.host });
         names.push(json!({ "ph": "M", "name": "process_name", "pid": rank, "args": process }).to_string());
@@ -96,7 +97,8 @@ pub fn write_chrome(parts: &[Part], ranks: usize, out: &mut dyn Write) -> io::Re
     for slice in slices.iter().map(Some).chain([None]) {
         let is_due = |((time, ..), _): &((u64, _, _), _)| slice.is_none_or(|slice| *time < slice.start);
         while let Some(((time, phase, at), id)) = arrows.next_if(is_due) {
-            let (Placed { rank, track, detail, .. }, time) = (&slices[at], Micros(time));
+            let Placed { rank, track, detail, .. } = &slices[at];
+            let time = Micros(time);
             let name = if detail.is_some() { "batch" } else { "transfer" };
             // Perfetto points an arrow at whichever slice begins later, and a receive begins before its send.
             if phase == END {
@@ -152,9 +154,10 @@ mod tests {
     use crate::{Category, Recorder};
 
     fn exported(limit: usize, window: RangeInclusive<u64>, name: &str, steps: usize) -> (Value, usize) {
-        let (recorder, mut bytes) = (Recorder::new(limit, window), Vec::new());
-        let (label, track) =
-            (recorder.label(Label::new(Category::Kernel, name).with("origin", name)), recorder.track(name));
+        let recorder = Recorder::new(limit, window);
+        let mut bytes = Vec::new();
+        let label = recorder.label(Label::new(Category::Kernel, name).with("origin", name));
+        let track = recorder.track(name);
         for _ in 0..steps {
             track.begin_step(None);
             (0..3).for_each(|_| track.record(label, Instant::now()));
@@ -178,7 +181,8 @@ mod tests {
     #[test]
     fn the_last_whole_steps_fit_the_limit_and_the_rest_are_counted() {
         let (trace, bytes) = exported(1 << 20, 1..=u64::MAX, "add", 100_000);
-        let (steps, about) = (of(&trace, "step"), &trace["otherData"]);
+        let steps = of(&trace, "step");
+        let about = &trace["otherData"];
         assert!((1 << 19..1 << 20).contains(&bytes), "{bytes}");
         assert_eq!(
             (&steps[steps.len() - 1]["args"]["step"], of(&trace, "kernel").len()),

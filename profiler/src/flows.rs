@@ -11,8 +11,10 @@ use crate::record::Detail;
 
 /// Each arrow, as the positions of its two slices in `slices`, which are in the order of their starts.
 pub(crate) fn flows(slices: &[Placed]) -> Vec<[usize; 2]> {
-    let (mut steps, mut counts) = (BTreeMap::new(), BTreeMap::<_, usize>::new());
-    let (mut meetings, mut batches) = (BTreeMap::<_, Vec<usize>>::new(), BTreeMap::<_, Vec<usize>>::new());
+    let mut steps = BTreeMap::new();
+    let mut counts = BTreeMap::<_, usize>::new();
+    let mut meetings = BTreeMap::<_, Vec<usize>>::new();
+    let mut batches = BTreeMap::<_, Vec<usize>>::new();
     for (at, &Placed { rank, place, label, detail, start, end, .. }) in slices.iter().enumerate() {
         match (detail, label.arguments.get("among").and_then(|among| among.as_str())) {
             (Some(Detail::Step(number) | Detail::Unfinished(number)), _) => _ = steps.insert(rank, (number, end)),

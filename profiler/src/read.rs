@@ -131,7 +131,8 @@ impl Recorded {
 
     /// The tracks of each place that has run a kernel, by rank and then in the order of its places.
     pub(crate) fn places(&self) -> Vec<Vec<(TrackId, &Track)>> {
-        let (mut places, mut numbers) = (Vec::<Vec<_>>::new(), HashMap::new());
+        let mut places = Vec::<Vec<_>>::new();
+        let mut numbers = HashMap::new();
         for (&id, track) in &self.tracks {
             let number = *numbers.entry((id.0, place_of(&track.name))).or_insert(places.len());
             places.resize_with(places.len().max(number + 1), Vec::new);
@@ -180,8 +181,9 @@ impl Recorded {
             ('X' | 'B', ..) => {
                 // A collective comes from what it moves.
                 let origin = if cat == Category::Comm { of.into() } else { origin };
-                let (name, origin, [flops, bytes, length]) =
-                    (self.text(&name), self.text(&origin), [flops, bytes, dur].map(|x| x.max(0.0)));
+                let name = self.text(&name);
+                let origin = self.text(&origin);
+                let [flops, bytes, length] = [flops, bytes, dur].map(|x| x.max(0.0));
                 let slice = Slice {
                     category: cat,
                     name,

@@ -217,10 +217,11 @@ impl Recorder {
 
     /// The last steps that fit in `limit` bytes, with the one under way. Any thread may call it at any time.
     pub fn part(&self, limit: usize) -> Part {
-        let (open, now) = (lock(&self.0.step).1.clone(), self.since(Instant::now()));
+        let open = lock(&self.0.step).1.clone();
+        let now = self.since(Instant::now());
         let timelines = lock(&self.0.timelines);
-        let (cutoff, mut dropped) =
-            (cutoff(&timelines, limit), self.0.dropped.each_ref().map(|count| count.load(Relaxed)));
+        let cutoff = cutoff(&timelines, limit);
+        let mut dropped = self.0.dropped.each_ref().map(|count| count.load(Relaxed));
         let of_timeline = |timeline: &Arc<Timeline>| {
             let mut slices = lock(&timeline.slices).clone();
             let open = open.iter().filter(|(own, slice)| Arc::ptr_eq(own, timeline) && self.is_open(slice.1));
@@ -229,7 +230,8 @@ impl Recorder {
             (timeline.name.clone(), slices)
         };
         let tracks = timelines.iter().map(of_timeline).collect();
-        let (stages, labels) = (self.0.stages.load(Relaxed), lock(&self.0.labels).0.clone());
+        let stages = self.0.stages.load(Relaxed);
+        let labels = lock(&self.0.labels).0.clone();
         let peaks = lock(&self.0.peaks).clone();
         Part { stages, members: self.0.members.load(Relaxed), peaks, dropped, labels, tracks, ..Part::default() }
     }
@@ -249,7 +251,8 @@ impl Recorder {
     /// Frees an eighth of the budget, so that the cost of looking through all slices is spread over many.
     #[cold]
     fn make_room(&self) {
-        let (timelines, mut dropped) = (lock(&self.0.timelines), [0; 2]);
+        let timelines = lock(&self.0.timelines);
+        let mut dropped = [0; 2];
         let cutoff = cutoff(&timelines, self.0.limit / 8 * 7);
         self.0.horizon.fetch_max(cutoff, Relaxed);
         for timeline in timelines.iter() {
@@ -269,7 +272,8 @@ fn register((labels, known): &mut (Vec<Label>, HashMap<String, LabelId>), label:
 
 /// A time from which on the slices fit in `limit` bytes: the start of a step, unless not even one fits.
 fn cutoff(timelines: &[Arc<Timeline>], limit: usize) -> u64 {
-    let (mut sizes, mut steps) = (Vec::new(), Vec::new());
+    let mut sizes = Vec::new();
+    let mut steps = Vec::new();
     for timeline in timelines {
         let slices = lock(&timeline.slices);
         sizes.extend(slices.iter().map(|slice| (slice.1, slice.bytes())));
@@ -345,7 +349,8 @@ impl Track {
 
     /// Does some work, and records it.
     pub fn time<T>(track: Option<&Self>, category: Category, name: &str, work: impl FnOnce() -> T) -> T {
-        let (start, result) = (Instant::now(), work());
+        let start = Instant::now();
+        let result = work();
         track.into_iter().for_each(|track| track.record(track.recorder.label(Label::new(category, name)), start));
         result
     }
@@ -373,8 +378,8 @@ impl Track {
 
     /// Begins the step of this number, or else the one after the last.
     pub fn begin_step(&self, number: Option<u64>) {
-        let (Recording { window, open, step, step_label, .. }, now) =
-            (&*self.recorder.0, self.recorder.since(Instant::now()));
+        let Recording { window, open, step, step_label, .. } = &*self.recorder.0;
+        let now = self.recorder.since(Instant::now());
         let mut step = lock(step);
         let number = number.unwrap_or(step.0 + 1);
         if window.contains(&number) {
@@ -385,7 +390,8 @@ impl Track {
 
     /// Ends the step, which is no step after all unless it `has_run`.
     pub fn end_step(&self, has_run: bool) {
-        let (Recording { window, open, step, .. }, now) = (&*self.recorder.0, self.recorder.since(Instant::now()));
+        let Recording { window, open, step, .. } = &*self.recorder.0;
+        let now = self.recorder.since(Instant::now());
         let mut step = lock(step);
         step.0 -= u64::from(!has_run);
         if let (number, Some((_, Slice(label, start, ..)))) = (step.0, step.1.take().filter(|_| has_run)) {
@@ -399,8 +405,8 @@ impl Track {
 
     /// A span may outlast all that is kept, so it is cut short and not dropped.
     pub(crate) fn record_span(&self, label: LabelId, [start, end]: [Instant; 2], fields: Box<str>) {
-        let (Recording { open, horizon, .. }, [start, end]) =
-            (&*self.recorder.0, [start, end].map(|time| self.recorder.since(time)));
+        let Recording { open, horizon, .. } = &*self.recorder.0;
+        let [start, end] = [start, end].map(|time| self.recorder.since(time));
         let start = start.max(open[0].load(Relaxed)).max(horizon.load(Relaxed).min(end));
         if start <= end {
             self.keep(Slice(label, start, end.min(open[1].load(Relaxed)), Some(Detail::Fields(fields))));

@@ -24,7 +24,8 @@ pub struct Eval {
 
 impl Eval {
     pub fn run(self) -> Result<String> {
-        let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
+        let layout = self.layout.layout()?;
+        let model = self.model_flags.model(&self.model)?;
         let data = self.data.opener(&model, &self.model_flags)?.data()?;
         let mut progress = Progress::default();
         if self.model_flags.weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {

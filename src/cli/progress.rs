@@ -109,7 +109,8 @@ impl Progress {
                 .with_style(style)
                 .with_finish(ProgressFinish::AndClear)
         });
-        let (recent, epoch) = (self.recent.add(step), self.epoch.add(step));
+        let recent = self.recent.add(step);
+        let epoch = self.epoch.add(step);
         if recent > Duration::from_millis(200) || step.step == 1 {
             bar.set_message(self.recent.take(self.recent.mean_loss(), recent));
             bar.set_position(step.step);

@@ -315,7 +315,8 @@ fn summary(report: &Report) -> String {
 
 impl Train {
     fn trainer<'a>(&self) -> Result<(Trainer<'a>, DataLoader)> {
-        let (layout, model) = (self.layout.layout()?, self.model_flags.model(&self.model)?);
+        let layout = self.layout.layout()?;
+        let model = self.model_flags.model(&self.model)?;
         let eval_data = self.eval_data(&model)?;
         let mut opener = self.data.opener(&model, &self.model_flags)?;
         for name in &self.augment {
@@ -412,7 +413,8 @@ impl Train {
 
     /// What is saved may replace what the run started from. Nothing else may replace anything.
     fn check_paths(&self) -> Result<()> {
-        let (Outputs { save, metrics, trace, .. }, model) = (&self.outputs, PathBuf::from(&self.model));
+        let Outputs { save, metrics, trace, .. } = &self.outputs;
+        let model = PathBuf::from(&self.model);
         let files = [
             ("--data", self.data.data.as_ref()),
             ("--eval-data", self.eval_data.as_ref()),

@@ -58,10 +58,8 @@ impl DataLoader {
     /// Shuffled batches of 64, the last perhaps short, from one thread that reads one batch ahead.
     pub fn new(data: Data) -> Self {
         static LOADERS: AtomicU64 = AtomicU64::new(0);
-        let (batching, name) = (
-            Batching { size: 64, seed: 0, shuffle: true, drop_last: false, share: Share::ALL },
-            format!("loader {}", LOADERS.fetch_add(1, Ordering::Relaxed)),
-        );
+        let batching = Batching { size: 64, seed: 0, shuffle: true, drop_last: false, share: Share::ALL };
+        let name = format!("loader {}", LOADERS.fetch_add(1, Ordering::Relaxed));
         Self {
             data,
             batching,
@@ -147,7 +145,8 @@ impl DataLoader {
 
     fn spawn(&self, thread: &str, (epoch, batch): (u64, usize), share: Share, track: Option<&Track>) -> Result<Reader> {
         let batching = Batching { share, ..self.batching };
-        let (batches, Workers::Threads(count) | Workers::Processes(count)) = (self.batches()?, self.workers);
+        let batches = self.batches()?;
+        let (Workers::Threads(count) | Workers::Processes(count)) = self.workers;
         ensure!(
             count.max(self.capacity) <= MAX_AHEAD,
             Setting,

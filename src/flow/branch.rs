@@ -85,7 +85,8 @@ impl Branch {
                 (Some(recording), Some(first), Some(second)) => (recording, first, second),
                 (_, first, second) => return Ok(first.or(second).expect("one branch has run")),
             };
-        let (graph, count) = (predicate.graph(), variables.len());
+        let graph = predicate.graph();
+        let count = variables.len();
         let mut blocks = vec![block, open.expect("opened for the second").close()];
         let mut merged = [variables, read(&mut [Slot::Tensors(&mut first)])?].concat();
         let others = [read(slots)?, read(&mut [Slot::Tensors(&mut second)])?].concat();

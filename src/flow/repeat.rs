@@ -55,7 +55,8 @@ impl Loop {
         match (self.0.take(), truth) {
             (None, Truth::Known(truth)) => Ok(truth),
             (None, Truth::Traced(predicate)) => {
-                let (graph, origin) = (predicate.graph().clone(), predicate.graph().origin());
+                let graph = predicate.graph().clone();
+                let origin = predicate.graph().origin();
                 let initial = values(&graph, predicate, slots)
                     .map_err(|error| error.context(format!("cannot record the loop{origin}")))?;
                 let (open, mut arguments) = Open::new(&graph, &initial, true)?;

@@ -46,10 +46,8 @@ impl Counter {
 
     #[track_caller]
     pub fn has_more(&mut self, stop: &Flag) -> Result<Test<OnTensors>> {
-        let (going, inside) = (
-            stop.is_clear()?,
-            if self.inclusive { self.next.less_equal(&self.end)? } else { self.next.less(&self.end)? },
-        );
+        let going = stop.is_clear()?;
+        let inside = if self.inclusive { self.next.less_equal(&self.end)? } else { self.next.less(&self.end)? };
         let inside = (!going.is(false)).then_some(inside.test()?);
         going.join(false, inside)
     }

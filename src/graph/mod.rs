@@ -189,7 +189,8 @@ impl Graph {
         let state = self.state();
         let mut main = state.main.clone();
         state.random_key.map_or(Ok(()), |key| random::advance(&mut main, key))?;
-        let (startup, main) = (state.startup.clone().finish(&[])?, main.finish(&[])?);
+        let startup = state.startup.clone().finish(&[])?;
+        let main = main.finish(&[])?;
         let number = PROGRAMS.fetch_add(1, Ordering::Relaxed);
         Ok(Program { number, graph: self.clone(), startup, given: state.given.clone(), main })
     }

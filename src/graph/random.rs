@@ -59,8 +59,9 @@ impl Graph {
         self.check_outside_rule("random draws")?;
         let mut state = self.open();
         state.streams += count;
-        let (first, stream, in_loop) =
-            (Array::new(&[2], &[state.settings.seed as i64, 1])?, state.streams - count, state.readings.is_in_loop());
+        let first = Array::new(&[2], &[state.settings.seed as i64, 1])?;
+        let stream = state.streams - count;
+        let in_loop = state.readings.is_in_loop();
         let key = match (self.mode(), state.random_key) {
             (Mode::Recording, Some(key)) => key,
             (Mode::Recording, None) => {
@@ -92,7 +93,8 @@ impl Graph {
 pub(super) fn advance(main: &mut Builder, key: Value) -> Result<()> {
     main.origin = Origin::default();
     main.place = None;
-    let (variable, step) = (main.variable(RUNS, DType::I64, &[2])?, main.constant(Array::new(&[2], &[0i64, 1])?));
+    let variable = main.variable(RUNS, DType::I64, &[2])?;
+    let step = main.constant(Array::new(&[2], &[0i64, 1])?);
     let next = main.apply(Binary::Add, &[key, step])?;
     main.store(variable, next)
 }

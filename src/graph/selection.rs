@@ -34,7 +34,8 @@ impl Selection {
     /// Refuses a pattern that matches nothing: a slip in one would otherwise train the wrong weights in silence.
     pub fn check(&self, names: &[&String]) -> Result<()> {
         for glob in self.frozen.iter().chain(&self.only) {
-            let (pattern, some) = (glob.glob().glob(), &names[..names.len().min(6)]);
+            let pattern = glob.glob().glob();
+            let some = &names[..names.len().min(6)];
             ensure!(
                 names.iter().any(|name| glob.is_match(name)),
                 Setting,

@@ -170,7 +170,8 @@ impl Graph {
     /// A variable that starts as `initial`. Asking for a name again gives the same variable.
     #[track_caller]
     pub fn variable(&self, name: &str, initial: Array) -> Result<Variable> {
-        let (dtype, shape) = (initial.dtype(), initial.shape().to_vec());
+        let dtype = initial.dtype();
+        let shape = initial.shape().to_vec();
         self.declare(name, dtype, &shape, false, || Ok(Some(initial.into())))
     }
 
@@ -222,7 +223,8 @@ impl Graph {
     /// Declares a weight, or finds the one whose name is the first of `names`.
     #[track_caller]
     pub(crate) fn weight(&self, names: &[String], shape: &[usize], init: Init, role: Option<Role>) -> Result<Weight> {
-        let (name, dtype) = (&names[0], if let Init::Array(array) = &init { array.dtype() } else { DType::F32 });
+        let name = &names[0];
+        let dtype = if let Init::Array(array) = &init { array.dtype() } else { DType::F32 };
         self.weight_from(names, dtype, shape, role, || match init {
             Init::Array(array) => {
                 ensure!(
@@ -367,7 +369,8 @@ impl Graph {
             return self.record(build)?.to_array().map(Some);
         }
         let b = &mut self.state().startup;
-        let (value, id) = (build(b)?, b.variable(name, DType::F32, shape)?);
+        let value = build(b)?;
+        let id = b.variable(name, DType::F32, shape)?;
         b.store(id, value).map(|()| None)
     }
 }

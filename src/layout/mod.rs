@@ -217,7 +217,8 @@ impl Layout {
     }
 
     pub(crate) fn team(&self) -> Result<Team> {
-        let (job, cpus) = (self.job()?, self.places.0.iter().filter(|place| matches!(place, Place::Cpu(_))).count());
+        let job = self.job()?;
+        let cpus = self.places.0.iter().filter(|place| matches!(place, Place::Cpu(_))).count();
         // Each GPU keeps one thread busy.
         let threads = self.threads.unwrap_or_else(|| job.threads().saturating_sub(self.places.len() - cpus).max(1));
         let mut shares = (0..cpus).map(|number| ((threads + cpus - 1 - number) / cpus).max(threads.min(1)));
@@ -264,7 +265,8 @@ impl Layout {
     }
 
     pub(crate) fn warnings(&self, executor: &Executor) -> Vec<String> {
-        let (job, replicas) = (executor.job(), executor.team.replicas());
+        let job = executor.job();
+        let replicas = executor.team.replicas();
         let idle = job.idle_cores().filter(|_| self.threads.is_none_or(|threads| threads > job.threads()));
         let overruled = self
             .arrangement
@@ -293,10 +295,8 @@ impl Layout {
 
     /// The layouts on one place that this one must agree with, and whether in every bit.
     pub(crate) fn references(&self, executor: &Executor, has_batch_norm: bool) -> Vec<(Self, bool)> {
-        let (plain, local) = (
-            Self::new().sequential(true).alone(true).precision(self.precision),
-            self.arrangement.local_norm || self.accumulates(),
-        );
+        let plain = Self::new().sequential(true).alone(true).precision(self.precision);
+        let local = self.arrangement.local_norm || self.accumulates();
         let cut = plain.clone().shards(self.pieces(executor)).local_batch_norm(local);
         // Bits are the same only on the same kind of processor.
         let bitwise = self

@@ -38,7 +38,8 @@ impl SelfAttention {
     /// Applies it to `[batch, positions, width]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (Self { name, heads, causal }, shape) = (self, x.shape());
+        let Self { name, heads, causal } = self;
+        let shape = x.shape();
         let _layer = x.graph().layer(name);
         let width = x.size(-1)?;
         let fits = shape.len() == 3 && width.checked_rem(*heads) == Some(0);

@@ -141,7 +141,8 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let _layer = x.graph().layer(&self.name);
-        let (channels, training) = (x.size(1)?, x.graph().is_training());
+        let channels = x.size(1)?;
+        let training = x.graph().is_training();
         let weight = |part: &str, first| {
             let names = [format!("{}.{part}", self.name)];
             x.graph().weight(
@@ -154,7 +155,9 @@ impl BatchNorm {
         let [scale, shift] = [weight("weight", 1.0)?, weight("bias", 0.0)?];
         let running = [weight("running_mean", 0.0)?.variable, weight("running_var", 1.0)?.variable];
         let parts = [&scale.tensor, &shift.tensor, &running[0].load()?, &running[1].load()?];
-        let (epsilon, momentum, mut updated) = (self.epsilon, self.momentum, Vec::new());
+        let epsilon = self.epsilon;
+        let momentum = self.momentum;
+        let mut updated = Vec::new();
         let training = training && (scale.role == Role::Learns || shift.role == Role::Learns);
         let mut outputs = x.record_all(&parts, |b, inputs| {
             let y = b.on_last_axis(inputs[0], 1, |b, x| {

@@ -78,7 +78,8 @@ fn reshape(port: &Port, tensor: &Tensor) -> Result<Tensor> {
     let wanted: Option<Vec<usize>> = port.shape.as_ref().and_then(|axes| axes.get(1..)?.iter().map(fixed).collect());
     let essential = |sizes: &[usize]| sizes.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
     let fits = |wanted: &Vec<usize>| {
-        let (have, want) = (essential(&sizes), essential(wanted));
+        let have = essential(&sizes);
+        let want = essential(wanted);
         have == want
             || (have.len().min(want.len()) == 1
                 && want.iter().try_fold(1, |product: usize, &size| product.checked_mul(size))

@@ -56,7 +56,8 @@ impl Onnx {
     /// turned a tied weight, such as an embedding that is also the last layer, into such copies.
     pub fn tie(self, glob: &str) -> Result<Self> {
         let selection = Selection::new(&[], &[glob.to_owned()])?;
-        let (chosen, copies) = (|float: &Float| selection.learns(&float.names), self.trainable.copies());
+        let chosen = |float: &Float| selection.learns(&float.names);
+        let copies = self.trainable.copies();
         ensure!(
             copies.iter().any(|(copy, original, _)| chosen(copy) || chosen(original)),
             Setting,

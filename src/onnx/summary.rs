@@ -10,7 +10,8 @@ use crate::summary::{Row, Summary};
 
 impl Onnx {
     pub(crate) fn summary(&self, selection: &Selection) -> Result<Summary> {
-        let (network, floats) = (self.network(), &self.trainable.floats);
+        let network = self.network();
+        let floats = &self.trainable.floats;
         selection.check(
             &floats
                 .iter()

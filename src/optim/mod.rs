@@ -91,7 +91,8 @@ struct Factors {
 impl Optimizer {
     /// Gradient descent, without momentum or decay.
     pub fn sgd(rate: f64) -> Self {
-        let (betas, schedule) = ([0.9, 0.999], Schedule::Constant);
+        let betas = [0.9, 0.999];
+        let schedule = Schedule::Constant;
         Self {
             rule: Rule::Sgd,
             rate,

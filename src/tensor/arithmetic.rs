@@ -34,7 +34,8 @@ impl sealed::Beside for &Tensor {
 impl sealed::Beside for f64 {
     #[track_caller]
     fn beside(self, other: &Tensor) -> Result<Tensor> {
-        let (dtype, origin) = (other.dtype(), other.graph.origin());
+        let dtype = other.dtype();
+        let origin = other.graph.origin();
         if matches!(other.content, Content::Traced(value) if other.graph.state().main.is_undecided(value)) {
             return Tensor::scalar(self).apply(CastLike, &[other]);
         }

@@ -64,7 +64,8 @@ impl Tensor {
     /// The size of an axis, which must not depend on what is fed.
     #[track_caller]
     pub fn size(&self, axis: isize) -> Result<usize> {
-        let (dim, origin) = (self.shape()[self.axis(axis)?], self.graph.origin());
+        let dim = self.shape()[self.axis(axis)?];
+        let origin = self.graph.origin();
         dim.fixed().ok_or_else(|| error!(Invalid, "axis {axis} of {} must have a fixed size{origin}", self.ty()))
     }
 
@@ -145,7 +146,8 @@ impl Tensor {
     /// The position of an axis that may be counted from the end.
     #[track_caller]
     pub(crate) fn axis(&self, axis: isize) -> Result<usize> {
-        let (rank, origin) = (self.rank(), self.graph.origin());
+        let rank = self.rank();
+        let origin = self.graph.origin();
         let position = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
         position
             .filter(|&position| position < rank)

@@ -205,8 +205,11 @@ impl Pass {
         fetch.extend(terms.correct.as_ref().map_or([samples; 2], <[Tensor; 2]>::each_ref));
         fetch.extend(self.scored.iter().flat_map(|scored| &scored.tensors));
         let mut tally = self.scored.as_ref().map(Scored::tally);
-        let (mut loss, mut count, mut samples) = (0.0, 0.0, 0);
-        let (mut correct, mut labelled) = (0.0, 0.0);
+        let mut loss = 0.0;
+        let mut count = 0.0;
+        let mut samples = 0;
+        let mut correct = 0.0;
+        let mut labelled = 0.0;
         let mut batches = 0;
         while let Outcome::Fetched(values) = executor.run_unsettled(&self.program, scope, &[], &fetch)? {
             let counted = values[1].item()?;

@@ -180,7 +180,8 @@ impl Objective {
             reason: String::new(),
         };
         let inputs = data.fields().iter().map(|field| (field.name.clone(), data.type_of(field).to_string())).collect();
-        let (outputs, rows) = (vec![("output".to_owned(), output)], self.graph.declared().iter().map(row).collect());
+        let outputs = vec![("output".to_owned(), output)];
+        let rows = self.graph.declared().iter().map(row).collect();
         Summary { title: format!("the model, sized to {data}"), inputs, outputs, rows, ..Summary::default() }
     }
 
@@ -220,7 +221,8 @@ fn samples_and_tokens(batch: &Batch) -> Result<(Tensor, Option<Tensor>)> {
 
 /// Warns of the given weights that the model has no use for.
 pub(super) fn check_given(graph: &Graph) {
-    let (weights, given) = (graph.declared(), graph.state().settings.preset.clone().unwrap_or_default());
+    let weights = graph.declared();
+    let given = graph.state().settings.preset.clone().unwrap_or_default();
     let used =
         |name: &str| name.ends_with("num_batches_tracked") || weights.iter().any(|weight| weight.names[0] == name);
     if let spare @ [first, ..] = &given.values.keys().filter(|name| !used(name)).collect::<Vec<_>>()[..] {

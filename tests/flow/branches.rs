@@ -11,11 +11,13 @@ fn either(choice: &Tensor) -> Result<Tensor> {
 #[test]
 fn what_follows_branches_of_different_types_is_planned_for_each_and_writes_happen_once() -> Result<()> {
     let graph = Graph::new();
-    let (a, b) = (graph.input("a", DType::Bool, &[])?, graph.input("b", DType::Bool, &[])?);
+    let a = graph.input("a", DType::Bool, &[])?;
+    let b = graph.input("b", DType::Bool, &[])?;
     let runs = graph.variable("runs", Array::scalar(0i64))?;
     runs.store(&(runs.load()? + 1)?)?;
     let nested = cond(&b, || either(&a.equal(0)?)?.cast(DType::I32)?.sum_all(), || Ok(Tensor::scalar(-1i32)))?;
-    let (sum, program) = ((either(&a)? * 3)?.sum_all()?, graph.finish()?);
+    let sum = (either(&a)? * 3)?.sum_all()?;
+    let program = graph.finish()?;
     for layout in layouts() {
         let mut executor = Executor::new(&layout)?;
         let mut scope = executor.start(&program)?;
@@ -76,7 +78,8 @@ fn an_endless_loop_can_be_cancelled_and_the_executor_runs_again() -> Result<()> 
         let graph = Graph::new();
         let step = graph.input("step", DType::I64, &[])?;
         with_channel.then(|| graph.channel(DType::U8, &[], 0)).transpose()?;
-        let (count, program) = (while_loop(step.clone(), |i| i.less(10), |i| i + &step)?, graph.finish()?);
+        let count = while_loop(step.clone(), |i| i.less(10), |i| i + &step)?;
+        let program = graph.finish()?;
         for layout in layouts() {
             let mut executor = Executor::new(&layout)?;
             let canceller = executor.canceller();

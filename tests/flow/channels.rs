@@ -31,8 +31,8 @@ fn a_pipeline_keeps_the_order_at_any_capacity() -> Result<()> {
     #[to_static]
     fn pipeline(graph: &Graph, capacity: usize) -> Result<Vec<Tensor>> {
         // Large enough for the blocks to run on several threads.
-        let (matrices, sums) =
-            (graph.channel(DType::F32, &[128, 128], capacity)?, graph.channel(DType::F32, &[], capacity)?);
+        let matrices = graph.channel(DType::F32, &[128, 128], capacity)?;
+        let sums = graph.channel(DType::F32, &[], capacity)?;
         graph.go(|| -> Result<()> {
             for i in 0..number(graph, 6) {
                 matrices.send(&i.cast(DType::F32)?.broadcast(&[128.into(), 128.into()])?)?;
@@ -49,7 +49,8 @@ fn a_pipeline_keeps_the_order_at_any_capacity() -> Result<()> {
             }
             sums.close()
         })?;
-        let (mut digits, (mut digit, mut ok)) = (Tensor::scalar(9f32), sums.receive()?);
+        let mut digits = Tensor::scalar(9f32);
+        let (mut digit, mut ok) = sums.receive()?;
         while ok {
             digits = ((digits * 10)? + &digit)?;
             (digit, ok) = sums.receive()?;
@@ -65,8 +66,11 @@ fn a_pipeline_keeps_the_order_at_any_capacity() -> Result<()> {
 #[test]
 fn select_takes_a_ready_case_and_starves_none() -> Result<()> {
     let results = run(|graph| {
-        let (silent, late, full) = (numbers(graph, 0)?, graph.channel(DType::F32, &[2], 0)?, numbers(graph, 0)?);
-        let (five, nothing) = (number(graph, 5), graph.try_select(&[Case::Receive(&silent)])?);
+        let silent = numbers(graph, 0)?;
+        let late = graph.channel(DType::F32, &[2], 0)?;
+        let full = numbers(graph, 0)?;
+        let five = number(graph, 5);
+        let nothing = graph.try_select(&[Case::Receive(&silent)])?;
         graph.go(|| late.send(&Array::new(&[2], &[1f32, 2.0])?.into()))?;
         let mut selected = graph.select(&[Case::Receive(&silent), Case::Send(&full, &five), Case::Receive(&late)])?;
         // The select has left the queues of its other cases.
@@ -87,7 +91,8 @@ fn select_takes_a_ready_case_and_starves_none() -> Result<()> {
 #[test]
 fn blocks_that_wait_or_loop_for_ever_end_with_the_main_block() -> Result<()> {
     let received = run(|graph| {
-        let (never, soon) = (numbers(graph, 0)?, numbers(graph, 0)?);
+        let never = numbers(graph, 0)?;
+        let soon = numbers(graph, 0)?;
         graph.go(|| never.receive().map(drop))?;
         graph.go(|| never.send(&while_loop(number(graph, 0), |i| i.less(1), |i| i * 2)?))?;
         graph.go(|| soon.send(&number(graph, 3)))?;
@@ -101,11 +106,13 @@ fn blocks_that_wait_or_loop_for_ever_end_with_the_main_block() -> Result<()> {
 fn a_deadlock_lists_what_each_block_waits_for() {
     let line = line!();
     let error = run(|graph| {
-        let (a, b) = (numbers(graph, 0)?, numbers(graph, 0)?);
+        let a = numbers(graph, 0)?;
+        let b = numbers(graph, 0)?;
         graph.go(|| a.send(&number(graph, 1)))?;
         Ok(vec![b.receive()?.0])
     });
-    let (error, file) = (error.unwrap_err(), file!());
+    let error = error.unwrap_err();
+    let file = file!();
     let expected = format!(
         "deadlock: every block waits, and none can go on\n  the main block waits to receive from channel 1 at \
          {file}:{}\n  go block 1 waits to send on channel 0 at {file}:{}",

@@ -65,7 +65,8 @@ fn nested_ranges_with_shadowing() {
 fn break_and_continue_in_each_kind_of_loop() {
     #[to_static]
     fn function(n: Tensor) -> Result<Tensor> {
-        let (mut x, mut steps) = (n.clone(), Tensor::scalar(0));
+        let mut x = n.clone();
+        let mut steps = Tensor::scalar(0);
         'collatz: loop {
             if x <= 1 {
                 break 'collatz;
@@ -95,9 +96,11 @@ fn break_and_continue_in_each_kind_of_loop() {
         (x * 10_000)? + steps
     }
     check(function, |n| {
-        let (mut x, mut steps) = (n, [1000, 2000, 4000].iter().filter(|&&bonus| n * 1000 >= bonus).sum::<i32>());
+        let mut x = n;
+        let mut steps = [1000, 2000, 4000].iter().filter(|&&bonus| n * 1000 >= bonus).sum::<i32>();
         while x > 1 {
-            (x, steps) = (if x % 2 == 0 { x / 2 } else { 3 * x + 1 }, steps + 1);
+            x = if x % 2 == 0 { x / 2 } else { 3 * x + 1 };
+            steps = steps + 1;
         }
         while x < 50 && (n <= 0 || x <= n) {
             x += 20;
@@ -111,7 +114,8 @@ fn break_and_continue_in_each_kind_of_loop() {
 fn conditions_on_plain_values_stay_plain() -> Result<()> {
     #[to_static]
     fn function(mut x: Tensor, words: &[&str], log: &mut Vec<String>) -> Result<Tensor> {
-        let (mut count, label) = (0, String::from("done"));
+        let mut count = 0;
+        let label = String::from("done");
         while count < words.len() && words[count] != "stop" {
             count += 1;
             if words[count - 1].is_empty() {
@@ -140,7 +144,8 @@ fn conditions_on_plain_values_stay_plain() -> Result<()> {
         }
         Ok(x)
     }
-    let (graph, mut log) = (Graph::new(), Vec::new());
+    let graph = Graph::new();
+    let mut log = Vec::new();
     assert_eq!(function(Tensor::scalar(1), &["a", "", "b", "stop"], &mut Vec::new())?.item()?, 6.0);
     function(graph.constant(Array::scalar(1)), &["a", "", "b", "stop"], &mut log)?;
     let program = graph.finish()?.to_string();

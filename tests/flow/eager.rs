@@ -11,8 +11,8 @@ fn model(x: &Tensor) -> Result<Tensor> {
 
 #[test]
 fn an_eager_loop_trains_as_the_trainer_does() -> Result<()> {
-    let (mut loader, optimizer) =
-        (DataLoader::new(Data::digits()).batch_size(400), Optimizer::sgd(0.1).momentum(0.9).clip_norm(1.0));
+    let mut loader = DataLoader::new(Data::digits()).batch_size(400);
+    let optimizer = Optimizer::sgd(0.1).momentum(0.9).clip_norm(1.0);
     let planned = Trainer::new(model, optimizer.clone()).fit(loader.clone(), Length::Epochs(2))?.weights;
     let graph = Graph::eager();
     for _ in 0..2 {
@@ -51,7 +51,8 @@ fn a_long_history_needs_no_deep_stack() -> Result<()> {
 
 #[test]
 fn mistakes_are_named() -> Result<()> {
-    let (plain, vector) = (Tensor::scalar(1f32), Tensor::from(Array::new(&[1, 2], &[1f32; 2])?));
+    let plain = Tensor::scalar(1f32);
+    let vector = Tensor::from(Array::new(&[1, 2], &[1f32; 2])?);
     assert_refused(plain.backward(), "no tensor that requires a gradient");
     assert_refused(plain.gradients(&[&plain]), "requires_grad");
     assert_refused(vector.requires_grad()?.backward(), "only a float scalar");

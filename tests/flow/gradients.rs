@@ -29,7 +29,8 @@ fn check(function: fn(Tensor, Tensor, Tensor) -> Result<Tensor>) -> Result<()> {
 fn a_loop_with_a_captured_weight_and_overwritten_variables() -> Result<()> {
     #[to_static]
     fn function(mut x: Tensor, w: Tensor, trips: Tensor) -> Result<Tensor> {
-        let (mut previous, mut overwritten) = (x.clone(), w.clone());
+        let mut previous = x.clone();
+        let mut overwritten = w.clone();
         for _ in 0..trips {
             overwritten = (&x * &x)?;
             (previous, x) = (x.clone(), ((&x * &w)?.sin()? + &previous)?);
@@ -107,7 +108,8 @@ fn layers_inside_control_flow_train_and_survive_onnx() -> Result<()> {
         }
         Linear::new("head", 10).forward(&x)
     }
-    let (folder, loader) = (tempfile::tempdir().unwrap(), DataLoader::new(Data::digits()));
+    let folder = tempfile::tempdir().unwrap();
+    let loader = DataLoader::new(Data::digits());
     let path = folder.path().join("model.onnx");
     let trained = Trainer::new(model, Optimizer::adam(0.01)).save(&path).fit(loader.clone(), Length::Epochs(3))?;
     assert!(trained.evaluation.unwrap().accuracy.unwrap() > 0.85);

@@ -17,12 +17,14 @@ fn layouts() -> [Layout; 3] {
 
 /// Feeds `inputs` to what `build` makes of them, in each executor. All must give the same values, or the same error.
 fn traced(inputs: &[Array], build: impl FnOnce(&Graph, &[Tensor]) -> Result<Vec<Tensor>>) -> Result<Vec<Vec<f64>>> {
-    let (graph, names) = (Graph::new(), ["a", "b", "c"]);
+    let graph = Graph::new();
+    let names = ["a", "b", "c"];
     let input = |(name, array): (&&str, &Array)| {
         graph.input(name, array.dtype(), &array.shape().iter().map(|&size| size.into()).collect::<Vec<_>>())
     };
     let results = build(&graph, &names.iter().zip(inputs).map(input).collect::<Result<Vec<_>>>()?)?;
-    let (program, feeds) = (graph.finish()?, names.into_iter().zip(inputs).collect::<Vec<_>>());
+    let program = graph.finish()?;
+    let feeds = names.into_iter().zip(inputs).collect::<Vec<_>>();
     let [first, others @ ..] = layouts().map(|layout| {
         let mut executor = Executor::new(&layout)?;
         let mut scope = executor.start(&program)?;
@@ -40,7 +42,8 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 
 #[track_caller]
 fn assert_close(actual: &[Vec<f64>], expected: &[Vec<f64>]) {
-    let (a, e) = (actual.concat(), expected.concat());
+    let a = actual.concat();
+    let e = expected.concat();
     assert!(
         a.len() == e.len() && a.iter().zip(&e).all(|(a, e)| (a - e).abs() <= 1e-5 * e.abs().max(1.0)),
         "{actual:?} is not {expected:?}"

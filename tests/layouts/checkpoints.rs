@@ -123,8 +123,8 @@ fn a_signal_saves_and_stops() {
         );
         started.reach(2);
         signal(started.child.id(), name);
-        let ((code, log), steps) =
-            (started.end(), String::from_utf8(sandbox.read("metrics.jsonl")).unwrap().lines().count());
+        let (code, log) = started.end();
+        let steps = String::from_utf8(sandbox.read("metrics.jsonl")).unwrap().lines().count();
         assert_eq!(
             (code, files(&sandbox, "run")),
             (Some(128 + number), vec![format!("step-{steps}.safetensors")]),

@@ -27,7 +27,8 @@ fn each_collective_and_its_gradient_is_right_on_any_number_of_replicas() -> Resu
     ]
     .map(|(places, sequential)| Some((gpus(places)?.sequential(sequential), 3, 50)));
     for (layout, count, each) in cpus.into_iter().chain(gpus.into_iter().flatten()) {
-        let (len, last) = (count * each, count - 1);
+        let len = count * each;
+        let last = count - 1;
         let x = |replica: usize, at: usize| (100 * replica + at % 7) as f64;
         let sum = |at: usize| (0..count).map(|replica| x(replica, at)).sum::<f64>();
         let check = |build: &dyn Fn(&Tensor) -> Result<Tensor>,

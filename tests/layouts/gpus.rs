@@ -43,7 +43,8 @@ fn gpus_train_as_the_cpu_does() {
 #[ignore = "needs the stand-in"]
 fn shards_give_the_same_bits_on_any_gpus_and_across_a_stop() {
     for model in [RESNET, GPT] {
-        let (sandbox, line) = (sandbox(), format!("$P {model} --shards 3"));
+        let sandbox = sandbox();
+        let line = format!("$P {model} --shards 3");
         let expected = saved(&sandbox, &format!("{line} --steps 4 --places cuda:0"));
         Started::new(&sandbox, &format!("{line} --steps 2 --places cuda:0,cuda:1,cuda:2 --checkpoint run")).succeed();
         let last = if cfg!(feature = "mpi") {
@@ -85,7 +86,8 @@ fn a_steady_step_is_one_graph_launch_and_allocates_nothing() {
 #[test]
 #[ignore = "needs the stand-in"]
 fn each_event_is_needed() {
-    let (sandbox, line) = (sandbox(), format!("$P {MLP} --steps 8 --places cuda:0,cuda:1"));
+    let sandbox = sandbox();
+    let line = format!("$P {MLP} --steps 8 --places cuda:0,cuda:1");
     let expected = losses(&sandbox, &format!("env STANDIN_SEED=2 {line}"));
     assert!(expected.is_ok() && losses(&sandbox, &line) == expected);
     for (wait, streams) in
@@ -104,7 +106,8 @@ fn each_event_is_needed() {
 fn rounded_products_stay_close_and_only_happen_on_request() {
     let sandbox = sandbox();
     let run = |flags: &str| losses(&sandbox, &format!("$P {MLP} --steps 4 {flags}")).unwrap();
-    let (exact, narrow) = (run("--places cuda:0"), run("--precision bf16"));
+    let exact = run("--places cuda:0");
+    let narrow = run("--precision bf16");
     for (flags, like) in [("--places cuda:0 --precision tf32", &exact), ("--places cuda:0 --precision bf16", &narrow)] {
         assert!(run(flags) != exact && narrow != run(""));
         assert_close(&run(flags), like, 2e-3);
@@ -127,7 +130,8 @@ fn each_stream_has_a_track_on_the_hosts_clock() {
             .map(|[start, length]| [start, start + length])
             .collect()
     };
-    let (steps, kernels) = (slices("cuda:0 compute 0", "step"), slices("cuda:0 GPU compute", "kernel"));
+    let steps = slices("cuda:0 compute 0", "step");
+    let kernels = slices("cuda:0 GPU compute", "kernel");
     let within: Vec<usize> = steps
         .iter()
         .map(|step| kernels.iter().filter(|kernel| step[0] <= kernel[0] && kernel[1] <= step[1]).count())

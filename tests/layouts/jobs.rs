@@ -31,7 +31,8 @@ pub fn failure(started: Started) -> String {
 #[test]
 fn shards_give_the_same_bits_on_any_ranks_and_across_a_stop() {
     for model in [RESNET, GPT] {
-        let (sandbox, line) = (sandbox(), format!("$P {model} --shards 4"));
+        let sandbox = sandbox();
+        let line = format!("$P {model} --shards 4");
         let expected = saved(&sandbox, &format!("{line} --steps 5"));
         assert!(saved(&sandbox, &format!("$MPIRUN -np 3 {line} --steps 5")) == expected);
         assert!(saved(&sandbox, &format!("$MPIRUN -np 2 {line} --steps 5 --places cpu:0,cpu:1")) == expected);
@@ -80,7 +81,8 @@ fn ranks_match_one_process_and_speak_once() {
 
 #[test]
 fn a_job_that_is_killed_at_random_moments_ends_with_the_same_bits() {
-    let (sandbox, line) = (sandbox(), format!("{RESNET} --shards 4"));
+    let sandbox = sandbox();
+    let line = format!("{RESNET} --shards 4");
     let resuming = format!("{line} --checkpoint run --checkpoint-every 1 --resume");
     for round in 0..3 {
         let mut started = ranks(&sandbox, 2 + round % 2, &format!("{resuming} --steps 999999"));
@@ -103,8 +105,8 @@ fn a_signal_to_one_rank_or_to_the_launcher_stops_all_after_one_step() {
         let mut started = ranks(&sandbox, 3, &format!("{RESNET} --steps 999999 --checkpoint run"));
         started.reach(2);
         signal(if to_launcher { started.child.id() } else { process(&sandbox, 2) }, name);
-        let ((ended, log), steps) =
-            (started.end(), String::from_utf8(sandbox.read("metrics.jsonl")).unwrap().lines().count());
+        let (ended, log) = started.end();
+        let steps = String::from_utf8(sandbox.read("metrics.jsonl")).unwrap().lines().count();
         let checkpoints = polyreme_formats::checkpoint::steps(&sandbox.path("run")).unwrap();
         assert_eq!((ended, checkpoints), (Some(code), vec![steps as u64]), "{log}");
     }

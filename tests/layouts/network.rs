@@ -8,7 +8,8 @@ use crate::started::{RESNET, Started, sandbox, saved};
 
 #[test]
 fn two_hosts_give_the_same_bits_and_a_cut_link_is_an_error() {
-    let (sandbox, name) = (sandbox(), format!("polyreme-{}", std::process::id()));
+    let sandbox = sandbox();
+    let name = format!("polyreme-{}", std::process::id());
     let hosts = format!("env NAME={name} '{}/scripts/two-hosts'", env!("CARGO_MANIFEST_DIR"));
     let (code, log) = Started::new(&sandbox, &format!("{hosts} true")).end();
     if code == Some(77) {

@@ -43,8 +43,8 @@ fn agree<M: Model>(model: impl Fn() -> M, data: impl Fn() -> Data, accumulating:
         [figures.clone(), weights.iter().flat_map(|(_, array)| array.to_f64s()).collect()].concat()
     };
     let run = |layout: Layout| train(model(), data(), layout).unwrap();
-    let (expected, sharded) =
-        (numbers(&run(Layout::new().sequential(true))), run(Layout::new().shards(5).sequential(true)));
+    let expected = numbers(&run(Layout::new().sequential(true)));
+    let sharded = run(Layout::new().shards(5).sequential(true));
     assert_close(&numbers(&sharded), &expected, 2e-5);
     for layout in [places(2).threads(4), places(3).sequential(true), places(7)]
         .into_iter()
@@ -202,7 +202,8 @@ fn an_own_loop_is_fed_and_fetches_the_whole_batch_and_each_replica_keeps_a_slice
     let program = graph.finish()?;
     let run = |layout: Layout| -> Result<Vec<f64>> {
         let mut executor = Executor::new(&layout)?;
-        let (mut scope, mut numbers) = (executor.start(&program)?, Vec::new());
+        let mut scope = executor.start(&program)?;
+        let mut numbers = Vec::new();
         for rows in [5, 2, 5] {
             let fetched = executor
                 .run(&program, &mut scope, &[("x", &noise(rows as u64, &[2, rows, 90]))], &[&y, &loss, &slope])?
@@ -311,7 +312,8 @@ fn a_failure_on_one_place_stops_all_and_leaves_the_executor_usable() -> Result<(
     let graph = Graph::new();
     let positions = graph.input("positions", DType::I64, &["batch".into()])?;
     let total = graph.parameter("table", &[3], Init::Constant(1.0))?.take(0, &positions)?.sum_all()?;
-    let (program, mut executor) = (graph.finish()?, Executor::new(&places(3))?);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&places(3))?;
     let mut scope = executor.start(&program)?;
     let error =
         executor.run(&program, &mut scope, &[("positions", &Array::new(&[3], &[0i64, 7, 1])?)], &[&total]).unwrap_err();

@@ -43,7 +43,8 @@ fn stages_keep_the_bits_of_shards_with_tied_weights_skips_and_dropout() {
 
 #[test]
 fn a_checkpoint_moves_between_stages_and_none() {
-    let (sandbox, line) = (sandbox(), format!("$P {GPT} --shards 4 --checkpoint run --resume"));
+    let sandbox = sandbox();
+    let line = format!("$P {GPT} --shards 4 --checkpoint run --resume");
     let staged = if cfg!(feature = "mpi") {
         format!("$MPIRUN -np 4 {line} --stages 2")
     } else {
@@ -79,7 +80,9 @@ fn random_program(graph: &Graph, key: Key, smooth: bool) -> Result<Vec<Tensor>> 
     let mut values = vec![graph.input("x", DType::F32, &[3.into(), 3.into()])?];
     for step in 0..4 + key.below(0, 25) as u64 {
         let draw = |number: u64, bound: usize| key.child(step + 1).below(number, bound);
-        let (a, b, name) = (&values[draw(0, values.len())], &values[draw(1, values.len())], draw(2, 3));
+        let a = &values[draw(0, values.len())];
+        let b = &values[draw(1, values.len())];
+        let name = draw(2, 3);
         let variable = || graph.variable(&format!("v{name}"), noise(name as u64, &[3, 3]));
         let build = || match draw(3, 8) {
             0 => a + b,
@@ -114,10 +117,12 @@ fn random_program(graph: &Graph, key: Key, smooth: bool) -> Result<Vec<Tensor>> 
 fn random_programs_under_random_placements_equal_the_sequential_executor() -> Result<()> {
     for seed in 0..150 {
         let graph = Graph::new();
-        let (fetch, program) = (random_program(&graph, Key::new(seed), seed % 2 == 0)?, graph.finish()?);
+        let fetch = random_program(&graph, Key::new(seed), seed % 2 == 0)?;
+        let program = graph.finish()?;
         let history = |layout: Layout| -> Result<_> {
             let mut executor = Executor::new(&layout)?;
-            let (mut scope, mut fetched) = (executor.start(&program)?, Vec::<Array>::new());
+            let mut scope = executor.start(&program)?;
+            let mut fetched = Vec::<Array>::new();
             for step in 0..3 {
                 fetched.extend_from_slice(
                     executor
@@ -148,14 +153,12 @@ fn partition(sandbox: &crate::sandbox::Sandbox, line: &str) -> Vec<Vec<f64>> {
 fn stages_are_even_and_their_activations_do_not_grow_with_the_micro_batches() {
     let sandbox = sandbox();
     let table = |flags: &str| partition(&sandbox, &format!("gpt {flags}"));
-    let (whole, few) =
-        (table("--batch-size 32 --micro-batches 4"), table("--batch-size 32 --stages 2 --micro-batches 4"));
+    let whole = table("--batch-size 32 --micro-batches 4");
+    let few = table("--batch-size 32 --stages 2 --micro-batches 4");
     assert!(few.iter().all(|stage| (45.0..=55.0).contains(&stage[3]) && stage[4] < 0.6 * whole[0][4]), "{few:?}");
     assert_eq!(few[0][6], 1.05, "it sends one tensor of 32 x 64 x 128 floats");
-    let (many, again) = (
-        table("--batch-size 256 --stages 2 --micro-batches 32"),
-        table("--batch-size 32 --stages 2 --micro-batches 4 --recompute"),
-    );
+    let many = table("--batch-size 256 --stages 2 --micro-batches 32");
+    let again = table("--batch-size 32 --stages 2 --micro-batches 4 --recompute");
     assert!(many[0][5] < 1.1 * few[0][5] && again[0][5] < 0.7 * few[0][5], "{few:?} {many:?} {again:?}");
     assert_eq!(partition(&sandbox, "stack-legacy.onnx --stages 2 --places cuda:0,cuda:1,cuda:2,cuda:3").len(), 4);
 }

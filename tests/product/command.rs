@@ -97,7 +97,8 @@ fn frozen_weights_and_their_statistics_stay() {
 #[test]
 fn arrays_of_other_types_and_shapes_train_as_the_plain_ones_do() {
     let sandbox = Sandbox::new();
-    let (x, label) = (noise(0, &[6, 1, 8, 8]), labels(6, 3));
+    let x = noise(0, &[6, 1, 8, 8]);
+    let label = labels(6, 3);
     let convert = |array: &Array, dtype, shape: &[usize]| Array::from_f64s(dtype, shape, &array.to_f64s()).unwrap();
     sandbox.npz("plain.npz", &[("x", x.clone()), ("label", label.clone())]);
     let expected = sandbox.losses("train cnn --data plain.npz --steps 2");

@@ -23,8 +23,10 @@ impl CustomOp for Gate {
     }
 
     fn run(&self, buffers: &mut Buffers) -> Result<()> {
-        let (a, b) = (buffers.input::<f32>(0)?, buffers.input::<f32>(1)?);
-        let (products, open) = (buffers.output::<f32>(0)?, buffers.output::<bool>(1)?);
+        let a = buffers.input::<f32>(0)?;
+        let b = buffers.input::<f32>(1)?;
+        let products = buffers.output::<f32>(0)?;
+        let open = buffers.output::<bool>(1)?;
         assert_eq!(buffers.input_shape(0)?.iter().product::<usize>(), a.len());
         (0..a.len()).filter(|&at| a[at] > 0.0).for_each(|at| (products[at], open[at]) = (a[at] * b[at], true));
         Ok(())
@@ -47,7 +49,8 @@ fn a_model_with_one_trains_as_it_does_with_built_in_ops_on_any_layout() -> Resul
         let trainer = Trainer::new(model, Optimizer::sgd(0.1)).layout(layout);
         trainer.fit(DataLoader::new(Data::digits()).batch_size(21), Length::Steps(8))
     };
-    let (expected, two) = (train(false, Layout::new())?.weights, Layout::new().places("cpu:0,cpu:1".parse()?));
+    let expected = train(false, Layout::new())?.weights;
+    let two = Layout::new().places("cpu:0,cpu:1".parse()?);
     for layout in [Layout::new(), Layout::new().sequential(true), two.clone(), two.stages(2).micro_batches(3)] {
         for ((_, ours), (_, expected)) in train(true, layout)?.weights.iter().zip(expected.iter()) {
             assert_close(&ours.to_f64s(), &expected.to_f64s(), 1e-5);

@@ -13,7 +13,8 @@ fn constant(graph: &Graph, shape: &[usize], numbers: &[f32]) -> Tensor {
 
 /// Runs the tensor's graph `runs` times, and gives its values and the scope.
 fn run(tensor: &Tensor, runs: usize) -> Result<(Vec<Vec<f64>>, Scope)> {
-    let (program, mut executor) = (tensor.graph().finish()?, Executor::new(&Layout::new())?);
+    let program = tensor.graph().finish()?;
+    let mut executor = Executor::new(&Layout::new())?;
     let mut scope = executor.start(&program)?;
     let values = (0..runs).map(|_| Ok(executor.run(&program, &mut scope, &[], &[tensor])?.values()?[0].to_f64s()));
     Ok((values.collect::<Result<_>>()?, scope))
@@ -101,9 +102,10 @@ fn dropout_differs_by_run_and_use_keeps_the_mean_and_rests_in_inference() -> Res
 #[test]
 fn causal_attention_sees_no_later_position() {
     let graph = Graph::new();
-    let (query, key) =
-        (constant(&graph, &[2, 4], &[1.0; 8]), constant(&graph, &[2, 4], &[0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 0.0, 0.0]));
-    let (values, mixed) = (constant(&graph, &[2, 1], &[10.0, 20.0]), 10.0 + 10.0 / (1.0 + (-1f64).exp()));
+    let query = constant(&graph, &[2, 4], &[1.0; 8]);
+    let key = constant(&graph, &[2, 4], &[0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 0.0, 0.0]);
+    let values = constant(&graph, &[2, 1], &[10.0, 20.0]);
+    let mixed = 10.0 + 10.0 / (1.0 + (-1f64).exp());
     assert_close(&value(attention(&query, &key, &values, true)), &[10.0, mixed], 1e-6);
     assert_close(&value(attention(&query, &key, &values, false)), &[mixed, mixed], 1e-6);
 }
@@ -124,7 +126,8 @@ fn losses_are_means_over_the_labels_that_count() -> Result<()> {
     let softplus = |x: f64| x.exp().ln_1p();
     assert_close(&value(classes(&[1, -100, 1])), &[(softplus(-1.0) + softplus(2.0)) / 2.0], 1e-6);
     assert_eq!(value(classes(&[-100; 3])), [0.0]);
-    let (output, labels) = (constant(&graph, &[2, 1], &[200.0, -1.0]), constant(&graph, &[2], &[0.0, 1.0]));
+    let output = constant(&graph, &[2, 1], &[200.0, -1.0]);
+    let labels = constant(&graph, &[2], &[0.0, 1.0]);
     assert_eq!(value(Loss::Mse.of(&output, &labels)), [(40_000.0 + 4.0) / 2.0]);
     assert_close(&value(Loss::Bce.of(&output, &labels)), &[(200.0 + softplus(1.0)) / 2.0], 1e-6);
     Ok(())

@@ -106,7 +106,8 @@ fn a_run_that_diverges_says_when_saves_nothing_and_keeps_its_trace() {
 fn wrong_tensors() -> polyreme::Result<()> {
     let graph = Graph::new();
     let x = graph.input("x", DType::F32, &["batch".into(), 784.into()])?;
-    let (weights, counts) = (graph.constant(noise(0, &[512, 10])), graph.constant(labels(784, 2)));
+    let weights = graph.constant(noise(0, &[512, 10]));
+    let counts = graph.constant(labels(784, 2));
     let program = graph.finish()?;
     Linear::new("hidden", 4).forward(&x)?;
     let errors = [

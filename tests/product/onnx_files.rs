@@ -69,7 +69,8 @@ fn a_batch_size_that_cannot_be_freed_still_trains_as_it_is() {
 
 #[test]
 fn data_in_other_words_trains_alike() {
-    let (sandbox, x) = (sandbox(), noise(0, &[9, 4]).to_f64s());
+    let sandbox = sandbox();
+    let x = noise(0, &[9, 4]).to_f64s();
     let expected = losses(&sandbox, "plain.onnx");
     sandbox.npz("data.npz", &[("pixels", Array::new(&[9, 2, 2], &x).unwrap()), ("label", labels(9, 2))]);
     assert_eq!(losses(&sandbox, "plain.onnx"), expected);
@@ -188,7 +189,8 @@ fn a_tiny_file_that_declares_endless_work_is_refused() {
 
 #[test]
 fn faults_are_named() {
-    let (sandbox, elsewhere) = (sandbox(), Sandbox::with_fixtures());
+    let sandbox = sandbox();
+    let elsewhere = Sandbox::with_fixtures();
     std::os::unix::fs::symlink(elsewhere.path("side.bin"), sandbox.path("link.bin")).unwrap();
     sandbox.write("cut.onnx", &sandbox.read("plain.onnx")[..60]);
     sandbox.npz("wide.npz", &[("x", noise(0, &[9, 5])), ("label", labels(9, 2))]);

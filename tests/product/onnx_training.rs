@@ -6,7 +6,8 @@ const TRAINING: &str =
     "--optimizer sgd --lr 0.05 --momentum 0.9 --weight-decay 0.1 --batch-size 4 --epochs 2 --no-shuffle";
 
 fn assert_parity(name: &str, exporter: &str, flags: &str) {
-    let (sandbox, expected) = (Sandbox::with_fixtures(), format!("{name}-pytorch.npz"));
+    let sandbox = Sandbox::with_fixtures();
+    let expected = format!("{name}-pytorch.npz");
     let losses = sandbox
         .losses(&format!("train {name}-{exporter}.onnx --data {name}.npz {TRAINING} --save trained.onnx {flags}"));
     assert_close(&losses, &sandbox.array(&expected, "losses").to_f64s(), 1e-5);

@@ -19,7 +19,9 @@ fn check(optimizer: Optimizer, mut update: impl FnMut(i32, &mut [f64; 3], [f64; 
     let loss = (weight("a", &START[..2])?.pow(4)?.sum_all()? + weight("b", &START[2..])?.pow(4)?.sum_all()?)?;
     weight("unused", &[7.0])?;
     optimizer.steps(STEPS).minimize(&loss)?;
-    let (program, mut executor, mut expected) = (graph.finish()?, Executor::new(&Layout::new())?, START);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new())?;
+    let mut expected = START;
     let mut scope = executor.start(&program)?;
     for step in 1..=STEPS as i32 {
         let before = executor.run(&program, &mut scope, &[], &[&loss])?.values()?[0].item()?;
@@ -46,12 +48,15 @@ fn sgd_with_momentum_and_decay() -> Result<()> {
 #[test]
 fn adam_and_adamw() -> Result<()> {
     for (optimizer, coupled, decoupled) in [(Optimizer::adam(0.1), 0.2, 0.0), (Optimizer::adamw(0.1), 0.0, 0.2)] {
-        let (mut m, mut v) = ([0.0; 3], [0.0; 3]);
+        let mut m = [0.0; 3];
+        let mut v = [0.0; 3];
         check(optimizer.weight_decay(0.2), |step, w, g| {
             for i in 0..3 {
                 let g = g[i] + coupled * w[i];
-                (m[i], v[i]) = (0.9 * m[i] + 0.1 * g, 0.999 * v[i] + 0.001 * g * g);
-                let (m, v) = (m[i] / (1.0 - 0.9f64.powi(step)), v[i] / (1.0 - 0.999f64.powi(step)));
+                m[i] = 0.9 * m[i] + 0.1 * g;
+                v[i] = 0.999 * v[i] + 0.001 * g * g;
+                let m = m[i] / (1.0 - 0.9f64.powi(step));
+                let v = v[i] / (1.0 - 0.999f64.powi(step));
                 w[i] -= 0.1 * (decoupled * w[i] + m / (v.sqrt() + 1e-8));
             }
         })?;

@@ -18,11 +18,15 @@ fn digits() -> DataLoader {
 fn an_imported_model_trains_in_a_loop_as_in_the_trainer_and_is_saved() -> Result<()> {
     let sandbox = Sandbox::new();
     sandbox.run("train --steps 1 --save first.onnx");
-    let (model, optimizer, loader) = (Onnx::load(sandbox.path("first.onnx"))?, Optimizer::adam(0.01), digits());
-    let (graph, loss) = (Graph::new(), Loss::CrossEntropy);
+    let model = Onnx::load(sandbox.path("first.onnx"))?;
+    let optimizer = Optimizer::adam(0.01);
+    let loader = digits();
+    let graph = Graph::new();
+    let loss = Loss::CrossEntropy;
     let batch = Batch::new(graph.clone(), &loader, &loss)?;
     optimizer.minimize(&loss.of(&model.forward(&batch)?, &batch.get("label")?)?)?;
-    let (program, mut executor) = (graph.finish()?, Executor::new(&Layout::new())?);
+    let program = graph.finish()?;
+    let mut executor = Executor::new(&Layout::new())?;
     let mut scope = executor.start(&program)?;
     loader.start(&mut scope)?;
     (0..5).try_for_each(|_| executor.run(&program, &mut scope, &[], &[]).map(drop))?;
@@ -37,7 +41,8 @@ fn an_imported_model_trains_in_a_loop_as_in_the_trainer_and_is_saved() -> Result
 #[test]
 fn an_eager_graph_goes_on_from_saved_weights() -> Result<()> {
     let output = |graph: &Graph| Linear::new("line", 2).forward(&graph.constant(noise(0, &[3, 4])))?.to_array();
-    let (first, other) = (Graph::eager().seed(1), Graph::eager().seed(2));
+    let first = Graph::eager().seed(1);
+    let other = Graph::eager().seed(2);
     let expected = output(&first)?;
     assert_ne!(output(&other)?, expected);
     assert_eq!(output(&Graph::eager().seed(2).with_weights(first.weights()?))?, expected);
@@ -62,7 +67,9 @@ fn two_optimizers_keep_to_their_weights_and_count_their_own_steps() -> Result<()
 
 #[test]
 fn training_stops_early_and_still_saves() -> Result<()> {
-    let (sandbox, mut evaluations, mut events) = (Sandbox::new(), 0, [0; 2]);
+    let sandbox = Sandbox::new();
+    let mut evaluations = 0;
+    let mut events = [0; 2];
     let [first, second] = &mut events;
     let trainer = Trainer::new(BuiltIn::Mlp, Optimizer::adam(1e-3)).save(sandbox.path("best.safetensors"));
     let trainer = trainer.on_event(|_| *first += 1).on_event(|_| *second += 1).stop_when(|_| {
@@ -88,7 +95,9 @@ fn a_loaders_own_seed_goes_before_the_trainers() -> Result<()> {
 
 #[test]
 fn a_loop_goes_on_with_its_state_and_its_place_in_the_data() -> Result<()> {
-    let (graph, loader, loss) = (Graph::new(), digits(), Loss::CrossEntropy);
+    let graph = Graph::new();
+    let loader = digits();
+    let loss = Loss::CrossEntropy;
     let batch = Batch::new(graph.clone(), &loader, &loss)?;
     Optimizer::adam(0.01).minimize(&loss.of(&BuiltIn::Mlp.forward(&batch)?, &batch.get("label")?)?)?;
     let program = graph.finish()?;
@@ -110,7 +119,8 @@ fn a_loop_goes_on_with_its_state_and_its_place_in_the_data() -> Result<()> {
 #[test]
 fn an_evaluations_generator_gets_the_same_epoch_after_a_resume() -> Result<()> {
     let loss = |lengths: &[u64]| {
-        let (sandbox, digits_fields) = (Sandbox::new(), Data::digits().fields().to_vec());
+        let sandbox = Sandbox::new();
+        let digits_fields = Data::digits().fields().to_vec();
         let fit = |&steps: &u64| {
             let fields = digits_fields.clone();
             let sample = move |epoch: u64| {

@@ -68,8 +68,8 @@ fn the_parts_add_up_and_a_kernel_has_its_rate() {
 
 #[test]
 fn the_critical_path_follows_what_was_waited_for() {
-    let (sandbox, mut trace) =
-        (Sandbox::new(), trace(&["k10 r75 k14", "r11 k70 r18"], "matmul").parse::<Value>().unwrap());
+    let sandbox = Sandbox::new();
+    let mut trace = trace(&["k10 r75 k14", "r11 k70 r18"], "matmul").parse::<Value>().unwrap();
     for (id, (step, [from, sent, arrived])) in
         (0..10).flat_map(|step| [(step, [0, 10, 11]), (step, [1, 81, 85])]).enumerate()
     {
@@ -97,7 +97,8 @@ fn the_critical_path_leaves_a_place_that_waits_without_an_arrow() {
 
 #[test]
 fn names_stay_text_in_the_page_and_the_terminal() {
-    let (sandbox, name) = (Sandbox::new(), "</title><script>alert(\"名前\")</script>\u{1b}[2J");
+    let sandbox = Sandbox::new();
+    let name = "</title><script>alert(\"名前\")</script>\u{1b}[2J";
     sandbox.write("trace.json", trace(&["k90"], name));
     assert!(!sandbox.run("report trace.json --html page.html").contains('\u{1b}'));
     let page = String::from_utf8(sandbox.read("page.html")).unwrap();

@@ -98,7 +98,8 @@ fn traces_keep_every_field_of_format_1() {
     };
     let sandbox = Sandbox::new();
     sandbox.run("train --steps 3 --trace trace.json");
-    let (old, new) = (fields(&std::fs::read(sample("trace-1.json")).unwrap()), fields(&sandbox.read("trace.json")));
+    let old = fields(&std::fs::read(sample("trace-1.json")).unwrap());
+    let new = fields(&sandbox.read("trace.json"));
     assert!(polyreme::Profile::read(sample("trace-1.json")).unwrap().step().as_nanos() > 0);
     assert!(old.0 == Some(1) && new.0 >= old.0 && old.1.is_subset(&new.1));
 }

@@ -33,7 +33,8 @@ fn a_trace_has_nested_steps_and_kernels_and_a_reader() {
     assert_eq!(products, 3 * 2 * 4 * (2 * 3 * 512 + 3 * 512 * 512 + 3 * 512 * 2));
     let span = |slice: &Value| ["ts", "dur"].map(|field| (slice[field].as_f64().unwrap() * 1e3).round() as u64);
     for (a, b) in slices.iter().flat_map(|a| slices.iter().map(move |b| (a, b))).filter(|(a, b)| a["tid"] == b["tid"]) {
-        let ([a_start, a_len], [b_start, b_len]) = (span(a), span(b));
+        let [a_start, a_len] = span(a);
+        let [b_start, b_len] = span(b);
         assert!(
             !(a_start < b_start && b_start < a_start + a_len && a_start + a_len < b_start + b_len),
             "{a} overlaps {b}"

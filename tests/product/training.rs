@@ -50,7 +50,8 @@ fn each_epoch_has_each_sample_once_in_an_order_of_its_own() -> Result<()> {
             .fit(watched(move |batch| seen.lock().unwrap().extend(batch)).shuffle(shuffle), Length::Epochs(2))?;
         Ok(rows.lock().unwrap().chunks(10).take(2).map(<[usize]>::to_vec).collect())
     };
-    let (mut shuffled, ordered) = (epochs(0, true)?, vec![(0..10).collect::<Vec<_>>(); 2]);
+    let mut shuffled = epochs(0, true)?;
+    let ordered = vec![(0..10).collect::<Vec<_>>(); 2];
     assert!(shuffled == epochs(0, true)? && shuffled != epochs(1, true)? && shuffled[0] != shuffled[1]);
     shuffled.iter_mut().for_each(|epoch| epoch.sort_unstable());
     assert_eq!((shuffled, epochs(0, false)?), (ordered.clone(), ordered));
@@ -59,7 +60,8 @@ fn each_epoch_has_each_sample_once_in_an_order_of_its_own() -> Result<()> {
 
 #[test]
 fn the_next_batch_is_read_without_being_asked_for() -> Result<()> {
-    let ((read, reads), mut seen) = (mpsc::channel(), 0);
+    let (read, reads) = mpsc::channel();
+    let mut seen = 0;
     let trainer = trainer().on_event(|event| {
         let Event::Step(step) = event else { return };
         while seen <= step.step {

@@ -129,7 +129,8 @@ impl Crew {
 
     /// Runs `work` once on each thread, with that thread's number, and returns when all have ended.
     pub fn on_each(&self, work: &(dyn Fn(usize) + Sync)) {
-        let (left, panic) = (AtomicUsize::new(self.stations.workers.len()), Mutex::new(None));
+        let left = AtomicUsize::new(self.stations.workers.len());
+        let panic = Mutex::new(None);
         self.stations.workers.iter().for_each(|station| station.called.store(false, SeqCst));
         self.gather(&|workers| {
             if !self.stations.workers[workers.index].called.swap(true, SeqCst) {
@@ -201,7 +202,8 @@ impl Stations {
     fn attend(&self, helper: usize) {
         let awake = &self.workers[helper].awake;
         loop {
-            let (since, mut patience) = (Instant::now(), Patience::new());
+            let since = Instant::now();
+            let mut patience = Patience::new();
             while !self.run.visit(helper) {
                 patience.wait();
                 if since.elapsed() > LINGER {

@@ -37,7 +37,8 @@ mod tests {
     #[should_panic(expected = "on a helper")]
     fn a_helpers_panic_reaches_the_kernel() {
         with_help(|workers| {
-            let (leader, helped) = (std::thread::current().id(), AtomicBool::new(false));
+            let leader = std::thread::current().id();
+            let helped = AtomicBool::new(false);
             workers.each(8, |_| {
                 if std::thread::current().id() != leader {
                     helped.store(true, SeqCst);

@@ -43,7 +43,8 @@ impl<'a> Block<'a> {
     fn routine(&self, routine: &'a Routine) -> Task<'_, ()> {
         Box::pin(async move {
             for instruction in &routine.instructions {
-                let (inputs, outputs) = (&instruction.inputs, &instruction.outputs);
+                let inputs = &instruction.inputs;
+                let outputs = &instruction.outputs;
                 match &instruction.action {
                     Action::Cond(branches) => {
                         let branch = self.frame().choose(branches, instruction)?;
@@ -51,7 +52,8 @@ impl<'a> Block<'a> {
                         self.frame().copy(&branch.results, outputs)?;
                     }
                     Action::While(blocks) => {
-                        let ([condition, body], mut trips) = (&**blocks, 0);
+                        let [condition, body] = &**blocks;
+                        let mut trips = 0;
                         self.frame().begin_loop(&blocks[..], instruction)?;
                         while self
                             .routine(condition)
@@ -83,7 +85,9 @@ impl<'a> Block<'a> {
     fn spawn(&self, Detached { routine, bases }: &'a Detached, captured: &[Operand]) -> Result<Fiber<'a>> {
         let room = |operand: &Operand| operand.bytes.next_multiple_of(ALIGNMENT);
         let memory = allocate(&**self.run.device, routine.arena_bytes + captured.iter().map(room).sum::<usize>())?;
-        let (bases, start, mut offset) = (copy(bases), memory.address(), routine.arena_bytes);
+        let bases = copy(bases);
+        let start = memory.address();
+        let mut offset = routine.arena_bytes;
         bases[routine.arena].store(start, Relaxed);
         for (&base, operand) in routine.arguments.iter().zip(captured) {
             // SAFETY: the memory has this room, and nothing else uses it yet.
@@ -91,7 +95,8 @@ impl<'a> Block<'a> {
             bases[base].store(start.wrapping_add(offset), Relaxed);
             offset += room(operand);
         }
-        let (run, crew) = (self.run, self.crew);
+        let run = self.run;
+        let crew = self.crew;
         Ok(Fiber::new(|port| {
             Box::pin(async move {
                 let _memory = memory;

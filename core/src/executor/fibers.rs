@@ -148,8 +148,9 @@ impl<'a> Scheduler<'a> {
 /// Runs `main` and all that it starts, until it has ended or one has failed. The others are then dropped.
 pub(super) fn drive<'a>(main: Fiber<'a>, crew: Option<&Crew>, canceller: &Canceller) -> Result<()> {
     // What idle workers watch without taking the lock.
-    let (scheduler, any_ready, over) =
-        (Mutex::new(Scheduler::default()), AtomicBool::new(true), AtomicBool::new(false));
+    let scheduler = Mutex::new(Scheduler::default());
+    let any_ready = AtomicBool::new(true);
+    let over = AtomicBool::new(false);
     lock(&scheduler).start(main);
     let take = || {
         let mut scheduler = any_ready.load(Relaxed).then(|| lock(&scheduler))?;
@@ -159,7 +160,8 @@ pub(super) fn drive<'a>(main: Fiber<'a>, crew: Option<&Crew>, canceller: &Cancel
         Some(next)
     };
     let work = |workers: Workers| {
-        let (mut patience, mut current) = (Patience::new(), None);
+        let mut patience = Patience::new();
+        let mut current = None;
         while !over.load(Relaxed) {
             let Some((number, mut fiber)) = current.take().or_else(take) else {
                 if workers.help() {

@@ -190,7 +190,8 @@ impl Frame<'_> {
     /// An operand of the running instruction, or a result of its block. On an accelerator, the host waits for it.
     #[inline]
     pub fn read(&self, operand: &Operand) -> Result<Cow<'_, [u8]>> {
-        let (address, bytes) = (operand.address(self.bases), operand.bytes);
+        let address = operand.address(self.bases);
+        let bytes = operand.bytes;
         // SAFETY: the running instruction may read it, and is done with the slice before it writes.
         unsafe {
             let Some(accelerator) = self.run.accelerator else {

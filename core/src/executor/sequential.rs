@@ -22,7 +22,8 @@ pub(super) struct Interpreter {
 
 impl Interpreter {
     pub fn new(program: &Program, preparer: &Preparer) -> Result<Self> {
-        let (mut kernels, mut nodes) = (HashMap::new(), program.main.nodes.iter().collect::<Vec<&Node>>());
+        let mut kernels = HashMap::new();
+        let mut nodes = program.main.nodes.iter().collect::<Vec<&Node>>();
         let mut transfers = HashMap::new();
         while let Some(node) = nodes.pop() {
             if let Operation::Collective(op) = &node.operation {
@@ -90,7 +91,8 @@ impl<'a, 's> Walker<'a, 's> {
     }
 
     async fn node(&self, node: &'a Node, mut inputs: Vec<Array>) -> Result<Vec<Array>> {
-        let (shared, run) = (self.shared, self.shared.run);
+        let shared = self.shared;
+        let run = self.shared.run;
         let types = run.program.types_of(&node.outputs);
         Ok(match &node.operation {
             Operation::Compute(op) if op.is_view() => vec![inputs[0].reshape(&types[0].shape.sizes())?],
@@ -146,7 +148,9 @@ impl<'a, 's> Walker<'a, 's> {
     }
 
     async fn repeat(&self, node: &'a Node, mut all: Vec<Array>) -> Result<Vec<Array>> {
-        let (state, mut tape, mut trips) = (node.blocks[1].results.len(), Vec::new(), 0);
+        let state = node.blocks[1].results.len();
+        let mut tape = Vec::new();
+        let mut trips = 0;
         while self.block(&node.blocks[0], all.clone()).await?[0].item()? != 0.0 {
             if matches!(node.operation, Operation::Rewind) {
                 tape.push(all[..state].to_vec());

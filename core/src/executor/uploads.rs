@@ -36,7 +36,9 @@ impl Slot {
         ticket: Option<Ticket>,
         label: Option<LabelId>,
     ) -> Result<()> {
-        let (bytes, pinned, resident) = (array.bytes(), self.pinned.address(), self.resident.address());
+        let bytes = array.bytes();
+        let pinned = self.pinned.address();
+        let resident = self.resident.address();
         assert!(bytes.len() <= self.pinned.bytes());
         self.ticket = ticket;
         // SAFETY: no kernel reads this slot. If an upload that was never used still does, the next replaces its work.
@@ -61,7 +63,8 @@ impl Uploads {
         array: &Array,
         ticket: Option<Ticket>,
     ) -> Result<*mut u8> {
-        let (bytes, label) = (array.bytes().len(), self.label);
+        let bytes = array.bytes().len();
+        let label = self.label;
         if self.pair(input).is_none_or(|pair| pair.0[0].pinned.bytes() < bytes) {
             let slot = || {
                 Ok::<_, crate::Error>(Slot {

@@ -55,11 +55,13 @@ impl Builder {
 
     /// Adds nodes to the outermost block, before the node whose blocks are open, so that all that follows sees them.
     pub fn outermost<R>(&mut self, build: impl FnOnce(&mut Self) -> R) -> R {
-        let (mut enclosing, path) = (mem::take(&mut self.enclosing), mem::take(&mut self.path));
+        let mut enclosing = mem::take(&mut self.enclosing);
+        let path = mem::take(&mut self.path);
         enclosing.iter_mut().take(1).for_each(|main| mem::swap(main, &mut self.block));
         let result = build(self);
         enclosing.iter_mut().take(1).for_each(|main| mem::swap(main, &mut self.block));
-        (self.enclosing, self.path) = (enclosing, path);
+        self.enclosing = enclosing;
+        self.path = path;
         result
     }
 

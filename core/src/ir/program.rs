@@ -381,7 +381,8 @@ impl Program {
 
     /// For each value, how many inputs of nodes and results of blocks it is.
     pub fn uses(&self) -> Vec<usize> {
-        let (mut uses, mut blocks) = (vec![0; self.types.len()], vec![&self.main]);
+        let mut uses = vec![0; self.types.len()];
+        let mut blocks = vec![&self.main];
         while let Some(block) = blocks.pop() {
             block
                 .nodes

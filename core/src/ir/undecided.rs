@@ -50,7 +50,8 @@ impl Builder {
         };
         let mut found = Vec::new();
         for (&first, &second) in on_true.results.iter().zip(&on_false.results) {
-            let (one, other) = (self.ty(first).clone(), self.ty(second).clone());
+            let one = self.ty(first).clone();
+            let other = self.ty(second).clone();
             self.disagreed = self.is_lowering() && one != other;
             ensure!(!self.disagreed, Invalid, "its branches give {one} and {other}");
             let own = if one.rank() != other.rank() {

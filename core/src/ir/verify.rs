@@ -45,7 +45,8 @@ pub(super) fn infer(
             for block in blocks {
                 expect_same(&types_of(&block.arguments), passed, "a block's arguments and what is passed")?;
             }
-            let (first, second) = (types_of(&on_true.results), types_of(&on_false.results));
+            let first = types_of(&on_true.results);
+            let second = types_of(&on_false.results);
             ensure!(
                 first.len() == second.len(),
                 Invalid,
@@ -166,7 +167,8 @@ mod tests {
     #[test]
     fn a_value_cannot_leave_its_block() {
         let mut b = Builder::new();
-        let (predicate, mut inner) = (b.scalar(DType::Bool, 1.0), None);
+        let predicate = b.scalar(DType::Bool, 1.0);
+        let mut inner = None;
         b.cond(
             predicate,
             |b| Ok(vec![*inner.insert(b.scalar(DType::F32, 1.0))]),

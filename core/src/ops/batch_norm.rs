@@ -45,7 +45,8 @@ impl Op for BatchNorm {
 /// One exchange does for both moments. It is in `f64`, so that a large mean leaves enough bits for the variance.
 fn pool_moments(b: &mut Builder, mean: Value, variance: Value) -> Result<Vec<Value>> {
     let dtype = b.dtype(mean);
-    let (mean, variance) = (b.cast(mean, DType::F64)?, b.cast(variance, DType::F64)?);
+    let mean = b.cast(mean, DType::F64)?;
+    let variance = b.cast(variance, DType::F64)?;
     let square = b.mul(mean, mean)?;
     let square = b.apply(Binary::Add, &[variance, square])?;
     let pooled = together(b, MeanOfShards, &[mean, square])?;
@@ -151,7 +152,8 @@ impl Op for Standardize {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (g, [x, scale, mean, variance]) = (at.gradient()?, [0, 1, 3, 4].map(|index| at.inputs[index]));
+        let g = at.gradient()?;
+        let [x, scale, mean, variance] = [0, 1, 3, 4].map(|index| at.inputs[index]);
         let own = b.apply_all(StandardizeSums(*self), &[g, x, mean, variance])?;
         let all = if self.pooled { together(b, Combine(Reduction::Sum), &own)? } else { own.clone() };
         let to_x = b.apply(StandardizeGrad(*self), &[g, x, scale, mean, variance, all[0], all[1]])?;

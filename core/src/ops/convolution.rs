@@ -36,15 +36,18 @@ impl Op for Conv {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let ([image, weights], bias) = operands_and_option(inputs)?;
-        let (dtype, groups) = (same_float(inputs)?, self.groups);
+        let dtype = same_float(inputs)?;
+        let groups = self.groups;
         ensure!(!self.window.ceil, Invalid, "its windows cannot overhang the padding");
         let taps: Shape = self.window.axes.iter().map(|axis| Dim::Fixed(axis.size)).collect();
         let fits = weights.shape.is_fixed() && weights.shape.get(2..) == Some(&taps[..]);
         ensure!(fits, Invalid, "the weights must be [outputs, inputs per group] followed by the window, {taps:?}");
-        let (outputs, per_group) = (weights.shape.sizes()[0], weights.shape.sizes()[1]);
+        let outputs = weights.shape.sizes()[0];
+        let per_group = weights.shape.sizes()[1];
         ensure!(groups > 0 && outputs % groups == 0, Invalid, "{outputs} outputs do not fall into {groups} groups");
         let shape = self.window.output(image, Some(outputs.into()))?;
-        let (have, want) = (image.shape[image.rank() - 1], per_group.saturating_mul(groups));
+        let have = image.shape[image.rank() - 1];
+        let want = per_group.saturating_mul(groups);
         ensure!(
             have.unify(want.into()).is_some(),
             Invalid,
@@ -87,7 +90,9 @@ impl Op for Conv {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (image, weights, g) = (at.inputs[0], at.inputs[1], at.gradient()?);
+        let image = at.inputs[0];
+        let weights = at.inputs[1];
+        let g = at.gradient()?;
         let to_bias = at.inputs.get(2).map(|&bias| b.sum_like(g, bias)).transpose()?;
         let to_weights = b.apply(ConvWeightGrad { conv: self.clone(), weights: b.shape(weights) }, &[image, g])?;
         let to_image = b.apply(ConvInputGrad { conv: self.clone(), image: b.shape(image) }, &[g, weights])?;
@@ -126,7 +131,9 @@ impl Op for ConvInputGrad {
 
     /// As a layer of its own, this is the transposed convolution.
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (source, weights, g) = (at.inputs[0], at.inputs[1], at.gradient()?);
+        let source = at.inputs[0];
+        let weights = at.inputs[1];
+        let g = at.gradient()?;
         let to_weights =
             b.apply(ConvWeightGrad { conv: self.conv.clone(), weights: b.shape(weights) }, &[g, source])?;
         Ok(vec![Some(b.apply(self.conv.clone(), &[g, weights])?), Some(to_weights)])

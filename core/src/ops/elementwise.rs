@@ -134,7 +134,9 @@ impl Op for Unary {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (x, y, g) = (at.inputs[0], at.outputs[0], at.gradient()?);
+        let x = at.inputs[0];
+        let y = at.outputs[0];
+        let g = at.gradient()?;
         let slope = match self {
             Self::Sign | Self::Floor | Self::Ceil | Self::Round => return Ok(Vec::new()),
             Self::Neg => return Ok(vec![Some(b.apply(Self::Neg, &[g])?)]),
@@ -197,7 +199,10 @@ impl Op for Binary {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (left, right, y, g) = (at.inputs[0], at.inputs[1], at.outputs[0], at.gradient()?);
+        let left = at.inputs[0];
+        let right = at.inputs[1];
+        let y = at.outputs[0];
+        let g = at.gradient()?;
         let zero = b.scalar(b.dtype(g), 0.0);
         let (to_left, to_right) = match self {
             Self::Add => (g, g),
@@ -216,7 +221,8 @@ impl Op for Binary {
             Self::Pow => {
                 // Where the exponent or the base is zero, the formulas give 0 times infinity, and the limit is 0.
                 let lowered = b.with_number(right, Self::Sub, 1.0)?;
-                let (power, logarithm) = (b.apply(Self::Pow, &[left, lowered])?, b.apply(Unary::Log, &[left])?);
+                let power = b.apply(Self::Pow, &[left, lowered])?;
+                let logarithm = b.apply(Unary::Log, &[left])?;
                 let mut term = |factor, slope, vanishes| {
                     let slope = b.mul(factor, slope)?;
                     let vanishes = b.apply(Compare::Equal, &[vanishes, zero])?;
@@ -233,7 +239,8 @@ impl Op for Binary {
                     let loses = b.apply(Compare::Less, &[small, large])?;
                     b.apply(Select, &[loses, zero, share])
                 };
-                let (to_larger, to_smaller) = (unless_less(left, right)?, unless_less(right, left)?);
+                let to_larger = unless_less(left, right)?;
+                let to_smaller = unless_less(right, left)?;
                 if *self == Self::Max { (to_larger, to_smaller) } else { (to_smaller, to_larger) }
             }
             Self::SwiGlu => {
@@ -289,9 +296,11 @@ impl Op for Select {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (condition, g) = (at.inputs[0], at.gradient()?);
+        let condition = at.inputs[0];
+        let g = at.gradient()?;
         let zero = b.scalar(b.dtype(g), 0.0);
-        let (on_true, on_false) = (b.apply(Self, &[condition, g, zero])?, b.apply(Self, &[condition, zero, g])?);
+        let on_true = b.apply(Self, &[condition, g, zero])?;
+        let on_false = b.apply(Self, &[condition, zero, g])?;
         Ok(vec![None, Some(b.sum_like(on_true, at.inputs[1])?), Some(b.sum_like(on_false, at.inputs[2])?)])
     }
 

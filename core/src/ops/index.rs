@@ -96,7 +96,8 @@ impl Op for ScatterAdd {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let [x, positions] = operands(inputs)?;
-        let (start, end) = (self.gather.axis, self.gather.axis + positions.rank());
+        let start = self.gather.axis;
+        let end = self.gather.axis + positions.rank();
         let fits = positions.dtype == DType::I64
             && x.shape.get(start..end).and_then(|own| positions.shape.unify(own)).is_some();
         ensure!(fits, Invalid, "the positions must be i64, with the shape that the input has from axis {start}");

@@ -75,7 +75,9 @@ impl Op for MatMul {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (left, right, g) = (at.inputs[0], at.inputs[1], at.gradient()?);
+        let left = at.inputs[0];
+        let right = at.inputs[1];
+        let g = at.gradient()?;
         let to_left = match self.transpose_left {
             false => Self::of(b, (g, false), (right, !self.transpose_right))?,
             true => Self::of(b, (right, self.transpose_right), (g, true))?,

@@ -88,7 +88,8 @@ impl Op for Reshape {
         if x.shape.iter().chain(&*self.shape).any(|dim| matches!(dim, Dim::Symbolic(_))) {
             return Ok(vec![Type::new(x.dtype, self.symbolic_shape(x, open.first().copied())?)]);
         }
-        let ((have, mut spare), (want, mut missing)) = (factor(&x.shape), factor(&self.shape));
+        let (have, mut spare) = factor(&x.shape);
+        let (want, mut missing) = factor(&self.shape);
         missing.retain(|dim| {
             *dim != Dim::Unknown && spare.iter().position(|other| other == dim).map(|at| spare.remove(at)).is_none()
         });

@@ -122,12 +122,14 @@ impl Op for Dropout {
     }
 
     fn lower(&self, b: &mut Builder, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
-        let (x, key) = (inputs[0], inputs[1]);
+        let x = inputs[0];
+        let key = inputs[1];
         let rows = self.batch_axis.map(|axis| Rows { axis, ..Rows::default() });
         let random = Random { distribution: Distribution::Uniform, stream: self.stream, shape: b.shape(x), rows };
         let draws = b.apply(random, &[key])?;
         let kept = b.number_with(self.rate, Compare::LessEqual, draws)?;
-        let (scaled, zero) = (b.with_number(x, Binary::Mul, 1.0 / (1.0 - self.rate))?, b.scalar(b.dtype(x), 0.0));
+        let scaled = b.with_number(x, Binary::Mul, 1.0 / (1.0 - self.rate))?;
+        let zero = b.scalar(b.dtype(x), 0.0);
         Ok(Some(vec![b.apply(Select, &[kept, scaled, zero])?, kept]))
     }
 }

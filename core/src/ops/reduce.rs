@@ -92,7 +92,9 @@ impl Op for Reduce {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (x, y, g) = (at.inputs[0], at.outputs[0], at.gradient()?);
+        let x = at.inputs[0];
+        let y = at.outputs[0];
+        let g = at.gradient()?;
         let along = |reduction| Self { reduction, ..self.clone() };
         let zero = b.scalar(b.dtype(x), 0.0);
         let gradient = match self.reduction {
@@ -110,7 +112,8 @@ impl Op for Reduce {
             }
             Reduction::Product => {
                 // The product of the other elements, found without dividing by a zero.
-                let (is_zero, one) = (b.apply(Compare::Equal, &[x, zero])?, b.scalar(b.dtype(x), 1.0));
+                let is_zero = b.apply(Compare::Equal, &[x, zero])?;
+                let one = b.scalar(b.dtype(x), 1.0);
                 let nonzero = b.apply(Select, &[is_zero, one, x])?;
                 let product = b.apply(along(Reduction::Product), &[nonzero])?;
                 let others = b.apply(Binary::Div, &[product, nonzero])?;

@@ -40,7 +40,8 @@ impl Op for Across {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        let ([x], replicas) = (operands(inputs)?, self.replicas.unwrap_or(usize::MAX));
+        let [x] = operands(inputs)?;
+        let replicas = self.replicas.unwrap_or(usize::MAX);
         let sums = matches!(self.pattern, Pattern::AllReduce(Reduction::Sum) | Pattern::ReduceScatter);
         ensure!(!sums || x.dtype != DType::Bool, Invalid, "it needs numbers, not bool; cast the input");
         let last = match self.pattern {
@@ -76,7 +77,8 @@ impl Op for Across {
         let g = at.gradient()?;
         let across = |b: &mut Builder, pattern| b.apply(Self { pattern, ..*self }, &[g]);
         let only_on = |b: &mut Builder, replica: usize, x: Value| {
-            let (own, zero) = (b.apply(Replica::Number, &[])?, b.scalar(b.dtype(x), 0.0));
+            let own = b.apply(Replica::Number, &[])?;
+            let zero = b.scalar(b.dtype(x), 0.0);
             let there = b.number_with(replica as f64, Compare::Equal, own)?;
             b.apply(Select, &[there, x, zero])
         };
@@ -91,7 +93,8 @@ impl Op for Across {
             }
             Pattern::Send(from, to) => {
                 let back = across(b, Pattern::Send(to, from))?;
-                let (gained, lost) = (only_on(b, from, back)?, only_on(b, to, g)?);
+                let gained = only_on(b, from, back)?;
+                let lost = only_on(b, to, g)?;
                 let kept = b.apply(Binary::Sub, &[g, lost])?;
                 b.apply(Binary::Add, &[kept, gained])?
             }

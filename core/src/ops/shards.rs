@@ -30,7 +30,8 @@ impl Op for Combine {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (x, g) = (at.inputs[0], at.gradient()?);
+        let x = at.inputs[0];
+        let g = at.gradient()?;
         if self.0 == Reduction::Sum {
             return Ok(vec![Some(g)]);
         }

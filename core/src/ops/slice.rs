@@ -88,7 +88,8 @@ impl Op for Unslice {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        let ([x], Slice { axis, len, .. }) = (operands(inputs)?, self.slice);
+        let [x] = operands(inputs)?;
+        let Slice { axis, len, .. } = self.slice;
         check_axis(axis, x)?;
         ensure!(x.shape[axis].unify(len).is_some(), Invalid, "axis {axis} must have size {len}");
         self.slice.check(self.size)?;
@@ -131,7 +132,8 @@ impl Op for Concat {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        let (dtype, axis) = (same_dtype(inputs)?, self.axis);
+        let dtype = same_dtype(inputs)?;
+        let axis = self.axis;
         inputs.iter().try_for_each(|input| check_axis(axis, input))?;
         let others = inputs[0].shape.with(axis, Dim::Unknown);
         let others = inputs.iter().try_fold(others, |shape, input| shape.unify(&input.shape.with(axis, Dim::Unknown)));
@@ -176,7 +178,8 @@ impl Op for Split {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        let ([x], Self { axis, sizes }) = (operands(inputs)?, self);
+        let [x] = operands(inputs)?;
+        let Self { axis, sizes } = self;
         check_axis(*axis, x)?;
         let total = sizes.iter().fold(Dim::Fixed(0), |total, &size| total.plus(size));
         let whole = !sizes.is_empty() && x.shape[*axis].unify(total).is_some();

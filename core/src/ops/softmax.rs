@@ -36,7 +36,8 @@ impl Op for Softmax {
     }
 
     fn gradient(&self, b: &mut Builder, at: &Backward) -> Result<Gradients> {
-        let (y, g) = (at.outputs[0], at.gradient()?);
+        let y = at.outputs[0];
+        let g = at.gradient()?;
         let (probabilities, to_log) = if self.log { (b.apply(Unary::Exp, &[y])?, g) } else { (y, b.mul(g, y)?) };
         let total = b.reduce(Reduction::Sum, to_log, &[b.rank(y) - 1], true)?;
         let share = b.mul(probabilities, total)?;

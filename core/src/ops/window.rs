@@ -72,7 +72,8 @@ impl Window {
                 *dim = Dim::Unknown;
                 continue;
             };
-            let (span, padded) = (axis.span(), len + before + after);
+            let span = axis.span();
+            let padded = len + before + after;
             let overhang = if self.ceil { stride - 1 } else { 0 };
             ensure!(
                 span <= padded + overhang,

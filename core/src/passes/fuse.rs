@@ -117,8 +117,10 @@ impl Fuser<'_> {
     }
 
     fn source(&self, node: &Node, input: Value) -> Source {
-        let (own, all) = (self.program.ty(input).shape.sizes(), self.program.ty(node.outputs[0]).shape.sizes());
-        let (mut runs, mut stride) = (Vec::<[usize; 2]>::new(), 1);
+        let own = self.program.ty(input).shape.sizes();
+        let all = self.program.ty(node.outputs[0]).shape.sizes();
+        let mut runs = Vec::<[usize; 2]>::new();
+        let mut stride = 1;
         for (&size, &own) in
             all.iter().rev().zip(own.iter().rev().chain(std::iter::repeat(&1))).filter(|(size, _)| **size > 1)
         {
@@ -135,7 +137,8 @@ impl Fuser<'_> {
     /// Adds a node to a chain, if it fits.
     fn extend<'a>(&self, chain: &mut Chain<'a>, node: &'a Node) -> bool {
         let Some(elements) = formula(node).map(|_| self.program.ty(node.outputs[0]).elements()) else { return false };
-        let (mut sources, mut cuts) = (chain.sources.clone(), chain.cuts.clone());
+        let mut sources = chain.sources.clone();
+        let mut cuts = chain.cuts.clone();
         for source in node.inputs.iter().filter(|input| !chain.makes(input)).map(|&input| self.source(node, input)) {
             cuts.extend(source.1.as_flattened());
             sources.extend((!sources.contains(&source)).then_some(source));
@@ -147,7 +150,9 @@ impl Fuser<'_> {
         let fits = fits && chain.nodes.len() < Fused::MAX_LINKS && sources.len() <= Fused::MAX_INPUTS;
         if fits {
             chain.nodes.push(node);
-            (chain.elements, chain.sources, chain.cuts) = (elements, sources, cuts);
+            chain.elements = elements;
+            chain.sources = sources;
+            chain.cuts = cuts;
         }
         fits
     }
@@ -157,7 +162,8 @@ impl Fuser<'_> {
         if nodes.iter().filter_map(|node| formula(node)).count() < 2 {
             return nodes.into_iter().try_for_each(|node| self.copy(rewriter, node));
         }
-        let (mut numbers, mut links) = (HashMap::<Value, usize>::new(), Vec::new());
+        let mut numbers = HashMap::<Value, usize>::new();
+        let mut links = Vec::new();
         for node in &nodes {
             let number = |&input: &Value| {
                 numbers

@@ -50,7 +50,8 @@ fn copy(b: &mut Builder, block: &Block, arguments: &[Value], contents: &mut Cont
 
 fn copy_node(b: &mut Builder, node: &Node, inputs: &[Value], contents: &mut Contents) -> Result<Vec<Value>> {
     b.inherit(node);
-    let (written, count) = (written(node), node.outputs.len());
+    let written = written(node);
+    let count = node.outputs.len();
     // A block's results, and then what it leaves in the written variables, given what they held before.
     let through = |b: &mut Builder, block: &Block, arguments: &[Value], before: &[Value]| {
         let mut inner = contents.clone();

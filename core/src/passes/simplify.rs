@@ -22,7 +22,8 @@ const FOLDED_BYTES: usize = 1 << 16;
 const GROWN_BYTES: usize = 1 << 24;
 
 pub(crate) fn simplify(program: &Program, device: &dyn Device) -> Result<Program> {
-    let (uses, mut cuts) = (program.uses(), cuts(program));
+    let uses = program.uses();
+    let mut cuts = cuts(program);
     program.rewrite(|b, node, inputs| {
         let Operation::Compute(op) = &node.operation else { return Ok(None) };
         if let Some(folded) = fold(b, program, node, &**op, inputs, device) {

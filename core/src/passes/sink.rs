@@ -26,7 +26,8 @@ pub(super) fn reshape(b: &mut Builder, x: Value, sizes: &[Dim]) -> Result<Value>
 /// For each axis of a reshape of a transpose, the axis of the source that it is a factor of. `None` if it joins some.
 fn places_in_source(source: &[Dim], order: &Transpose, sizes: &[Dim]) -> Option<Vec<usize>> {
     let mut axes = order.axes.iter().copied().filter(|&axis| source[axis] != ONE);
-    let (mut place, mut left) = (0, ONE);
+    let mut place = 0;
+    let mut left = ONE;
     let factor = |&size: &Dim| {
         if left == ONE && size != ONE {
             place = axes.next()?;

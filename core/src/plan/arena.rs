@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn neighbours_merge_and_their_users_are_waited_for() {
-        let (mut arena, mut waits) = (Arena::new(64), Vec::new());
+        let mut arena = Arena::new(64);
+        let mut waits = Vec::new();
         let offsets = [100, 64, 1].map(|bytes| arena.allocate(bytes, |task| waits.push(task)));
         assert_eq!(offsets, [0, 128, 192]);
         arena.release(128, 64, vec![2]);

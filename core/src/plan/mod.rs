@@ -164,7 +164,8 @@ impl Planner<'_> {
         for argument in &block.arguments {
             self.external[argument.index()] = self.base(std::ptr::null_mut());
         }
-        let (mut instructions, mut started) = (Vec::<Instruction>::new(), HashMap::<usize, (usize, usize)>::new());
+        let mut instructions = Vec::<Instruction>::new();
+        let mut started = HashMap::<usize, (usize, usize)>::new();
         for position in 0..=block.nodes.len() {
             let due = deadlines.get(&position).map_or(&[][..], Vec::as_slice);
             for collective in due {

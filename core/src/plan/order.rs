@@ -47,7 +47,8 @@ impl Order {
         self.total_cost = self.total_cost.saturating_add(cost);
         self.cost = self.cost.saturating_add(cost);
         let task = self.tasks.last_mut().expect("pushed at the first instruction");
-        (task.instructions.end, task.cost) = (task.instructions.end + 1, self.cost);
+        task.instructions.end += 1;
+        task.cost = self.cost;
     }
 
     /// Adds an instruction that waits for, or is waited for by, another place. It is a task by itself.

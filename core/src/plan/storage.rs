@@ -98,7 +98,8 @@ impl Storage {
 
     /// A collective runs until one of its outputs is used, and holds all its operands until then.
     fn deadlines(&mut self, block: &Block) -> Deadlines {
-        let (mut makers, mut due) = (HashMap::new(), BTreeMap::new());
+        let mut makers = HashMap::new();
+        let mut due = BTreeMap::new();
         for (position, node) in block.nodes.iter().enumerate().filter(|(_, node)| !node.is_view()) {
             for maker in node.inputs.iter().filter_map(|input| makers.get(&self.roots[input.index()])) {
                 due.entry(*maker).and_modify(|due| *due = position.min(*due));

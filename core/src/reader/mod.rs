@@ -91,7 +91,8 @@ impl Reader {
     /// Starts reading. `name` is that of the threads, and of their tracks beside the consumer's `track`.
     pub fn start(name: &str, reading: Reading, sources: Vec<Box<dyn Source>>, track: Option<&Track>) -> Result<Self> {
         let Reading { fields, batches, capacity, epoch, batch, threaded } = reading;
-        let (buffers, several) = (if threaded { capacity.max(sources.len()) + 1 } else { 1 }, sources.len() > 1);
+        let buffers = if threaded { capacity.max(sources.len()) + 1 } else { 1 };
+        let several = sources.len() > 1;
         static READERS: AtomicU64 = AtomicU64::new(0);
         let mut reader = Self {
             id: READERS.fetch_add(1, Ordering::Relaxed),

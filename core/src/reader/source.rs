@@ -153,7 +153,8 @@ struct Assembler {
 
 impl Source for Assembler {
     fn fill(&mut self, epoch: u64, index: usize, batch: &mut Vec<Array>) -> Result<Option<usize>> {
-        let (is_new, Batching { size, share, .. }) = (self.epoch.replace(epoch) != Some(epoch), self.batching);
+        let is_new = self.epoch.replace(epoch) != Some(epoch);
+        let Batching { size, share, .. } = self.batching;
         let (first, rows) = match &self.samples {
             Samples::Indexed(dataset) => {
                 if is_new {
@@ -182,7 +183,8 @@ impl Source for Assembler {
             }
             Samples::Generated(_, start) => {
                 if is_new {
-                    (self.pieces, self.yielded) = (None, 0);
+                    self.pieces = None;
+                    self.yielded = 0;
                     self.pieces = Some(guarded(|| Ok(Box::new(start(epoch).fuse()) as Pieces)).map_err(at_sample(0))?);
                 }
                 // A resumed run begins in the middle of an epoch, and a generator can get there only from its start.
@@ -246,7 +248,8 @@ impl Assembler {
                 Some(Piece::Batch(whole)) => {
                     let rows = whole.first().and_then(|array| array.shape().first().copied()).unwrap_or(0);
                     check(&whole, fields, Some(rows)).map_err(at)?;
-                    (*batch, self.yielded) = (whole, self.yielded + rows);
+                    *batch = whole;
+                    self.yielded += rows;
                     return Ok(true);
                 }
                 None if samples.is_empty() || self.batching.drop_last => return Ok(false),
@@ -266,7 +269,8 @@ impl Assembler {
     fn change(&mut self, epoch: u64, number: usize, row: usize, batch: &mut [Array]) -> Result<()> {
         /// Keeps these draws apart from the others of the same seed.
         const AUGMENTING: u64 = u64::MAX - 1;
-        let (fields, mut sample) = (self.samples.fields(), std::mem::take(&mut self.sample));
+        let fields = self.samples.fields();
+        let mut sample = std::mem::take(&mut self.sample);
         if sample.is_empty() {
             sample = fields.iter().map(|field| Array::zeros(field.dtype, &field.shape)).collect::<Result<_>>()?;
         }

@@ -71,7 +71,8 @@ impl Worker {
             Delivery { order, rows }
         };
         let Some(buffers) = buffers else { return Ok(Self::Inline { fill: Box::new(fill), order: None }) };
-        let ((orders, inbox), (outbox, deliveries)) = (bounded(buffers), bounded(buffers));
+        let (orders, inbox) = bounded(buffers);
+        let (outbox, deliveries) = bounded(buffers);
         let thread = std::thread::Builder::new()
             .name(name)
             .spawn(inherit_subscriber(move || _ = inbox.iter().try_for_each(|order| outbox.send(fill(order)))));

@@ -47,7 +47,8 @@ impl Spot<'_> {
     /// The image has that pixel, as a source has each tap of a window.
     #[inline(always)]
     pub unsafe fn load<T: Pod>(&self, image: &[T], pixel: usize) -> [T; LANES] {
-        let (mut values, first) = ([T::zeroed(); LANES], pixel * self.channels + self.channel);
+        let mut values = [T::zeroed(); LANES];
+        let first = pixel * self.channels + self.channel;
         // SAFETY: the caller's promise.
         values[..self.len].copy_from_slice(unsafe { image.get_unchecked(first..first + self.len) });
         values
@@ -76,7 +77,9 @@ pub(super) fn each_spot<T: Float>(
         phases.visit(part, parts, |phase, windows, pixels| {
             vectorized!(isa, T, {
                 // Copies, which the compiler knows that no store changes.
-                let (taps, body, channels) = (&phases.all[phase].taps[..], body, channels);
+                let taps = &phases.all[phase].taps[..];
+                let body = body;
+                let channels = channels;
                 for (&window, &pixel) in windows.iter().zip(pixels) {
                     by_lanes(
                         channels,

@@ -56,10 +56,12 @@ impl Columns {
     ) {
         let Self { width, line, parts, elements, .. } = *self;
         let merge = |into: &mut [T], from: &[T]| into.iter_mut().zip(from).for_each(|(a, &b)| *a = combine(*a, b));
-        let (matrices, together) = (results[0].len() / width, rows_per_chunk(elements));
+        let matrices = results[0].len() / width;
+        let together = rows_per_chunk(elements);
         workers.each((matrices * parts).div_ceil(together), |group| {
             for index in group * together..(matrices * parts).min((group + 1) * together) {
-                let (first, span) = (index / parts * elements, self.span(index % parts));
+                let first = index / parts * elements;
+                let span = self.span(index % parts);
                 // SAFETY: each part has its own lines.
                 let partial = unsafe { partials.write(index * N * line, N * line) };
                 partial.fill(unit);
@@ -109,7 +111,8 @@ impl<T: Number> Partials<'_, T> {
             let end = results.len().min((part + 1) * band);
             let mut start = part * band;
             while start < end {
-                let (row, column) = (start / width, start % width);
+                let row = start / width;
+                let column = start % width;
                 // SAFETY: each part has its own results.
                 let result = unsafe { results.write(start, (width - column).min(end - start)) };
                 result.fill(unit);

@@ -65,7 +65,8 @@ pub(super) fn offer_scatter<T: Float>(request: Request) -> Offer {
     // A part owns rows of the output and scans all positions for them, so there are few parts to a table.
     let rows = rows_per_chunk(row).max(size.div_ceil(16));
     fallible(0, move |launch| {
-        let (terms, positions) = (launch.input::<T>(0), launch.input::<i64>(1));
+        let terms = launch.input::<T>(0);
+        let positions = launch.input::<i64>(1);
         check(positions, size, gather)?;
         fill_chunks(launch, rows * row, |start, output: &mut [T]| {
             output.fill(T::ZERO);

@@ -15,7 +15,8 @@ fn multiply_add(a: f32, b: f32, c: f32, fma: Fma) -> f32 {
 /// The even and the odd terms are summed apart, which halves the chain of operations that wait for each other.
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N], fma: Fma) -> f32 {
-    let (square, mut sums) = (x * x, [coefficients[N - 1 - (N - 1) % 2], coefficients[N - 1 - N % 2]]);
+    let square = x * x;
+    let mut sums = [coefficients[N - 1 - (N - 1) % 2], coefficients[N - 1 - N % 2]];
     for degree in (0..N - 2).rev() {
         sums[degree % 2] = multiply_add(sums[degree % 2], square, coefficients[degree], fma);
     }

@@ -8,7 +8,8 @@ use super::walk::{Walk, strides};
 use super::{CHUNK, Offer, Request, fill_chunks, kernel, rows_per_chunk};
 
 pub(super) fn offer(request: Request) -> Offer {
-    let (op, size) = (request.op, request.outputs[0].dtype.size());
+    let op = request.op;
+    let size = request.outputs[0].dtype.size();
     if op.downcast::<Broadcast>().is_some() {
         gather(size, vec![Walk::broadcast(&request.input_sizes(0), &request.output_sizes(0))])
     } else if let Some(Transpose { axes }) = op.downcast() {
@@ -82,11 +83,13 @@ fn scatter(launch: &Launch, size: usize, walks: &[Walk]) {
 /// A walk whose second last axis is the dense one: a stack of matrices to transpose.
 fn transpose_matrices(request: Request, walk: Walk) -> Offer {
     let [ref outer @ .., (lines, _), (width, stride)] = walk.axes[..] else { return None };
-    let (isa, stack) = (request.isa, Walk::new(0, outer.iter().copied()));
+    let isa = request.isa;
+    let stack = Walk::new(0, outer.iter().copied());
     let band = rows_per_chunk(width).next_multiple_of(16);
     kernel(0, move |launch| {
         fill_chunks(launch, band * width, |start, output: &mut [u32]| {
-            let (mut line, end) = (start / width, (start + output.len()) / width);
+            let mut line = start / width;
+            let end = (start + output.len()) / width;
             while line < end {
                 let count = (lines - line % lines).min(end - line);
                 let from = &launch.input::<u32>(0)[stack.offset(line / lines) + line % lines..];

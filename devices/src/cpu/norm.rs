@@ -33,15 +33,20 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
 
 fn layer_norm<T: Float>(layout: Layout<T>) -> Offer {
     let Layout { isa, rows, width, .. } = layout;
-    let (band, group, count) = (rows_per_chunk(width), rows_in_cache(width), T::from_f64(width as f64));
+    let band = rows_per_chunk(width);
+    let group = rows_in_cache(width);
+    let count = T::from_f64(width as f64);
     kernel(0, move |launch| {
         let [x, scale, shift] = [0, 1, 2].map(|index| launch.input::<T>(index));
         launch.workers.each(rows.div_ceil(band), |part| {
-            let (first, len) = (part * band, band.min(rows - part * band));
+            let first = part * band;
+            let len = band.min(rows - part * band);
             // SAFETY: each part has its own rows of the three outputs.
             let own =
                 |index: usize, width: usize| unsafe { launch.output::<T>(index).write(first * width, len * width) };
-            let (y, means, variances) = (own(0, width), own(1, 1), own(2, 1));
+            let y = own(0, width);
+            let means = own(1, 1);
+            let variances = own(2, 1);
             vectorized!(isa, T, {
                 // A few rows go through each pass together, so that one row's wait for its sum is the next one's work.
                 for top in (0..len).step_by(group) {
@@ -55,7 +60,8 @@ fn layer_norm<T: Float>(layout: Layout<T>) -> Offer {
                         variances[row] = sum([x(row); 2], |x, _| (x - mean) * (x - mean)) / count;
                     }
                     for row in rows {
-                        let (mean, factor) = (means[row], layout.inverse_deviation(variances[row]));
+                        let mean = means[row];
+                        let factor = layout.inverse_deviation(variances[row]);
                         for ((y, &x), (&scale, &shift)) in
                             y[row * width..].iter_mut().zip(x(row)).zip(scale.iter().zip(shift))
                         {
@@ -70,7 +76,8 @@ fn layer_norm<T: Float>(layout: Layout<T>) -> Offer {
 
 fn layer_norm_grad<T: Float>(layout: Layout<T>) -> Offer {
     let Layout { isa, rows, width, .. } = layout;
-    let (band, count) = (rows_per_chunk(width).max(16), T::from_f64(width as f64));
+    let band = rows_per_chunk(width).max(16);
+    let count = T::from_f64(width as f64);
     let parts = rows.div_ceil(band);
     kernel(parts * 2 * width * size_of::<T>(), move |launch| {
         let [g, x, scale, means, variances] = [0, 1, 2, 3, 4].map(|index| launch.input::<T>(index));
@@ -81,8 +88,10 @@ fn layer_norm_grad<T: Float>(layout: Layout<T>) -> Offer {
             let (to_scale, to_shift) = sums.split_at_mut(width);
             vectorized!(isa, T, {
                 for (row, to_x) in (start / width..).zip(to_x.chunks_exact_mut(width)) {
-                    let (g, x) = (&g[row * width..][..width], &x[row * width..][..width]);
-                    let (mean, factor) = (means[row], layout.inverse_deviation(variances[row]));
+                    let g = &g[row * width..][..width];
+                    let x = &x[row * width..][..width];
+                    let mean = means[row];
+                    let factor = layout.inverse_deviation(variances[row]);
                     for ((to_scale, to_shift), (&g, &x)) in to_scale.iter_mut().zip(&mut *to_shift).zip(g.iter().zip(x))
                     {
                         *to_scale += g * (x - mean) * factor;

@@ -188,7 +188,8 @@ float!(f64,
 #[inline(always)]
 pub(super) fn fold<T: Copy>([a, b]: [&[T]; 2], unit: T, term: impl Fn(T, T) -> T, combine: impl Fn(T, T) -> T) -> T {
     const LANES: usize = 16;
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut total = unit;
     if !a.is_empty() {
         let mut lanes = [unit; LANES];

@@ -55,7 +55,8 @@ impl Line {
             [0, size]
                 .map(|edge| self.taps.partition_point(|tap| tap.1 + ((index * self.stride) as isize) < edge as isize))
         };
-        let (mut stretches, mut first) = (Vec::new(), 0);
+        let mut stretches = Vec::new();
+        let mut first = 0;
         while first < self.count {
             let taps = inside(first);
             let count = (first..self.count).take_while(|&index| inside(index) == taps).count();
@@ -175,7 +176,8 @@ impl Phases {
     #[inline(always)]
     pub fn visit(&self, part: usize, parts: usize, mut visit: impl FnMut(usize, &[usize], &[usize])) {
         const AT_ONCE: usize = 16 * ROWS;
-        let (mut windows, mut pixels) = ([0; AT_ONCE], [0; AT_ONCE]);
+        let mut windows = [0; AT_ONCE];
+        let mut pixels = [0; AT_ONCE];
         for (index, phase) in self.all.iter().enumerate() {
             let own = phase.part(part, parts);
             for first in own.clone().step_by(AT_ONCE) {

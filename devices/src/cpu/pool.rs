@@ -8,7 +8,9 @@ use super::phases::{Geometry, Phases, combinations};
 use super::{Isa, Offer, Request, kernel};
 
 pub(super) fn offer<T: Float>(request: Request) -> Offer {
-    let (isa, input, output) = (request.isa, request.input_sizes(0), request.output_sizes(0));
+    let isa = request.isa;
+    let input = request.input_sizes(0);
+    let output = request.output_sizes(0);
     let channels = *input.last()?;
     if let Some(MaxPool { window }) = request.op.downcast() {
         max_pool::<T>(isa, Geometry::new(window, &input, &output).forward(), channels)
@@ -38,7 +40,9 @@ fn counts<T: Float>(geometry: &Geometry, count_padding: bool) -> Vec<T> {
 
 fn max_pool<T: Float>(isa: Isa, phases: Phases, channels: usize) -> Offer {
     kernel(0, move |launch| {
-        let (x, y, taps) = (launch.input::<T>(0), launch.output::<T>(0), launch.output::<i32>(1));
+        let x = launch.input::<T>(0);
+        let y = launch.output::<T>(0);
+        let taps = launch.output::<i32>(1);
         each_spot::<T>(
             isa,
             launch,
@@ -46,8 +50,8 @@ fn max_pool<T: Float>(isa: Isa, phases: Phases, channels: usize) -> Offer {
             channels,
             #[inline(always)]
             move |spot: Spot| {
-                let (mut best, mut winners) =
-                    ([T::LOWEST; LANES], [spot.taps.first().map_or(0, |tap| tap.number as i32); LANES]);
+                let mut best = [T::LOWEST; LANES];
+                let mut winners = [spot.taps.first().map_or(0, |tap| tap.number as i32); LANES];
                 for tap in spot.taps {
                     // SAFETY: it is a tap of a window.
                     let x = unsafe { spot.load(x, spot.window + tap.offset) };
@@ -67,7 +71,9 @@ fn max_pool<T: Float>(isa: Isa, phases: Phases, channels: usize) -> Offer {
 
 fn max_pool_grad<T: Float>(isa: Isa, phases: Phases, channels: usize) -> Offer {
     kernel(0, move |launch| {
-        let (g, winners, to_x) = (launch.input::<T>(0), launch.input::<i32>(1), launch.output::<T>(0));
+        let g = launch.input::<T>(0);
+        let winners = launch.input::<i32>(1);
+        let to_x = launch.output::<T>(0);
         each_spot::<T>(
             isa,
             launch,
@@ -92,7 +98,9 @@ fn max_pool_grad<T: Float>(isa: Isa, phases: Phases, channels: usize) -> Offer {
 
 fn avg_pool<T: Float>(isa: Isa, phases: Phases, channels: usize, counts: Vec<T>) -> Offer {
     kernel(0, move |launch| {
-        let (x, y, counts) = (launch.input::<T>(0), launch.output::<T>(0), &counts[..]);
+        let x = launch.input::<T>(0);
+        let y = launch.output::<T>(0);
+        let counts = &counts[..];
         each_spot::<T>(
             isa,
             launch,
@@ -100,7 +108,8 @@ fn avg_pool<T: Float>(isa: Isa, phases: Phases, channels: usize, counts: Vec<T>)
             channels,
             #[inline(always)]
             move |spot: Spot| {
-                let (mut sums, count) = ([T::ZERO; LANES], counts[spot.pixel % counts.len()]);
+                let mut sums = [T::ZERO; LANES];
+                let count = counts[spot.pixel % counts.len()];
                 for tap in spot.taps {
                     // SAFETY: it is a tap of a window.
                     let x = unsafe { spot.load(x, spot.window + tap.offset) };
@@ -116,7 +125,9 @@ fn avg_pool<T: Float>(isa: Isa, phases: Phases, channels: usize, counts: Vec<T>)
 fn avg_pool_grad<T: Float>(isa: Isa, phases: Phases, channels: usize, counts: Vec<T>) -> Offer {
     let shares: Vec<T> = counts.into_iter().map(|count| T::ONE / count).collect();
     kernel(0, move |launch| {
-        let (g, to_x, shares) = (launch.input::<T>(0), launch.output::<T>(0), &shares[..]);
+        let g = launch.input::<T>(0);
+        let to_x = launch.output::<T>(0);
+        let shares = &shares[..];
         each_spot::<T>(
             isa,
             launch,

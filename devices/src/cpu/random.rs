@@ -9,8 +9,10 @@ use super::isa::vectorized;
 use super::{CHUNK, Offer, Request, fill_chunks, kernel};
 
 pub(super) fn offer(request: Request) -> Offer {
-    let (&Random { distribution, stream, rows, .. }, isa) = (request.op.downcast()?, request.isa);
-    let (Rows { axis, before, after }, sizes) = (rows.unwrap_or_default(), request.output_sizes(0));
+    let &Random { distribution, stream, rows, .. } = request.op.downcast()?;
+    let isa = request.isa;
+    let Rows { axis, before, after } = rows.unwrap_or_default();
+    let sizes = request.output_sizes(0);
     // Runs of this tensor's elements lie in the whole batch's with other shards' in between.
     let [run, inner] = [axis, axis + 1].map(|first| sizes.iter().skip(first).product::<usize>());
     kernel(0, move |launch| {

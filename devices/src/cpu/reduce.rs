@@ -24,7 +24,8 @@ pub(super) fn offer<T: Number>(request: Request) -> Offer {
         return cumsum::<T>(request, *op);
     }
     let Reduce { reduction, axes, .. } = request.op.downcast()?;
-    let (stack, same) = (stack(request, axes.clone()), |x: T| x);
+    let stack = stack(request, axes.clone());
+    let same = |x: T| x;
     let highest = if request.inputs[0].dtype == DType::Bool { T::ONE } else { T::HIGHEST };
     match reduction {
         Reduction::Sum => reduce(request, stack, T::ZERO, same, T::plus),
@@ -78,7 +79,8 @@ fn arg_extreme<T: Number>(request: Request, ArgExtreme { axis, largest, last, ..
             for (index, y) in (start..).zip(output) {
                 let column = &launch.input::<T>(0)[index / width * rows * width + index % width..];
                 let better = |best: usize, row: usize| {
-                    let (old, new) = (column[best * width], column[row * width]);
+                    let old = column[best * width];
+                    let new = column[row * width];
                     if beats(new, old) || (last && !beats(old, new)) { row } else { best }
                 };
                 *y = (1..rows).fold(0, better) as i64;

@@ -52,7 +52,8 @@ pub(super) fn check(labels: &[i64], classes: usize) -> Result<()> {
 }
 
 pub(super) fn offer<T: Float>(request: Request) -> Offer {
-    let (isa, classes) = (request.isa, *request.input_sizes(0).last()?);
+    let isa = request.isa;
+    let classes = *request.input_sizes(0).last()?;
     let band = rows_per_chunk(4 * classes);
     if let Some(&Softmax { log }) = request.op.downcast() {
         return kernel(0, move |launch| {
@@ -76,7 +77,8 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
                         }
                         for (row, (y, x)) in y.chunks_exact_mut(classes).zip(x.chunks_exact(classes)).enumerate() {
                             if log {
-                                let (top, shift) = (tops[row], totals[row].ln());
+                                let top = tops[row];
+                                let shift = totals[row].ln();
                                 y.iter_mut().zip(x).for_each(|(y, &x)| *y = x - top - shift);
                             } else {
                                 let factor = T::ONE / totals[row];
@@ -103,7 +105,8 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
     }
     if let Some(CrossEntropy) = request.op.downcast() {
         return fallible(0, move |launch| {
-            let (logits, labels) = (launch.input::<T>(0), launch.input::<i64>(1));
+            let logits = launch.input::<T>(0);
+            let labels = launch.input::<i64>(1);
             check(labels, classes)?;
             fill_chunks(launch, band, |start, losses: &mut [T]| {
                 vectorized!(isa, T, |fma| {
@@ -112,7 +115,8 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
                         *loss = T::ZERO;
                         if let Ok(label) = usize::try_from(labels[row]) {
                             let x = &logits[row * classes..][..classes];
-                            let (top, mut total) = (largest(x), T::ZERO);
+                            let top = largest(x);
+                            let mut total = T::ZERO;
                             for part in x.chunks(tile.len()) {
                                 total += exponentials(part, &mut tile[..part.len()], top, fma);
                             }
@@ -126,7 +130,9 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
     }
     let CrossEntropyGrad = request.op.downcast()?;
     fallible(0, move |launch| {
-        let (logits, labels, gradients) = (launch.input::<T>(0), launch.input::<i64>(1), launch.input::<T>(2));
+        let logits = launch.input::<T>(0);
+        let labels = launch.input::<i64>(1);
+        let gradients = launch.input::<T>(2);
         check(labels, classes)?;
         fill_chunks(launch, band * classes, |start, y: &mut [T]| {
             vectorized!(isa, T, |fma| {

@@ -37,7 +37,8 @@ unsafe fn in_blocks<W>(
     to: impl Fn(usize) -> *mut W,
 ) -> [usize; 2] {
     use super::isa::Level;
-    let (from, to) = ((from.0.cast(), from.1), |column| to(column).cast());
+    let from = (from.0.cast(), from.1);
+    let to = |column| to(column).cast();
     // SAFETY: each level has its function's features, and shuffles move any bits unchanged.
     unsafe {
         match isa.level() {
@@ -71,9 +72,14 @@ mod x86 {
                     let source = |line: usize| from.add((row + line) * stride + column);
                     // Rows four apart share a register, which leaves a 4 by 4 transpose in each half.
                     let pair = |line: usize| _mm256_loadu2_m128(source(line + 4), source(line));
-                    let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
-                    let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                    let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    let a = pair(0);
+                    let b = pair(1);
+                    let c = pair(2);
+                    let d = pair(3);
+                    let ab_low = _mm256_unpacklo_ps(a, b);
+                    let ab_high = _mm256_unpackhi_ps(a, b);
+                    let cd_low = _mm256_unpacklo_ps(c, d);
+                    let cd_high = _mm256_unpackhi_ps(c, d);
                     let target = |line: usize| to(column + line).add(row);
                     _mm256_storeu_ps(target(0), _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                     _mm256_storeu_ps(target(1), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
@@ -95,7 +101,8 @@ mod x86 {
         let mask = |count: usize| ((1u32 << count) - 1) as u16;
         for row in (0..sizes[0]).step_by(16) {
             for column in (0..sizes[1]).step_by(16) {
-                let (height, width) = (16.min(sizes[0] - row), 16.min(sizes[1] - column));
+                let height = 16.min(sizes[0] - row);
+                let width = 16.min(sizes[1] - column);
                 let mut lines = [_mm512_setzero_ps(); 16];
                 for (index, line) in lines.iter_mut().enumerate() {
                     let source = from.wrapping_add((row + index.min(height - 1)) * stride + column);
@@ -120,8 +127,10 @@ mod x86 {
     fn square(mut lines: [__m512; 16]) -> [__m512; 16] {
         for four in lines.as_chunks_mut().0 {
             let [a, b, c, d] = *four;
-            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let ab_low = _mm512_unpacklo_ps(a, b);
+            let ab_high = _mm512_unpackhi_ps(a, b);
+            let cd_low = _mm512_unpacklo_ps(c, d);
+            let cd_high = _mm512_unpackhi_ps(c, d);
             *four = [
                 _mm512_shuffle_ps::<0x44>(ab_low, cd_low),
                 _mm512_shuffle_ps::<0xee>(ab_low, cd_low),
@@ -130,9 +139,14 @@ mod x86 {
             ];
         }
         for at in 0..4 {
-            let (a, b, c, d) = (lines[at], lines[at + 4], lines[at + 8], lines[at + 12]);
-            let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
-            let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+            let a = lines[at];
+            let b = lines[at + 4];
+            let c = lines[at + 8];
+            let d = lines[at + 12];
+            let ab_even = _mm512_shuffle_f32x4::<0x88>(a, b);
+            let ab_odd = _mm512_shuffle_f32x4::<0xdd>(a, b);
+            let cd_even = _mm512_shuffle_f32x4::<0x88>(c, d);
+            let cd_odd = _mm512_shuffle_f32x4::<0xdd>(c, d);
             lines[at] = _mm512_shuffle_f32x4::<0x88>(ab_even, cd_even);
             lines[at + 4] = _mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd);
             lines[at + 8] = _mm512_shuffle_f32x4::<0xdd>(ab_even, cd_even);

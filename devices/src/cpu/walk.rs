@@ -67,7 +67,9 @@ impl Walk {
     pub fn runs(&self, start: usize, count: usize, mut run: impl FnMut(usize, usize, usize)) {
         let Some((&(width, step), outer)) = self.axes.split_last().filter(|_| count > 0) else { return };
         let mut counters: SmallVec<[usize; 8]> = SmallVec::from_elem(0, outer.len());
-        let (mut row, mut column, mut offset) = (start / width, start % width, self.first);
+        let mut row = start / width;
+        let mut column = start % width;
+        let mut offset = self.first;
         for (counter, &(size, stride)) in counters.iter_mut().zip(outer).rev() {
             (row, *counter) = (row / size, row % size);
             offset += *counter as isize * stride;
@@ -76,7 +78,8 @@ impl Walk {
         while done < count {
             let len = (width - column).min(count - done);
             run(done, (offset + column as isize * step) as usize, len);
-            (done, column) = (done + len, 0);
+            done += len;
+            column = 0;
             for (counter, &(size, stride)) in counters.iter_mut().zip(outer).rev() {
                 *counter += 1;
                 offset += stride;
@@ -146,7 +149,8 @@ impl Walk {
         let step = self.step();
         // SAFETY: each run lies within what the caller has promised.
         self.runs(start, count, |done, offset, len| unsafe {
-            let (strided, dense) = (strided.add(offset), dense.add(done));
+            let strided = strided.add(offset);
+            let dense = dense.add(done);
             match (step, SCATTER) {
                 (1, false) => dense.copy_from_nonoverlapping(strided, len),
                 (1, true) => strided.copy_from_nonoverlapping(dense, len),

@@ -61,8 +61,9 @@ pub(super) fn check_sizes(product: &Product) -> Result<()> {
 impl Blas {
     pub fn new(streams: &Arc<Streams>, tf32: bool) -> Result<Self> {
         let api = api()?;
-        let (workspace, stream, mut handle) =
-            (Buffer::new(streams, WORKSPACE, false)?, streams.get(Stream::Compute)?, std::ptr::null_mut());
+        let workspace = Buffer::new(streams, WORKSPACE, false)?;
+        let stream = streams.get(Stream::Compute)?;
+        let mut handle = std::ptr::null_mut();
         // SAFETY: the library is there, and the context bound. Setting the stream resets the workspace, so it comes first.
         unsafe {
             check((api.create)(&mut handle))?;

@@ -23,7 +23,8 @@ crate::functions! {
 
 /// NVRTC's version, once it is loaded.
 pub fn version() -> Result<[i32; 2]> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: both are places for an int.
     unsafe { (api()?.version)(&mut major, &mut minor) };
     Ok([major, minor])
@@ -44,9 +45,12 @@ pub fn compile(source: &str, capability: i32) -> Result<Vec<u8>> {
 }
 
 fn run_nvrtc(source: &str, options: &[String]) -> Result<Vec<u8>> {
-    let (api, text) = (api()?, |text: &str| CString::new(text).expect("it is ours"));
-    let (source, texts) = (text(source), Vec::from_iter(options.iter().map(|option| text(option))));
-    let (pointers, mut program) = (Vec::from_iter(texts.iter().map(|text| text.as_ptr())), null_mut());
+    let api = api()?;
+    let text = |text: &str| CString::new(text).expect("it is ours");
+    let source = text(source);
+    let texts = Vec::from_iter(options.iter().map(|option| text(option)));
+    let pointers = Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
+    let mut program = null_mut();
     let check = |status: c_int| if status == 0 { Ok(()) } else { Err(status) };
     // SAFETY: the program lives until the last call, and each buffer has the size that NVRTC has asked for.
     unsafe {

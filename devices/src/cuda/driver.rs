@@ -88,7 +88,8 @@ impl Gpu {
     /// The GPU of this number.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        let (mut gpus, count) = (GPUS.lock().expect("nothing panics under it"), driver()?.1);
+        let mut gpus = GPUS.lock().expect("nothing panics under it");
+        let count = driver()?.1;
         ensure!(
             ordinal < count,
             Setting,
@@ -139,8 +140,8 @@ impl Gpu {
     }
 
     pub(super) fn function(&self, source: &str, name: &str) -> Result<Handle<sys::CUfunc_st>> {
-        let (modules, name) =
-            (|| self.modules.lock().expect("nothing panics under it"), CString::new(name).expect("it is ours"));
+        let modules = || self.modules.lock().expect("nothing panics under it");
+        let name = CString::new(name).expect("it is ours");
         self.bind()?;
         // Not under the lock, so that other threads can compile meanwhile.
         let is_loaded = modules().contains_key(source);
@@ -216,7 +217,9 @@ pub(super) struct Buffer {
 
 impl Buffer {
     pub fn new(streams: &Arc<Streams>, len: usize, pinned: bool) -> Result<Self> {
-        let (gpu, mut host, mut device) = (streams.gpu, null_mut(), 0);
+        let gpu = streams.gpu;
+        let mut host = null_mut();
+        let mut device = 0;
         gpu.bind()?;
         // SAFETY: the context is bound. Neither call takes a length of 0.
         let code = unsafe {

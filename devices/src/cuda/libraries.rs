@@ -89,7 +89,8 @@ macro_rules! functions {
 
         pub(super) fn api() -> Result<&'static Api> {
             static API: std::sync::LazyLock<Result<Api>> = std::sync::LazyLock::new(|| {
-                let (library, old) = ($library?, |cause| polyreme_core::error!(System, $too_old, cause));
+let library = $library?;
+let old = |cause| polyreme_core::error!(System, $too_old, cause);
                 // SAFETY: the signatures are those of the library's header.
                 Ok(Api { $($field: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(old)?,)+ })
             });

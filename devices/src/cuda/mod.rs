@@ -267,7 +267,8 @@ impl Accelerator for Cuda {
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Replay>> {
-        let (stream, _quiet) = (self.stream(Stream::Compute)?, self.gpu().quiet.read());
+        let stream = self.stream(Stream::Compute)?;
+        let _quiet = self.gpu().quiet.read();
         let mode = |is_capturing, open| {
             self.timeline()
                 .as_mut()
@@ -277,8 +278,10 @@ impl Accelerator for Cuda {
         // SAFETY: only this thread uses the streams, and a capture that has begun is ended whatever `work` does.
         unsafe {
             check((cuda().begin_capture)(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
-            let (earlier, worked) = (mode(true, Vec::new()), work());
-            let (spans, graph) = (mode(false, earlier), ask(|graph| (cuda().end_capture)(stream, graph)));
+            let earlier = mode(true, Vec::new());
+            let worked = work();
+            let spans = mode(false, earlier);
+            let graph = ask(|graph| (cuda().end_capture)(stream, graph));
             let graph = graph.or_else(|error| worked.clone().and(Err(error)))?;
             let handle = worked.and_then(|()| ask(|handle| (cuda().instantiate_graph)(handle, graph, BY_PRIORITY)));
             (cuda().destroy_graph)(graph);

@@ -40,8 +40,11 @@ impl Generator {
 
     fn extend(&mut self, b: &mut Builder, values: &mut Vec<Value>, nodes: usize, depth: usize) -> Result<()> {
         for _ in 0..nodes {
-            let (x, y, which) = (self.pick(values), self.pick(values), self.below(self.variables.len()));
-            let (variable, side) = (self.variables[which], self.side);
+            let x = self.pick(values);
+            let y = self.pick(values);
+            let which = self.below(self.variables.len());
+            let variable = self.variables[which];
+            let side = self.side;
             match self.below(if depth < 2 { 16 } else { 14 }) {
                 0..=2 => values.push(b.load(variable)?),
                 3..=5 => b.store(variable, x)?,
@@ -59,7 +62,8 @@ impl Generator {
                 }
                 13 if self.smooth => values.push(b.mul(x, y)?),
                 13 => {
-                    let (weights, settings) = (b.load(variable)?, b.constant(Array::new(&[3], &[0.1, 1.0, 1.0])?));
+                    let weights = b.load(variable)?;
+                    let settings = b.constant(Array::new(&[3], &[0.1, 1.0, 1.0])?);
                     let updated = b.apply_all(Sgd { momentum: 0.5, weight_decay: 0.0 }, &[weights, x, y, settings])?;
                     b.store(variable, updated[self.below(2)])?;
                     values.extend(updated);
@@ -80,7 +84,8 @@ impl Generator {
                     values.extend(results);
                 }
                 _ => {
-                    let (zero, trips) = (b.scalar(DType::I64, 0.0), self.below(4) as f64);
+                    let zero = b.scalar(DType::I64, 0.0);
+                    let trips = self.below(4) as f64;
                     let body = |b: &mut Builder, state: &[Value]| {
                         let count = b.with_number(state[0], Binary::Add, 1.0)?;
                         Ok([vec![count], self.block(b, [values, &state[1..]].concat(), depth)?].concat())
@@ -124,7 +129,8 @@ proptest! {
             Array::new(&[side, side], &elements).unwrap()
         };
         let history_on = |mut executor: Executor, fetch: &[Value], kept: usize| {
-            let (mut scope, mut history) = (Scope::new(), Vec::new());
+let mut scope = Scope::new();
+let mut history = Vec::new();
             (0..).zip(names).for_each(|(index, name)| scope.variables.set(name, matrix(index)));
             for step in 0..3 {
                 let outcome = executor.run(&program, &mut scope, &[("x", &matrix(10 + step))], fetch).unwrap();
@@ -134,7 +140,8 @@ proptest! {
             history
         };
         let history = |engine, fetch: &[Value], kept| history_on(executor(Isa::best(), engine), fetch, kept);
-        let (plain, all) = (fetch.len(), with_gradient.len());
+let plain = fetch.len();
+let all = with_gradient.len();
         let unchanged =
             history(Engine::Sequential, &fetch, plain) == history(Engine::Sequential, &with_gradient, plain);
         prop_assert!(unchanged, "a gradient changes values or variables of\n{program}");
@@ -168,7 +175,8 @@ fn writes_run_unfetched_and_unneeded_inputs_need_no_feed() {
         b.store(counter, after)?;
         let unused = b.feed("unused", Type::fixed(DType::F32, &[2]))?;
         b.apply(Unary::Exp, &[unused])?;
-        let (program, mut scope) = (b.finish(&[])?, Scope::new());
+        let program = b.finish(&[])?;
+        let mut scope = Scope::new();
         executor.run(&program, &mut scope, &[("counter", &Array::scalar(-1i64))], &[])?;
         let snapshot = scope.variables.get("counter")?;
         assert_eq!(executor.run(&program, &mut scope, &[], &[before, after])?.values()?, [0i64, 1].map(Array::scalar));
@@ -238,7 +246,8 @@ fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
             Cpu { isa: Isa::best() }.prepare(&Unary::Neg, inputs, outputs)
         }
     }
-    let (mut b, fallbacks) = (Builder::new(), FallbackOps::default());
+    let mut b = Builder::new();
+    let fallbacks = FallbackOps::default();
     let x = b.feed("x", Type::fixed(DType::F32, &[]))?;
     let y =
         (0..2).try_fold(x, |x, _| b.apply(Own, &[x]).and_then(|negated| b.with_number(negated, Binary::Mul, 3.0)))?;
@@ -247,7 +256,8 @@ fn an_op_that_the_gpu_lacks_runs_on_the_host_with_one_warning() -> Result<()> {
         host: Arc::new(Own),
         fallbacks: fallbacks.clone(),
     };
-    let (program, mut executor) = (b.finish(&[y])?, Executor::new(Setup::new(Arc::new(device), Engine::parallel(1)))?);
+    let program = b.finish(&[y])?;
+    let mut executor = Executor::new(Setup::new(Arc::new(device), Engine::parallel(1)))?;
     for run in 0..4 {
         let fetched =
             executor.run(&program, &mut Scope::new(), &[("x", &Array::scalar(run as f32))], &[y])?.values()?;

@@ -51,7 +51,8 @@ pub fn run_on(
     inputs: &[Array],
     build: impl FnOnce(&mut Builder, &[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Array>> {
-    let (mut b, names) = (Builder::new(), (0..inputs.len()).map(|index| format!("x{index}")).collect::<Vec<_>>());
+    let mut b = Builder::new();
+    let names = (0..inputs.len()).map(|index| format!("x{index}")).collect::<Vec<_>>();
     let feed = |(name, array): (&String, &Array)| b.feed(name, Type::fixed(array.dtype(), array.shape()));
     let values = names.iter().zip(inputs).map(feed).collect::<Result<Vec<_>>>()?;
     let fetch = build(&mut b, &values)?;
@@ -153,13 +154,14 @@ pub fn check(
                 run_on(&mut sequential, &arrays(&inputs, DType::F64), |b, x| Ok(vec![build(b, x)?])).unwrap()[0]
                     .to_f64s()
             };
-            let (up, down) = (moved(STEP), moved(-STEP));
+            let up = moved(STEP);
+            let down = moved(-STEP);
             // The extreme of no elements is infinite, and stays so.
             let changes = up.iter().zip(down).map(|(&up, down)| if up == down { 0.0 } else { up - down });
             let measured: f64 = changes.zip(&weights.data).map(|(change, w)| change * w / (2.0 * STEP)).sum();
             let terms: Vec<f64> = gradient.to_f64s().iter().zip(&direction.data).map(|(g, d)| g * d).collect();
-            let (derived, scale) =
-                (terms.iter().sum::<f64>(), terms.iter().map(|term| term * term).sum::<f64>().sqrt());
+            let derived = terms.iter().sum::<f64>();
+            let scale = terms.iter().map(|term| term * term).sum::<f64>().sqrt();
             assert!(
                 (derived - measured).abs() <= 1e-5 * (scale + 0.1),
                 "{name:?}: input {index}: {derived} is not {measured}"
@@ -169,7 +171,8 @@ pub fn check(
 
     for isa in Isa::available() {
         for (dtype, tolerance) in [(DType::F64, 1e-12), (DType::F32, 2e-5)] {
-            let (inputs, what) = (arrays(&inputs, dtype), format!("{name:?} in {dtype} on {isa}"));
+            let inputs = arrays(&inputs, dtype);
+            let what = format!("{name:?} in {dtype} on {isa}");
             let alone = run_on(&mut executor(isa, Engine::Sequential), &inputs, both).unwrap();
             alone
                 .iter()

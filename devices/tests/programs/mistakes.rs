@@ -43,8 +43,11 @@ fn wrong_operands() {
 fn wrong_feeds() -> Result<()> {
     let mut b = Builder::new();
     let ty = Type::new(DType::F32, &[Dim::Named("batch"), Dim::Unknown][..]);
-    let (x, y, weights) = (b.feed("x", ty.clone())?, b.feed("y", ty)?, b.variable("weights", DType::F32, &[3, 1])?);
-    let (sum, weights) = (b.apply(Binary::Add, &[x, y])?, b.load(weights)?);
+    let x = b.feed("x", ty.clone())?;
+    let y = b.feed("y", ty)?;
+    let weights = b.variable("weights", DType::F32, &[3, 1])?;
+    let sum = b.apply(Binary::Add, &[x, y])?;
+    let weights = b.load(weights)?;
     let fetch = [b.apply(MatMul::default(), &[sum, weights])?];
     let program = b.finish(&fetch)?;
     let refusal = |feeds: &[(&str, &Array)]| {
@@ -53,8 +56,10 @@ fn wrong_feeds() -> Result<()> {
             .unwrap_err()
             .to_string()
     };
-    let (good, tall, wide, bytes) =
-        (floats(&[2, 3]), floats(&[5, 3]), floats(&[2, 4]), Array::zeros(DType::U8, &[2, 3])?);
+    let good = floats(&[2, 3]);
+    let tall = floats(&[5, 3]);
+    let wide = floats(&[2, 4]);
+    let bytes = Array::zeros(DType::U8, &[2, 3])?;
     let refusals = [
         refusal(&[("x", &good), ("z", &good)]),
         refusal(&[("x", &good), ("x", &good)]),
@@ -72,10 +77,11 @@ fn wrong_feeds() -> Result<()> {
 #[test]
 fn an_executor_runs_again_after_a_kernel_has_failed() -> Result<()> {
     let mut b = Builder::new();
-    let (logits, labels) =
-        (b.feed("logits", Type::fixed(DType::F32, &[1, 1]))?, b.feed("labels", Type::fixed(DType::I64, &[1]))?);
+    let logits = b.feed("logits", Type::fixed(DType::F32, &[1, 1]))?;
+    let labels = b.feed("labels", Type::fixed(DType::I64, &[1]))?;
     let fetch = [b.apply(CrossEntropy, &[logits, labels])?, b.apply(Unary::Exp, &[logits])?];
-    let (program, mut executor) = (b.finish(&fetch)?, executor(Isa::best(), eager_threads(3)));
+    let program = b.finish(&fetch)?;
+    let mut executor = executor(Isa::best(), eager_threads(3));
     for label in [1i64, 0].repeat(50) {
         let feeds = [("logits", &floats(&[1, 1])), ("labels", &Array::new(&[1], &[label])?)];
         assert_eq!(executor.run(&program, &mut Scope::new(), &feeds, &fetch).is_ok(), label == 0);

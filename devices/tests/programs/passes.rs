@@ -142,7 +142,9 @@ fn attention(b: &mut Builder, x: &[Value]) -> Result<Value> {
     let qkv = b.reshape(qkv, &[2, 13, 3, 4, 5])?;
     let qkv = permute(b, qkv, &[2, 0, 3, 1, 4])?;
     let mut part = |index| b.apply(Slice::run(0, index, 1), &[qkv]).and_then(|part| b.reshape(part, &[2, 4, 13, 5]));
-    let (value, query, key) = (part(2)?, part(0)?, part(1)?);
+    let value = part(2)?;
+    let query = part(0)?;
+    let key = part(1)?;
     let key = b.reshape(key, &[8, 13, 5])?;
     let key = permute(b, key, &[0, 2, 1])?;
     let key = b.reshape(key, &[2, 4, 5, 13])?;
@@ -235,18 +237,21 @@ fn spelled_out_functions_are_recognized_and_their_neighbours_are_not() {
         (norm, "layer_norm"),
         ("x x mean sub x 2 pow mean 1e-5 add sqrt div", "reduce_sum div sub mul reduce_sum div add sqrt div"),
     ] {
-        let (inputs, build) = ([noise(&[3, 11])], |b: &mut Builder, x: &[Value]| formula(b, x[0], text));
+        let inputs = [noise(&[3, 11])];
+        let build = |b: &mut Builder, x: &[Value]| formula(b, x[0], text);
         assert_eq!(names(&compiled(&inputs, build)), expected, "{text}");
         check_passes(&inputs, &|b, x| {
-            let (stretched, weights) = (formula(b, x[0], "x 8 mul")?, b.constant(noise(&[3, 11])));
+            let stretched = formula(b, x[0], "x 8 mul")?;
+            let weights = b.constant(noise(&[3, 11]));
             let weights = b.cast(weights, b.dtype(x[0]))?;
             build(b, &[stretched]).and_then(|y| b.mul(y, weights))
         });
     }
-    let (inputs, scaled) = ([&[3, 11][..], &[11], &[11]].map(noise), |b: &mut Builder, x: &[Value]| {
+    let inputs = [&[3, 11][..], &[11], &[11]].map(noise);
+    let scaled = |b: &mut Builder, x: &[Value]| {
         let y = formula(b, x[0], norm).and_then(|y| b.mul(x[1], y))?;
         b.apply(Binary::Add, &[y, x[2]])
-    });
+    };
     assert_eq!(names(&compiled(&inputs, scaled)), "layer_norm");
     check_passes(&inputs, &scaled);
 }
@@ -271,7 +276,8 @@ fn random_movements_keep_every_element_in_its_place() {
                 let mut below = |bound: usize| (draws.next().unwrap() * bound as f32) as usize;
                 let mut y = x[0];
                 for _ in 0..7 {
-                    let (mut sizes, axis) = (b.sizes(y), below(b.rank(y)));
+                    let mut sizes = b.sizes(y);
+                    let axis = below(b.rank(y));
                     y = match below(5) {
                         0 | 1 => b.apply(Transpose::moving(sizes.len(), axis, below(sizes.len())), &[y])?,
                         2 if axis > 0 => {
@@ -318,8 +324,8 @@ fn constants_fold_and_gradients_expand() {
 fn blocks_print_with_what_they_capture() -> Result<()> {
     let mut b = Builder::new();
     let x = b.feed("x", Type::new(DType::F32, &[Dim::Named("batch")][..]))?;
-    let (total, limit) =
-        (b.variable("total", DType::F32, &[])?, b.read("data", "limit", Type::fixed(DType::F32, &[]))?);
+    let total = b.variable("total", DType::F32, &[])?;
+    let limit = b.read("data", "limit", Type::fixed(DType::F32, &[]))?;
     let start = b.load(total)?;
     let body = |b: &mut Builder, state: &[Value]| {
         let sum = b.reduce_all(Reduction::Sum, x)?;

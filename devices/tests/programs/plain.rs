@@ -79,9 +79,12 @@ impl Plain {
         let (other_stack, &[_, columns]) = other.shape.split_last_chunk().unwrap();
         let shape = [common_shape(&[stack, other_stack]), vec![rows, columns]].concat();
         Self::new(&shape, |index| {
-            let (mut left, mut right, last) = (index.to_vec(), index.to_vec(), index.len() - 1);
+            let mut left = index.to_vec();
+            let mut right = index.to_vec();
+            let last = index.len() - 1;
             let term = |k| {
-                (left[last], right[last - 1]) = (k, k);
+                left[last] = k;
+                right[last - 1] = k;
                 self.at(&left) * other.at(&right)
             };
             (0..depth).map(term).sum()
@@ -97,8 +100,8 @@ impl Plain {
     /// padding, that tap and the index of its pixel, unless that is padding.
     pub fn slide(&self, window: &Window, channels: usize, f: impl Fn(&[usize], &[Tap]) -> f64) -> Self {
         let count = |(axis, &len): (&WindowAxis, &usize)| {
-            let (room, overhang) =
-                (len + axis.padding[0] + axis.padding[1], if window.ceil { axis.stride - 1 } else { 0 });
+            let room = len + axis.padding[0] + axis.padding[1];
+            let overhang = if window.ceil { axis.stride - 1 } else { 0 };
             let starts = (0..).map(|index| index * axis.stride);
             starts
                 .take_while(|start| {
@@ -110,9 +113,11 @@ impl Plain {
         let taps: Vec<Vec<usize>> = indices(&window.axes.iter().map(|axis| axis.size).collect::<Vec<_>>()).collect();
         Self::new(&[&[self.shape[0]], &spatial[..], &[channels]].concat(), |index| {
             let locate = |tap: &Vec<usize>| {
-                let (mut pixel, mut inside) = (index.to_vec(), true);
+                let mut pixel = index.to_vec();
+                let mut inside = true;
                 for (axis, own) in window.axes.iter().enumerate() {
-                    let (at, len) = (index[axis + 1] * own.stride + tap[axis] * own.dilation, self.shape[axis + 1]);
+                    let at = index[axis + 1] * own.stride + tap[axis] * own.dilation;
+                    let len = self.shape[axis + 1];
                     (at < len + own.padding[0] + own.padding[1]).then_some(())?;
                     pixel[axis + 1] = at.wrapping_sub(own.padding[0]);
                     inside &= pixel[axis + 1] < len;

@@ -19,7 +19,8 @@ fn nan_passes_through_relu_max_and_pooling() {
         let mut x: Vec<f32> = (0..80).map(|index| index as f32 - 40.0).collect();
         x[place] = f32::NAN;
         let outputs = run_on(&mut executors[device], &[Array::new(&[1, 2, 2, 20], &x).unwrap()], |b, x| {
-            let (x, window) = (x[0], Window::uniform(2, 2, 2, 0));
+            let x = x[0];
+            let window = Window::uniform(2, 2, 2, 0);
             Ok(vec![
                 b.apply(Unary::Relu, &[x])?,
                 b.with_number(x, Binary::Max, 0.0)?,
@@ -48,7 +49,8 @@ fn large_logits_and_means_cost_no_accuracy() {
     assert_close("loss", &loss.to_f64s(), &[2f64.ln()], 1e-6);
     for shape in [[1, 2], [2, 1]] {
         let y = run(&[Array::new(&shape, &[10_001f32, 9_999.0]).unwrap()], |b, x| {
-            let (one, zero) = (b.fill(DType::F32, &shape[1..], 1.0)?, b.fill(DType::F32, &shape[1..], 0.0)?);
+            let one = b.fill(DType::F32, &shape[1..], 1.0)?;
+            let zero = b.fill(DType::F32, &shape[1..], 0.0)?;
             let inputs = [x[0], one, zero];
             if shape[0] == 1 {
                 b.apply(LayerNorm { epsilon: 0.0 }, &inputs)
@@ -98,7 +100,8 @@ fn draws_have_their_distribution_and_differ_by_seed_step_and_stream() {
         run(&[Array::new(&[2], &key).unwrap()], |b, x| b.apply(random.clone(), x)).unwrap().to_f64s()
     };
     let mean = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>() / 50_000.0;
-    let (uniform, normal) = (draw(Distribution::Uniform, [0, 0], 0), draw(Distribution::Normal, [0, 0], 0));
+    let uniform = draw(Distribution::Uniform, [0, 0], 0);
+    let normal = draw(Distribution::Normal, [0, 0], 0);
     let mut moments = vec![
         mean(&uniform, &[1.0; 50_000]),
         mean(&uniform, &uniform),

@@ -267,7 +267,8 @@ fn convolutions() {
         (&[2, 3, 3, 0], 3, 1, Window::uniform(2, 3, 1, 1)),
     ];
     for (index, (image, outputs, groups, window)) in cases.into_iter().enumerate() {
-        let (inputs, last) = (image[image.len() - 1] / groups, image.len() - 1);
+        let inputs = image[image.len() - 1] / groups;
+        let last = image.len() - 1;
         let weights: Vec<usize> =
             [outputs, inputs].into_iter().chain(window.axes.iter().map(|axis| axis.size)).collect();
         let draws = [Any(image), Any(&weights), Any(&[outputs])];
@@ -316,7 +317,8 @@ fn pools() {
 #[test]
 fn norms() {
     for shape in [&[4, 5][..], &[2, 3, 37], &[2100, 19], &[0, 3]] {
-        let (last, features) = (shape.len() - 1, &shape[shape.len() - 1..]);
+        let last = shape.len() - 1;
+        let features = &shape[shape.len() - 1..];
         let plain = |axes: Vec<usize>| {
             move |x: &[Plain]| {
                 let mean = |x: &[f64]| x.iter().sum::<f64>() / x.len() as f64;
@@ -362,7 +364,8 @@ fn rotary_embedding() {
 #[test]
 fn a_product_with_its_cross_entropy() {
     for (rows, transposed, has_bias) in [(7, true, true), (600, false, false), (2100, true, false), (0, false, true)] {
-        let (width, classes) = (5, 19);
+        let width = 5;
+        let classes = 19;
         let weights = if transposed { [classes, width] } else { [width, classes] };
         let draws = [Integers(&[rows], -6, classes as i64), Any(&[rows, width]), Any(&weights), Any(&[classes])];
         let build = |output: usize| {

@@ -41,8 +41,8 @@ impl Cores {
 
     /// A warning if binding keeps the ranks of a host from enough cores to give each one more.
     pub(super) fn idle(host: &[&Self], name: &str) -> Option<String> {
-        let (used, offered) =
-            (host.iter().flat_map(|rank| &rank.own).collect::<std::collections::HashSet<_>>().len(), host[0].offered?);
+        let used = host.iter().flat_map(|rank| &rank.own).collect::<std::collections::HashSet<_>>().len();
+        let offered = host[0].offered?;
         (used + host.len() <= offered).then(|| {
             format!("binding leaves {} of {offered} cores idle on {name}; pass mpirun --bind-to none, or --map-by slot:PE={} --use-hwthread-cpus", offered - used, offered / host.len())
         })
@@ -59,7 +59,9 @@ mod tests {
 
     #[test]
     fn ranks_share_the_cores_that_they_have_in_common() {
-        let (all, socket, single) = (cores(0..12), cores(0..6), cores(6..7));
+        let all = cores(0..12);
+        let socket = cores(0..6);
+        let single = cores(6..7);
         assert_eq!([all.share(&[&all; 3]), all.share(&[&all; 5]), all.share(&[&all; 20])], [4, 2, 1]);
         assert_eq!([socket.share(&[&socket, &socket, &single]), single.share(&[&socket, &single])], [3, 1]);
         assert_eq!(Cores { usable: 4, ..all.clone() }.share(&[&all; 2]), 2);

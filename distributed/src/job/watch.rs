@@ -154,7 +154,8 @@ impl Watch {
     }
 
     pub fn activity(&self) -> Arc<Activity> {
-        let (activity, mut all) = (Arc::default(), self.activities.lock().expect("nothing panics under it"));
+        let activity = Arc::default();
+        let mut all = self.activities.lock().expect("nothing panics under it");
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&activity));
         activity

@@ -119,8 +119,8 @@ impl Spreader<'_> {
         };
         let moved = node.op::<Reshape>().is_some()
             && outer(inputs[0]).zip(outer(output)).is_some_and(|(before, after)| before != after);
-        let (was, is_named) =
-            (inputs.iter().any(|input| self.interleaved.contains(input)), batch_axis(b.ty(output)).is_some());
+        let was = inputs.iter().any(|input| self.interleaved.contains(input));
+        let is_named = batch_axis(b.ty(output)).is_some();
         if (moved && is_named && !was) || (was && node.op::<Dropout>().is_some()) {
             return Err(self.refusal(
                 node,
@@ -135,10 +135,8 @@ impl Spreader<'_> {
         let makes_rows = |node: &Node| node.outputs.iter().any(|&output| batch_axis(self.program.ty(output)).is_some());
         let shared = !inputs.iter().any(|input| self.kinds.contains_key(input))
             && !node.contains(&|node| makes_rows(node) || node.op::<BatchNorm>().is_some());
-        let (rows, from_rows) = (
-            inputs.first().and_then(|&first| self.rows(first)),
-            inputs.iter().any(|&input| self.rows(input).is_some()),
-        );
+        let rows = inputs.first().and_then(|&first| self.rows(first));
+        let from_rows = inputs.iter().any(|&input| self.rows(input).is_some());
         let mut combined = None;
         match &node.operation {
             _ if shared => return self.copy(rewriter, node, inputs, false),

@@ -51,7 +51,8 @@ fn batch_rows(request: Request) -> Result<Option<usize>> {
     for (Input { name, ty, reader }, given) in request.program.inputs().iter().zip(request.inputs) {
         let (Some(given), Some(axis), None) = (given, batch_axis(ty), reader) else { continue };
         ensure!(ty.agrees_with(given), Invalid, "the input {name:?} must be {ty}, but it was given {given}");
-        let (own, first) = (given.shape.sizes()[axis], *rows.get_or_insert(given.shape.sizes()[axis]));
+        let own = given.shape.sizes()[axis];
+        let first = *rows.get_or_insert(given.shape.sizes()[axis]);
         ensure!(
             own == first,
             Invalid,
@@ -189,7 +190,8 @@ impl Partitioner for MeshPosition {
 
 /// Leaves each variable one load and one store, so that data alone orders the nodes.
 fn forward_stores(program: &Program) -> Result<Program> {
-    let (mut left, mut contents) = (HashMap::<VariableId, usize>::new(), HashMap::<VariableId, Value>::new());
+    let mut left = HashMap::<VariableId, usize>::new();
+    let mut contents = HashMap::<VariableId, Value>::new();
     for node in &program.main().nodes {
         ensure!(
             node.blocks.is_empty() || node.effects().is_empty(),

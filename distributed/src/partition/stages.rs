@@ -42,7 +42,8 @@ pub(crate) fn is_everywhere(node: &Node) -> bool {
 
 /// Places the nodes before the first gradient: as the user has said, or else in stages of equal cost.
 pub(super) fn place_forward(mut program: Program, mesh: &mut MeshPosition) -> Result<Program> {
-    let (nodes, stages) = (&program.main().nodes, mesh.stage_count());
+    let nodes = &program.main().nodes;
+    let stages = mesh.stage_count();
     let end = nodes.iter().position(|node| matches!(node.operation, Operation::Gradients)).unwrap_or(nodes.len());
     let mut places: Vec<Option<usize>> = nodes.iter().map(|node| node.place.map(|place| place % stages)).collect();
     if places.iter().all(Option::is_none) && !program.main().communicates() {
@@ -132,12 +133,13 @@ struct Line {
 
 impl Line {
     fn new(program: &Program, end: usize, mesh: &MeshPosition) -> Self {
-        let (mut line, nodes) = (
-            Self { positions: Vec::new(), costs: vec![0.0], live: Vec::new(), held: vec![[0; 2]], pins: Vec::new() },
-            &program.main().nodes[..end],
-        );
-        let (mut flowing, mut spans) = (HashSet::<Value>::new(), HashMap::<Value, [usize; 2]>::new());
-        let (mut loads, mut used) = (HashMap::<Value, (&String, usize)>::new(), HashSet::new());
+        let mut line =
+            Self { positions: Vec::new(), costs: vec![0.0], live: Vec::new(), held: vec![[0; 2]], pins: Vec::new() };
+        let nodes = &program.main().nodes[..end];
+        let mut flowing = HashSet::<Value>::new();
+        let mut spans = HashMap::<Value, [usize; 2]>::new();
+        let mut loads = HashMap::<Value, (&String, usize)>::new();
+        let mut used = HashSet::new();
         for (at, node) in nodes.iter().enumerate() {
             let flows = node.inputs.iter().any(|input| flowing.contains(input));
             flowing.extend(node.outputs.iter().filter(|_| flows || matches!(node.operation, Operation::Input(_))));
@@ -199,11 +201,10 @@ impl Line {
     /// Where each stage ends, such that all fit their memory if they can, and then the dearest stage, with its traffic,
     /// costs least.
     fn cut(&self, mesh: &MeshPosition) -> Result<Vec<usize>> {
-        let (count, stages) = (self.positions.len(), mesh.stage_count());
-        let (weights, room) = (
-            self.held[count][0] / weight_holders(mesh),
-            mesh.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.memory)),
-        );
+        let count = self.positions.len();
+        let stages = mesh.stage_count();
+        let weights = self.held[count][0] / weight_holders(mesh);
+        let room = mesh.capacities.iter().fold(0usize, |room, capacity| room.saturating_add(capacity.memory));
         ensure!(
             weights <= room,
             Setting,

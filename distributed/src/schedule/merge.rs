@@ -101,7 +101,8 @@ impl<'a> Merger<'a> {
 
     /// Adds one shard's copy of a node that is no collective.
     pub fn emit(&mut self, copy: usize, node: &Node) -> Result<()> {
-        let (inputs, rows) = (self.copies[copy].images.of(&node.inputs), self.copies[copy].rows.clone());
+        let inputs = self.copies[copy].images.of(&node.inputs);
+        let rows = self.copies[copy].rows.clone();
         let is_own = |node: &Node| node.op::<Random>().is_some_and(|random| random.rows.is_some());
         let key =
             (!self.b.is_nested() && !node.contains(&is_own)).then(|| (std::ptr::from_ref(node).addr(), inputs.clone()));
@@ -138,7 +139,8 @@ impl<'a> Merger<'a> {
     }
 
     fn input(&mut self, copy: usize, index: usize) -> Result<Value> {
-        let (Copy { program, shard, rows, .. }, Input { ty, reader, .. }) = (&self.copies[copy], &self.declared[index]);
+        let Copy { program, shard, rows, .. } = &self.copies[copy];
+        let Input { ty, reader, .. } = &self.declared[index];
         let given = self.b.add(Operation::Input(index), &[], Vec::new())?[0];
         let first = if reader.is_some() { self.mesh.share(self.mesh.shards()).rows(self.rows).start } else { 0 };
         match batch_axis(ty) {
@@ -156,8 +158,8 @@ impl<'a> Merger<'a> {
         // A node's operands fall into groups, such as a loop's state and what it captures. Each group is joined.
         let groups = |node: &Node| match node.operation {
             Operation::While | Operation::Rewind => {
-                let (state, carried) =
-                    (node.blocks[1].results.len(), node.outputs.len() - node.blocks[1].results.len());
+                let state = node.blocks[1].results.len();
+                let carried = node.outputs.len() - node.blocks[1].results.len();
                 [0..state, state..node.inputs.len() - carried, node.inputs.len() - carried..node.inputs.len()]
             }
             _ => [0..0, 0..node.inputs.len() - usize::from(matches!(node.operation, Operation::Cond)), 0..0],
@@ -239,7 +241,8 @@ impl<'a> Merger<'a> {
         let output = if let Some(&Combine(reduction)) = lead.op() {
             let mut terms = self.terms();
             inputs.iter().enumerate().try_for_each(|(copy, &input)| self.add(&mut terms, reduction, copy, input))?;
-            let (subject, ty) = (format!("a sum over the batch{}", lead.origin), self.b.ty(inputs[0]).clone());
+            let subject = format!("a sum over the batch{}", lead.origin);
+            let ty = self.b.ty(inputs[0]).clone();
             self.all_reduce(&[(&terms, ty)], reduction, subject)?[0]
         } else if let Some(&Join(axis)) = lead.op() {
             let to_front = Transpose::moving(self.b.rank(inputs[0]), axis, 0);
@@ -309,7 +312,9 @@ impl<'a> Merger<'a> {
     }
 
     fn join(&mut self, shards: &[Value]) -> Result<Value> {
-        let (mesh, ty, rows) = (self.mesh, self.b.ty(shards[0]).clone(), self.copies[0].rows.len());
+        let mesh = self.mesh;
+        let ty = self.b.ty(shards[0]).clone();
+        let rows = self.copies[0].rows.len();
         let with_rows = self.copies.iter().filter(|copy| copy.shard.is_some()).count();
         let own = if with_rows > 0 {
             self.b.apply(Concat { axis: 0 }, &shards[..with_rows])?
@@ -329,7 +334,8 @@ impl<'a> Merger<'a> {
 
 /// This replica's part in one of the user's own collectives.
 fn across(b: &mut Builder, mesh: &MeshPosition, node: &Node, x: Value, result: &Type) -> Result<Value> {
-    let (own, elements) = (mesh.replicas.own, b.ty(x).elements());
+    let own = mesh.replicas.own;
+    let elements = b.ty(x).elements();
     let cuts = |each: usize| vec![between((0..=mesh.replica_count()).map(|replica| replica * each))];
     let (kind, gives, gets) = match node.op::<Across>().expect("the only other collective").pattern {
         Pattern::AllReduce(reduction) => (Kind::AllReduce(Sum { reduction, tree: None }), true, true),

@@ -58,7 +58,8 @@ impl<'a> Survey<'a> {
                 collectives.iter().map(|&at| &nodes[at]).filter(|node| such(node)).flat_map(|node| node.inputs.clone()),
             )
         };
-        let (early, shard) = (feeding(&is_early), feeding(&|_| true));
+        let early = feeding(&is_early);
+        let shard = feeding(&|_| true);
         let phase = |node: &Node| {
             let among = |values: &HashSet<Value>| node.outputs.iter().any(|output| values.contains(output));
             if is_early(node) || among(&early) {

@@ -35,7 +35,8 @@ fn check(code: c_int) -> Result<()> {
     if code == ffi::MPI_SUCCESS as c_int {
         return Ok(());
     }
-    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    let mut len = 0;
     // SAFETY: the buffer has the room that MPI asks for.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     Err(error!(System, "MPI has failed: {}", CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy()))
@@ -47,7 +48,9 @@ impl Mpi {
             error!(Setting, "the application has started MPI itself; call Job::current() in place of that")
         })?;
         let world = universe.world().duplicate();
-        let (handle, rank, ranks) = (world.as_raw(), world.rank() as usize, world.size() as usize);
+        let handle = world.as_raw();
+        let rank = world.rank() as usize;
+        let ranks = world.size() as usize;
         // Dropping the universe would finalise, and so wait for ranks that may be waiting for this one.
         forget((world, universe));
         ensure!(
@@ -56,7 +59,8 @@ impl Mpi {
             "{} does not grant MPI_THREAD_MULTIPLE; use a build that does",
             version()
         );
-        let (mut bound, mut found) = (std::ptr::null::<c_int>(), 0);
+        let mut bound = std::ptr::null::<c_int>();
+        let mut found = 0;
         // SAFETY: both handles are valid, and this attribute, which the world always has, is a pointer to an int.
         let last_tag = unsafe {
             check(ffi::MPI_Comm_set_errhandler(handle, ffi::RSMPI_ERRORS_RETURN))?;
@@ -124,7 +128,8 @@ impl Wire for Mpi {
     }
 
     fn test(&self, request: &mut Request) -> Result<Option<usize>> {
-        let (mut done, mut status) = (0, MaybeUninit::zeroed());
+        let mut done = 0;
+        let mut status = MaybeUninit::zeroed();
         // SAFETY: the handle is one that MPI has given.
         check(unsafe { ffi::MPI_Test(request.handle(), &mut done, status.as_mut_ptr()) })?;
         (done != 0).then(|| bytes_in(&status)).transpose()
@@ -209,7 +214,8 @@ impl Wire for Mpi {
     }
 
     fn probe(&self, tag: u32) -> Result<Option<(usize, usize)>> {
-        let (mut found, mut status) = (0, MaybeUninit::<MPI_Status>::zeroed());
+        let mut found = 0;
+        let mut status = MaybeUninit::<MPI_Status>::zeroed();
         // SAFETY: all handles are valid, and a status of zeros is initialised.
         unsafe {
             check(ffi::MPI_Iprobe(ffi::RSMPI_ANY_SOURCE, tag as c_int, self.world, &mut found, status.as_mut_ptr()))?;

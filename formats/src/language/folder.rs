@@ -91,7 +91,8 @@ impl Folder {
         safetensors::write_for_pytorch(&folder.join(state_dict::NAMES[0]), tensors.clone())?;
 
         for name in COPIED.split_whitespace() {
-            let (source, target) = (self.path.join(name), folder.join(name));
+            let source = self.path.join(name);
+            let target = folder.join(name);
             if source.is_file() {
                 let bytes = std::fs::read(&source).map_err(|cause| file::unwritable(&target, cause))?;
                 file::write(&target, |file| file.write_all(&bytes))?;

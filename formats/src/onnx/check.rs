@@ -47,7 +47,8 @@ fn sort(nodes: &mut Vec<Node>) -> Result<()> {
         .iter()
         .map(|node| free_names(node).iter().filter_map(|name| makers.get(name).copied()).collect())
         .collect();
-    let (mut users, mut waiting) = (vec![Vec::new(); nodes.len()], sources.iter().map(Vec::len).collect::<Vec<_>>());
+    let mut users = vec![Vec::new(); nodes.len()];
+    let mut waiting = sources.iter().map(Vec::len).collect::<Vec<_>>();
     sources.iter().enumerate().for_each(|(user, sources)| sources.iter().for_each(|&source| users[source].push(user)));
     let mut ready: BinaryHeap<Reverse<usize>> =
         (0..nodes.len()).filter(|&node| waiting[node] == 0).map(Reverse).collect();

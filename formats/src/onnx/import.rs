@@ -160,7 +160,8 @@ impl<'a> Importer<'a> {
 
 /// The nodes that `outputs` are computed by, in order, and all the names that those use.
 pub(super) fn cone<'g>(graph: &'g Graph, outputs: &[&'g str]) -> (Vec<&'g Node>, HashSet<&'g str>) {
-    let (mut nodes, mut needed) = (Vec::new(), outputs.iter().copied().collect::<HashSet<_>>());
+    let mut nodes = Vec::new();
+    let mut needed = outputs.iter().copied().collect::<HashSet<_>>();
     for node in graph.nodes.iter().rev() {
         if node.outputs.iter().any(|output| needed.contains(&**output)) {
             needed.extend(free_names(node));

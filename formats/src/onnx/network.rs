@@ -213,8 +213,10 @@ impl Network {
         given: &[(&str, &Array)],
         follow_inputs: bool,
     ) -> Result<(Program, Vec<(String, Array)>)> {
-        let (mut b, mut names, mut feeds, mut values) =
-            (Builder::fixed(), Names::default(), Vec::new(), HashMap::new());
+        let mut b = Builder::fixed();
+        let mut names = Names::default();
+        let mut feeds = Vec::new();
+        let mut values = HashMap::new();
         let outputs = self.graph().output_names();
         let required = self.inputs_of(&outputs);
         for port in self.graph().inputs.iter().map(Port::new) {
@@ -247,7 +249,8 @@ impl Network {
 }
 
 fn convert(port: &Port, array: &Array) -> Result<Array> {
-    let (given, dtype) = (Type::fixed(array.dtype(), array.shape()), port.dtype.unwrap_or(array.dtype()));
+    let given = Type::fixed(array.dtype(), array.shape());
+    let dtype = port.dtype.unwrap_or(array.dtype());
     if port.admits(0, array.shape()) {
         let converted = array.cast(dtype)?;
         if dtype == array.dtype()

@@ -96,8 +96,8 @@ pub(super) fn write(mut model: Model, path: &Path, note: &Note, limit: usize) ->
                 file::copy(&raw, side)?;
                 let entries =
                     [("location", name.clone()), ("offset", offset.to_string()), ("length", raw.len().to_string())];
-                (tensor.location, tensor.external) =
-                    (1, entries.map(|(key, value)| Entry { key: key.to_owned(), value }).into());
+                tensor.location = 1;
+                tensor.external = entries.map(|(key, value)| Entry { key: key.to_owned(), value }).into();
                 offset += raw.len();
             }
             Ok(())

@@ -116,7 +116,8 @@ impl Tensor {
                     .transpose()
             };
             let location = lookup(&self.external, "location").map_or("", String::as_str);
-            let (whole, start) = (side_files.open(location)?, number("offset")?.unwrap_or(0));
+            let whole = side_files.open(location)?;
+            let start = number("offset")?.unwrap_or(0);
             let end = start
                 .saturating_add(number("length")?.map_or_else(|| Stored::bytes_for(encoding, &self.shape()?), Ok)?);
             ensure!(

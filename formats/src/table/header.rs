@@ -69,7 +69,8 @@ impl Header {
         };
         let mut names: Vec<String> = cells(&record).map(|cell| column_name(cell).to_owned()).collect();
         names.truncate(names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
-        let (line, mut seen) = (line(text, &record), HashSet::new());
+        let line = line(text, &record);
+        let mut seen = HashSet::new();
         for name in names.iter().filter(|name| !name.is_empty()) {
             ensure!(
                 seen.insert(key(name)),

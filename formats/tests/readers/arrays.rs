@@ -40,8 +40,9 @@ fn every_type_comes_back_from_both_containers() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     for dtype in [DType::F32, DType::F64, DType::Bf16, DType::I32, DType::I64, DType::U8, DType::Bool] {
         for (shape, numbers) in [(&[][..], &[1.0][..]), (&[2, 0], &[]), (&[1, 3], &[1.0, 0.0, 1.0])] {
-            let (array, name, path) =
-                (Array::from_f64s(dtype, shape, numbers)?, "a/\"b\" é", folder.path().join("file"));
+            let array = Array::from_f64s(dtype, shape, numbers)?;
+            let name = "a/\"b\" é";
+            let path = folder.path().join("file");
             safetensors::write(&path, vec![(name.to_owned(), array.clone().into())], &Note::default())?;
             let (read, stored) = safetensors::read(&path)?.tensors.remove(0);
             assert_eq!((&*read, &stored.to_array()?), (name, &array));

@@ -28,8 +28,8 @@ fn cases() -> BTreeMap<String, Case> {
     let mut cases: BTreeMap<String, Case> = BTreeMap::new();
     let archives = ["onnx_cases.npz", "runtime_cases.npz"].map(|name| npz::read(&fixture(name)).unwrap());
     for (key, stored) in archives.into_iter().flatten() {
-        let ([case, part, name], array) =
-            (key.splitn(3, ' ').collect::<Vec<_>>().try_into().unwrap(), stored.to_array().unwrap());
+        let [case, part, name] = key.splitn(3, ' ').collect::<Vec<_>>().try_into().unwrap();
+        let array = stored.to_array().unwrap();
         let case = cases.entry(String::from(case)).or_default();
         match part {
             "model" => case.model = array.bytes().to_vec(),
@@ -91,7 +91,8 @@ fn noise(seed: u64, like: &Array) -> Vec<f64> {
 /// over unequal steps so that a jump shows.
 fn slopes(case: &Case, executor: &mut Executor) -> Result<[f64; 3]> {
     const STEP: f64 = 2e-3;
-    let (mut b, (output, expected)) = (Builder::new(), &case.outputs[0]);
+    let mut b = Builder::new();
+    let (output, expected) = &case.outputs[0];
     let inputs: Vec<(String, Type)> =
         case.inputs.iter().map(|(name, array)| (name.clone(), Type::fixed(array.dtype(), array.shape()))).collect();
     let fed: Vec<Value> = inputs.iter().map(|(name, ty)| b.feed(name, ty.clone())).collect::<Result<_>>()?;
@@ -106,7 +107,8 @@ fn slopes(case: &Case, executor: &mut Executor) -> Result<[f64; 3]> {
     };
     let key = b.constant(Array::zeros(DType::I64, &[2])?);
     let y = b.apply(Imported::new(Arc::new(case.network()), cpu(), wanted)?, &[&fed[..], &[key]].concat())?;
-    let (y, weights) = (b.cast(y, DType::F64)?, b.constant(Array::new(expected.shape(), &noise(0, expected))?));
+    let y = b.cast(y, DType::F64)?;
+    let weights = b.constant(Array::new(expected.shape(), &noise(0, expected))?);
     let weighted = b.mul(y, weights)?;
     let loss = b.reduce_all(Reduction::Sum, weighted)?;
     let fetch = [vec![loss], b.gradients(loss, &fed)?].concat();
@@ -120,7 +122,9 @@ fn slopes(case: &Case, executor: &mut Executor) -> Result<[f64; 3]> {
         let feeds: Vec<_> = (1..).zip(&case.inputs).map(moved).collect::<Result<_>>()?;
         Ok(executor.run(&program, &mut Scope::new(), &borrowed(&feeds), &fetch)?.values()?.to_vec())
     };
-    let (here, below, above) = (at(0.0)?, at(-STEP / 2.0)?[0].item()?, at(STEP)?[0].item()?);
+    let here = at(0.0)?;
+    let below = at(-STEP / 2.0)?[0].item()?;
+    let above = at(STEP)?[0].item()?;
     let derived =
         (1..).zip(&here[1..]).flat_map(|(seed, gradient)| gradient.to_f64s().into_iter().zip(noise(seed, gradient)));
     Ok([
@@ -132,7 +136,8 @@ fn slopes(case: &Case, executor: &mut Executor) -> Result<[f64; 3]> {
 
 #[test]
 fn gradients_match_finite_differences() {
-    let (mut executor, mut checked) = (executor(Engine::parallel(1)), 0);
+    let mut executor = executor(Engine::parallel(1));
+    let mut checked = 0;
     for (name, case) in
         cases().iter().filter(|(_, case)| case.outputs[0].1.dtype().is_float() && !case.inputs.is_empty())
     {

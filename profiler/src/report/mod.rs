@@ -78,7 +78,8 @@ pub struct Report {
 
 /// The whole steps that all ranks have, each with its stretch of time on each rank.
 fn steps(trace: &Recorded) -> BTreeMap<u64, BTreeMap<u64, Range<f64>>> {
-    let (mut steps, mut compiling) = (BTreeMap::<u64, BTreeMap<_, _>>::new(), Vec::new());
+    let mut steps = BTreeMap::<u64, BTreeMap<_, _>>::new();
+    let mut compiling = Vec::new();
     for (&(rank, _), track) in &trace.tracks {
         let whole = (1..).zip(track.of(Category::Step)).filter(|(_, step)| !step.unfinished && step.end > step.start);
         for (count, step) in whole.filter(|(_, step)| trace.cut_off.is_none_or(|time| step.end <= time)) {
@@ -99,7 +100,8 @@ fn steps(trace: &Recorded) -> BTreeMap<u64, BTreeMap<u64, Range<f64>>> {
 }
 
 fn notes(trace: &Recorded, places: &[Place]) -> Vec<String> {
-    let (present, ranks) = (trace.hosts.len(), trace.about.ranks);
+    let present = trace.hosts.len();
+    let ranks = trace.about.ranks;
     let without_peaks = places.iter().find(|place| place.peaks.is_none());
     let unfinished = trace.tracks.values().flat_map(|track| track.of(Category::Step)).find(|step| step.unfinished);
     let notes = [
@@ -120,8 +122,10 @@ fn notes(trace: &Recorded, places: &[Place]) -> Vec<String> {
 impl Report {
     /// The report on a trace.
     pub fn new(trace: &Recorded) -> Result<Self, Unreadable> {
-        let (steps, places) = (Vec::from_iter(steps(trace)), Place::all(trace));
-        let (count, has_transfers) = (places.len(), trace.texts.iter().any(|name| place::is_transfer(name)));
+        let steps = Vec::from_iter(steps(trace));
+        let places = Place::all(trace);
+        let count = places.len();
+        let has_transfers = trace.texts.iter().any(|name| place::is_transfer(name));
         if !places.iter().any(|place| !steps.is_empty() && steps.iter().all(|(_, step)| step.contains_key(&place.rank)))
         {
             let cause =
@@ -146,8 +150,8 @@ impl Report {
         let breakdown = Breakdown::mean(rows.iter().map(|row| row.breakdown));
         let own_steps = |place: &Place| steps.iter().map(|(_, step)| own(step, place)).collect();
         let kernels = kernels::kernels(&places, own_steps, &trace.texts);
-        let (step_ms, stages) =
-            (breakdown.parts().iter().sum(), trace.about.stages.unwrap_or(if has_transfers { count } else { 1 }));
+        let step_ms = breakdown.parts().iter().sum();
+        let stages = trace.about.stages.unwrap_or(if has_transfers { count } else { 1 });
         let span = |(number, step): &(u64, BTreeMap<u64, Range<f64>>)| {
             (*number, step.values().cloned().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default())
         };

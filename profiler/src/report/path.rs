@@ -55,7 +55,9 @@ pub(super) fn critical_path(places: &[Place], step: &Range<f64>, texts: &[String
         kernels.fold(step.start, |last, kernel| last.max(kernel.end))
     };
     let last = places.iter().map(finish).enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
-    let (mut at, mut end, mut legs) = (last.map(|(number, _)| number), step.end, Vec::new());
+    let mut at = last.map(|(number, _)| number);
+    let mut end = step.end;
+    let mut legs = Vec::new();
     while let Some(own) = at {
         let place = &places[own];
         let mut waits = place.gaps(step.start..end).filter(|gap| gap.end - gap.start > (step.end - step.start) / 200.0);
@@ -72,7 +74,8 @@ pub(super) fn critical_path(places: &[Place], step: &Range<f64>, texts: &[String
         layers.truncate(3);
         let [from_ms, to_ms] = [stretch.start, end].map(|time| (time - step.start) / 1e3);
         legs.push(Leg { place: place.name.clone(), from_ms, to_ms, breakdown: place.breakdown(&stretch), layers });
-        (at, end) = (awaited.map(|cause| cause.place), stretch.start);
+        at = awaited.map(|cause| cause.place);
+        end = stretch.start;
     }
     legs.reverse();
     legs

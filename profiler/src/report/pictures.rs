@@ -30,13 +30,15 @@ fn row_name(row: usize, name: &str) -> Markup {
 }
 
 fn bar(row: usize, shares: &Range<f64>, class: &str, title: &str) -> Markup {
-    let (x, width) = (round(LEFT + WIDTH * shares.start), round(WIDTH * (shares.end - shares.start) - 0.3).max(0.3));
+    let x = round(LEFT + WIDTH * shares.start);
+    let width = round(WIDTH * (shares.end - shares.start) - 0.3).max(0.3);
     html! { rect class=(class) x=(x) y=(ROW * row as f64 + 1.0) width=(width) height=(ROW - 3.0) { title { (title) } } }
 }
 
 /// Rows over so many milliseconds.
 fn timed(rows: usize, length: f64, description: &str, content: Markup) -> Markup {
-    let (bottom, unit) = (ROW * rows as f64, 10f64.powf((length / 10.0).log10().floor()));
+    let bottom = ROW * rows as f64;
+    let unit = 10f64.powf((length / 10.0).log10().floor());
     let tick = [1.0, 2.0, 5.0, 10.0]
         .map(|times| times * unit)
         .into_iter()
@@ -69,8 +71,9 @@ impl Timeline {
         let bars = |track: &Track| {
             let mut bars = Vec::<Bar>::new();
             for slice in track.slices.iter().filter(|slice| slice.start < step.end && slice.end > step.start) {
-                let (name, origin, shares) =
-                    (&texts[slice.name], &texts[slice.origin], share(slice.start)..share(slice.end));
+                let name = &texts[slice.name];
+                let origin = &texts[slice.origin];
+                let shares = share(slice.start)..share(slice.end);
                 let class = match slice.category {
                     Category::Kernel => "compute",
                     Category::Reader | Category::Copy => "reader",
@@ -148,7 +151,8 @@ impl Report {
         let top = kernels.clone().map(|kernel| kernel.gflops).fold(gflops, f64::max).log10().ceil();
         let x = |intensity: f64| round(LEFT + WIDTH * ((intensity.log10() + 2.0) / 5.0).clamp(0.0, 1.0));
         let y = |rate: f64| round(20.0 + 280.0 * ((top - rate.log10()) / 3.0).clamp(0.0, 1.0));
-        let (total, lowest) = (self.kernels.iter().map(|kernel| kernel.total_ms).sum::<f64>(), 10f64.powf(top - 3.0));
+        let total = self.kernels.iter().map(|kernel| kernel.total_ms).sum::<f64>();
+        let lowest = 10f64.powf(top - 3.0);
         let roof = |gbytes: f64| {
             let corners = [(lowest / gbytes).max(0.01), gflops / gbytes, 1e3];
             corners.map(|at| format!("{},{} ", x(at), y(gflops.min(at * gbytes)))).concat()

@@ -102,7 +102,8 @@ impl<'a> Place<'a> {
         let places = trace.places();
         let numbered =
             places.iter().enumerate().flat_map(|(number, tracks)| tracks.iter().map(move |(id, _)| (*id, number)));
-        let (numbers, mut arrivals) = (numbered.collect::<HashMap<TrackId, usize>>(), vec![Vec::new(); places.len()]);
+        let numbers = numbered.collect::<HashMap<TrackId, usize>>();
+        let mut arrivals = vec![Vec::new(); places.len()];
         for ends in trace.flows.values() {
             let ends = ends.map(|end| end.and_then(|(track, time)| Some((*numbers.get(&track)?, time))));
             if let [Some((from, sent)), Some((to, arrived))] = ends
@@ -136,7 +137,9 @@ impl<'a> Place<'a> {
                 classes[class].push(start..end);
             }
         }
-        let (mut so_far, (rank, _), own) = (Vec::new(), tracks[0].0, place_of(&tracks[0].1.name));
+        let mut so_far = Vec::new();
+        let (rank, _) = tracks[0].0;
+        let own = place_of(&tracks[0].1.name);
         let covers = classes.map(|class| {
             so_far.extend(class);
             Cover::new(&mut so_far)

@@ -70,8 +70,8 @@ impl Report {
 
     pub(super) fn tables(&self) -> [Table; 3] {
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
-        let ([a, b, c, d, e], total) =
-            (Breakdown::NAMES, self.kernels.iter().map(|kernel| kernel.total_ms).sum::<f64>());
+        let [a, b, c, d, e] = Breakdown::NAMES;
+        let total = self.kernels.iter().map(|kernel| kernel.total_ms).sum::<f64>();
         let places = self.shown().into_iter().map(|row| {
             let [a, b, c, d, e] = row.breakdown.parts().map(|time| format!("{time:.2}"));
             let remark = if self.straggler() == Some(row.rank) { "the slow rank" } else { "" };

@@ -42,7 +42,8 @@ fn slowest(rows: &[Row], stages: usize) -> Option<(&Row, f64, f64)> {
     let of_stage = |stage: usize| {
         let mut peers: Vec<&Row> = rows.iter().skip(stage).step_by(stages).collect();
         peers.sort_by(|a, b| a.breakdown.busy().total_cmp(&b.breakdown.busy()));
-        let (slow, usual) = (peers.pop()?, peers.get(peers.len().saturating_sub(1) / 2)?.breakdown);
+        let slow = peers.pop()?;
+        let usual = peers.get(peers.len().saturating_sub(1) / 2)?.breakdown;
         Some((slow, slow.breakdown.busy() - usual.busy(), slow.breakdown.reader_ms - usual.reader_ms))
     };
     (0..stages.min(rows.len())).filter_map(of_stage).max_by(|a, b| a.1.total_cmp(&b.1))
@@ -69,7 +70,8 @@ pub(super) fn judge(
     ];
     let worst = losses.into_iter().filter(|loss| loss.1 >= NOTABLE * step).max_by(|a, b| a.1.total_cmp(&b.1));
     let (bottleneck, loss) = worst.unwrap_or((Bottleneck::Compute, mean.compute_ms));
-    let (share, [least, most]) = (percent(loss), [f64::min, f64::max].map(|pick| extreme(Breakdown::busy, pick)));
+    let share = percent(loss);
+    let [least, most] = [f64::min, f64::max].map(|pick| extreme(Breakdown::busy, pick));
     let (finding, advice) = match (bottleneck, slow) {
         (Bottleneck::Straggler, Some((row, ..))) => (
             format!("the others wait for {} for {share} of the step", row.place),

@@ -99,7 +99,9 @@ pub(super) fn repeat(
     gradients: &[Option<Value>],
     active: &HashSet<Value>,
 ) -> Result<Gradients> {
-    let (inputs, state, body) = (&node.inputs[..], node.outputs.len(), &node.blocks[1]);
+    let inputs = &node.inputs[..];
+    let state = node.outputs.len();
+    let body = &node.blocks[1];
     let matters = |&index: &usize| {
         if index < state { b.dtype(inputs[index]).is_float() } else { active.contains(&inputs[index]) }
     };

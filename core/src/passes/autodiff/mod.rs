@@ -78,7 +78,8 @@ fn apply_rule(b: &mut Builder, node: &Node, gradients: &[Option<Value>], active:
     let parts =
         op.gradient(b, &Backward { inputs: &node.inputs, outputs: &node.outputs, gradients, wanted: &wanted })?;
     for (&input, part) in node.inputs.iter().zip(&parts) {
-        let (wanted, given) = (b.ty(input), b.ty(part.unwrap_or(input)));
+        let wanted = b.ty(input);
+        let given = b.ty(part.unwrap_or(input));
         ensure!(wanted == given, Invalid, "its rule gives a gradient of {given} for an input of {wanted}");
     }
     Ok(parts)

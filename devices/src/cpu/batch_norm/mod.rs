@@ -81,7 +81,8 @@ impl Pass {
     /// The first element and the length of each line of a span.
     #[inline(always)]
     fn lines(self, span: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-        let (line, end) = (self.columns.line, span.end);
+        let line = self.columns.line;
+        let end = span.end;
         span.step_by(line).map(move |start| (start, line.min(end - start)))
     }
 
@@ -208,7 +209,9 @@ impl<'a, T: Float> Ungate<'a, T> {
     /// For a line of so many elements: a function of the position, the gradient and the centred input.
     #[inline(always)]
     fn of_line<S: Stored<Wide = T>>(&self, len: usize) -> impl Fn(usize, T, T) -> T {
-        let (gate, factors, shifts) = (self.gate, &self.factors[..len], &self.shifts[..len]);
+        let gate = self.gate;
+        let factors = &self.factors[..len];
+        let shifts = &self.shifts[..len];
         #[inline(always)]
         move |at, g, centred| gate.gradient(g, normalized::<S, T>(centred, factors[at], shifts[at]))
     }
@@ -224,7 +227,8 @@ fn sums<S: Stored<Wide = T>, T: Float>(pass: Pass, op: Standardize) -> Offer {
         let accumulate = |span: Range<usize>, to_scale: &mut [T], to_shift: &mut [T]| {
             vectorized!(pass.isa, T, {
                 for (start, len) in pass.lines(span) {
-                    let (g, x) = (&g[start..][..len], &x[start..][..len]);
+                    let g = &g[start..][..len];
+                    let x = &x[start..][..len];
                     match &ungate {
                         Some(ungate) => add_terms(g, x, means, to_scale, to_shift, ungate.of_line::<S>(len)),
                         None => add_terms(g, x, means, to_scale, to_shift, |_, g, _| g),
@@ -248,7 +252,10 @@ fn add_terms<S: Stored<Wide = T>, T: Float>(
     ungate: impl Fn(usize, T, T) -> T,
 ) {
     let len = g.len();
-    let (x, means, to_scale, to_shift) = (&x[..len], &means[..len], &mut to_scale[..len], &mut to_shift[..len]);
+    let x = &x[..len];
+    let means = &means[..len];
+    let to_scale = &mut to_scale[..len];
+    let to_shift = &mut to_shift[..len];
     for at in 0..len {
         let centred = x[at].widen() - means[at];
         let g = ungate(at, g[at].widen(), centred);

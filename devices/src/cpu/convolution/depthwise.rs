@@ -44,7 +44,8 @@ macro_rules! each_group {
                 let $len = LANES;
                 $body;
             }
-            let ($first, $len) = ($channels / LANES * LANES, $channels % LANES);
+let $first = $channels / LANES * LANES;
+let $len = $channels % LANES;
             if $len > 0 {
                 $body;
             }
@@ -163,7 +164,8 @@ impl<const N: usize> Group<'_, N> {
 
 pub(super) fn sweep<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slide) -> Offer {
     let Slide { phases, groups: channels, taps, .. } = slide;
-    let (isa, has_bias) = (request.isa, request.inputs.len() == 3);
+    let isa = request.isa;
+    let has_bias = request.inputs.len() == 3;
     let parts = (phases.pixels * channels).div_ceil(CHUNK).min(phases.pixels.div_ceil(48));
     kernel((taps + 1) * channels * size_of::<T>(), move |launch| {
         // SAFETY: only this thread has the scratch memory so far.
@@ -184,7 +186,9 @@ pub(super) fn sweep<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slid
             phases.visit(part, parts, |phase, windows, pixels| {
                 vectorized!(isa, T, |fma| {
                     // Copies, which the compiler knows that no store changes.
-                    let (sweep, taps, channels) = (sweep, &phases.all[phase].taps[..], channels);
+                    let sweep = sweep;
+                    let taps = &phases.all[phase].taps[..];
+                    let channels = channels;
                     // SAFETY: a phase's taps lie on the source, and each pixel belongs to one part.
                     each_group!(taps, channels, windows, pixels, |group, first, len| unsafe {
                         group.sweep(&sweep, first, len, fma)
@@ -197,7 +201,8 @@ pub(super) fn sweep<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slid
 
 pub(super) fn weights<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slide) -> Offer {
     let Slide { phases, groups: channels, taps, .. } = slide;
-    let (isa, len) = (request.isa, taps * channels);
+    let isa = request.isa;
+    let len = taps * channels;
     let shares = (phases.pixels * channels / CHUNK).min(phases.pixels / 96).clamp(1, 128);
     kernel(shares * len * size_of::<T>(), move |launch| {
         let operands = [0, 1].map(|index| launch.input::<S>(index));
@@ -207,8 +212,10 @@ pub(super) fn weights<S: Stored<Wide = T>, T: Float>(request: Request, slide: Sl
             totals.fill(T::ZERO);
             phases.visit(share, shares, |phase, windows, pixels| {
                 vectorized!(isa, T, |fma| {
-                    let (operands, totals, taps, channels) =
-                        (operands, &mut *totals, &phases.all[phase].taps[..], channels);
+                    let operands = operands;
+                    let totals = &mut *totals;
+                    let taps = &phases.all[phase].taps[..];
+                    let channels = channels;
                     // SAFETY: a phase's taps lie on the image.
                     each_group!(taps, channels, windows, pixels, |group, first, len| unsafe {
                         group.add_gradient(operands, totals, first, len, fma)

@@ -29,7 +29,8 @@ struct Slide {
 
 impl Slide {
     fn new(conv: &Conv, image: &[usize], output: &[usize], backward: bool) -> Self {
-        let (geometry, groups) = (Geometry::new(&conv.window, image, output), conv.groups);
+        let geometry = Geometry::new(&conv.window, image, output);
+        let groups = conv.groups;
         let [inputs, outputs] = [image, output].map(|shape| shape[shape.len() - 1] / groups);
         let (phases, depth, columns) =
             if backward { (geometry.backward(), outputs, inputs) } else { (geometry.forward(), inputs, outputs) };
@@ -43,7 +44,8 @@ impl Slide {
 
 /// The slide of a convolution or of either gradient, and whether it is that of the weights.
 fn slide(request: Request) -> Option<(Slide, bool)> {
-    let (input, output) = (request.inputs.first()?.shape.sizes(), request.output_sizes(0));
+    let input = request.inputs.first()?.shape.sizes();
+    let output = request.output_sizes(0);
     if let Some(ConvWeightGrad { conv, .. }) = request.op.downcast() {
         return Some((Slide::new(conv, &input, &request.input_sizes(1), false), true));
     }

@@ -9,7 +9,8 @@ use crate::cpu::{Offer, Request, kernel, rows_per_chunk};
 const LANES: usize = 16;
 
 pub(super) fn sweep<T: Float>(request: Request, Slide { phases, depth, taps, .. }: Slide) -> Offer {
-    let (isa, has_bias) = (request.isa, request.inputs.len() == 3);
+    let isa = request.isa;
+    let has_bias = request.inputs.len() == 3;
     let parts = phases.pixels.div_ceil(rows_per_chunk(depth).max(48));
     kernel(taps * depth * size_of::<T>(), move |launch| {
         let source = launch.input::<T>(0);

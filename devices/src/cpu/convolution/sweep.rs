@@ -54,9 +54,11 @@ fn first_row(slide: &Slide, tap: usize) -> usize {
 }
 
 fn layers(slide: &Slide, phase: &Phase) -> Vec<Vec<Run>> {
-    let (mut layers, mut filled) = (vec![Vec::<Run>::new()], 0);
+    let mut layers = vec![Vec::<Run>::new()];
+    let mut filled = 0;
     for (tap, done) in phase.taps.iter().flat_map(|tap| (0..slide.depth).step_by(LAYER).map(move |done| (tap, done))) {
-        let (offset, len) = (tap.offset * slide.groups * slide.depth + done, LAYER.min(slide.depth - done));
+        let offset = tap.offset * slide.groups * slide.depth + done;
+        let len = LAYER.min(slide.depth - done);
         let first_row = first_row(slide, tap.number) + done;
         filled += len;
         if filled > LAYER {
@@ -75,7 +77,8 @@ fn layers(slide: &Slide, phase: &Phase) -> Vec<Vec<Run>> {
 impl<T: Multiply> Sweep<T> {
     fn run(&self, launch: &Launch) {
         let Slide { ref phases, groups, depth, columns, taps, .. } = self.slide;
-        let (workers, panel) = (launch.workers, self.gemm.panel());
+        let workers = launch.workers;
+        let panel = self.gemm.panel();
         let rows = (taps * depth).max(1);
         let mut width = (Block::BYTES / size_of::<T>() / rows / panel).max(1) * panel;
         let worthwhile = (1 << 21) / (rows * width.min(columns)).max(1);
@@ -127,7 +130,8 @@ impl<T: Multiply> Sweep<T> {
 
     /// Packs one of so many `slices` of a band.
     fn pack(&self, launch: &Launch, band: &Band, slice: usize, slices: usize) {
-        let (gemm, Slide { backward, depth, columns, taps, .. }) = (self.gemm, &self.slide);
+        let gemm = self.gemm;
+        let Slide { backward, depth, columns, taps, .. } = &self.slide;
         let rows = taps * depth;
         let packed = launch.scratch::<T>().part(band.offset, rows * gemm.padded(band.columns)).as_ptr();
         let weights = launch.input::<T>(1)[band.group * rows * columns..].as_ptr();
@@ -141,8 +145,10 @@ impl<T: Multiply> Sweep<T> {
                 return gemm.pack(right, packed, own.start, rows);
             }
             for column in (0..band.columns).step_by(gemm.panel()) {
-                let (count, first) = (gemm.panel().min(band.columns - column), band.first + column);
-                let (width, panel) = (gemm.padded(count), packed.add(column * rows));
+                let count = gemm.panel().min(band.columns - column);
+                let first = band.first + column;
+                let width = gemm.padded(count);
+                let panel = packed.add(column * rows);
                 let slices = if count == gemm.panel() { slices } else { 1 };
                 if count < width && slice == 0 {
                     panel.write_bytes(0, rows * width);

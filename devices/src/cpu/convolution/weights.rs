@@ -122,18 +122,22 @@ impl<T: Multiply> Gradient<T> {
 
     fn sum_share(&self, launch: &Launch, piece: &Piece, share: usize) {
         let Slide { ref phases, groups, depth, columns, .. } = self.slide;
-        let (inputs, outputs, width) = (groups * depth, groups * columns, piece.filters.len());
+        let inputs = groups * depth;
+        let outputs = groups * columns;
+        let width = piece.filters.len();
         // SAFETY: this share of this piece belongs to this part.
         let sums = unsafe { launch.scratch::<T>().write(piece.offset + share * piece.len, piece.len) };
         sums.fill(T::ZERO);
         let sums = sums.as_mut_ptr();
         let image = launch.input::<T>(0).as_ptr().wrapping_add(piece.group * depth + piece.channels.start);
         let gradient = launch.input::<T>(1).as_ptr().wrapping_add(piece.group * columns + piece.filters.start);
-        let (mut packed, mut runs) = (Block::EMPTY, [Run::default(); DEPTH]);
+        let mut packed = Block::EMPTY;
+        let mut runs = [Run::default(); DEPTH];
         for phase in phases.all.iter().filter(|phase| !phase.taps.is_empty()) {
             let own = phase.part(share, self.shares);
             for first in own.clone().step_by(DEPTH) {
-                let (len, mut count) = (DEPTH.min(own.end - first), 0);
+                let len = DEPTH.min(own.end - first);
+                let mut count = 0;
                 phase.windows.runs(first, len, |first_row, window, len| {
                     runs[count] = Run { offset: window * inputs, len, first_row };
                     count += 1;
@@ -171,7 +175,8 @@ impl<T: Multiply> Gradient<T> {
 
     /// Adds the products of some pixels and their `packed` gradients to the piece's `sums`.
     unsafe fn add_in_place(&self, piece: &Piece, taps: &[Tap], pixels: Pixels<T>, packed: *const T, sums: *mut T) {
-        let (inputs, width) = (self.slide.groups * self.slide.depth, piece.filters.len());
+        let inputs = self.slide.groups * self.slide.depth;
+        let width = piece.filters.len();
         let mut strip = Strip {
             rows: 0,
             left: [pixels.image.wrapping_add(taps[0].offset * inputs); ROWS],
@@ -200,7 +205,8 @@ impl<T: Multiply> Gradient<T> {
     /// The same sums, from copies of pixels that lie too far apart for the cache.
     #[inline(never)]
     unsafe fn add_copied(&self, piece: &Piece, taps: &[Tap], pixels: Pixels<T>, packed: *const T, sums: *mut T) {
-        let (inputs, width) = (self.slide.groups * self.slide.depth, piece.filters.len());
+        let inputs = self.slide.groups * self.slide.depth;
+        let width = piece.filters.len();
         let band = Block::columns::<T>() / ROWS * ROWS;
         let mut room = Block::EMPTY;
         let room = room.as_mut_ptr::<T>();
@@ -237,8 +243,8 @@ impl<T: Multiply> Gradient<T> {
         let first = ((piece.group * columns + piece.filters.start) * depth + piece.channels.start) * taps;
         // SAFETY: the piece's shares are finished, and they and its weights belong to this part.
         unsafe {
-            let (shares, weights) =
-                (launch.scratch().write(piece.offset, self.shares * piece.len), launch.output::<T>(0));
+            let shares = launch.scratch().write(piece.offset, self.shares * piece.len);
+            let weights = launch.output::<T>(0);
             add_shares(
                 self.isa,
                 shares,

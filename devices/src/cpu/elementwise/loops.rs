@@ -67,7 +67,8 @@ fn joined<const N: usize>(isa: Isa, f: impl Fn([f32; N]) -> f32 + Send + Sync + 
 /// A loop over `f32`, for operands of `bf16`.
 fn widened(wide: Loop, rounds: bool) -> Loop {
     Box::new(move |inputs, output| {
-        let ([mut a, mut b, mut results], len) = ([[0.0; TILE]; 3], inputs[0].len() / 2);
+        let [mut a, mut b, mut results] = [[0.0; TILE]; 3];
+        let len = inputs[0].len() / 2;
         for (tile, input) in [&mut a, &mut b].into_iter().zip(inputs).filter(|(_, input)| !input.is_empty()) {
             tile.iter_mut().zip(cast_slice(input)).for_each(|(wide, &bits)| *wide = from_bf16(bits));
         }

@@ -58,7 +58,8 @@ pub(super) fn offer(Request { isa, op, inputs, outputs }: Request) -> Offer {
     let sources = walks.into_iter().map(|walk| Source { repeats: tile.is_multiple_of(walk.period()), walk }).collect();
     let dtypes: Vec<_> = inputs.iter().map(|input| input.dtype).chain(links.iter().map(|link| link.dtype)).collect();
     // For each tile after those of the sources, the last link that reads what it holds.
-    let (mut steps, mut busy_until) = (Vec::new(), Vec::<usize>::new());
+    let mut steps = Vec::new();
+    let mut busy_until = Vec::<usize>::new();
     let last_use = |value: usize| links.iter().rposition(|link| link.operands.contains(&value));
     let mut first = 0;
     while first < links.len() {
@@ -72,7 +73,8 @@ pub(super) fn offer(Request { isa, op, inputs, outputs }: Request) -> Offer {
         let Link { formula, ref operands, dtype } = links[first];
         let (body, count) = loops::of_run(isa, &formulas)
             .or_else(|| Some((loops::of(isa, formula, dtypes[operands[0]], dtype)?, 1)))?;
-        let (last, value) = (first + count - 1, inputs.len() + first + count - 1);
+        let last = first + count - 1;
+        let value = inputs.len() + first + count - 1;
         let home = results.iter().position(|&result| result == value).map(Home::Output).unwrap_or_else(|| {
             let free = busy_until.iter().position(|&until| until < first).unwrap_or(busy_until.len());
             busy_until.resize(busy_until.len().max(free + 1), 0);
@@ -85,7 +87,8 @@ pub(super) fn offer(Request { isa, op, inputs, outputs }: Request) -> Offer {
     }
     let sizes = dtypes.iter().map(|dtype| dtype.size()).collect();
     let chain = Chain { sources, steps, sizes, tile };
-    let (count, chunk) = (outputs[0].elements(), CHUNK / tile * tile);
+    let count = outputs[0].elements();
+    let chunk = CHUNK / tile * tile;
     // Room on the stack is not free, for each page of it is probed.
     let run = match inputs.len() + busy_until.len() {
         0..=3 => Chain::run::<3>,
@@ -102,7 +105,8 @@ pub(super) fn offer(Request { isa, op, inputs, outputs }: Request) -> Offer {
 impl Chain {
     fn run<const TILES: usize>(&self, launch: &Launch, first: usize, end: usize) {
         let mut tiles = [const { Tile(MaybeUninit::uninit()) }; TILES];
-        let (tiles, mut values) = (tiles.as_mut_ptr(), [std::ptr::null::<u8>(); VALUES]);
+        let tiles = tiles.as_mut_ptr();
+        let mut values = [std::ptr::null::<u8>(); VALUES];
         let room = |tile: usize| tiles.wrapping_add(tile).cast::<u8>();
         let mut direct = [false; Fused::MAX_INPUTS];
         for (index, source) in self.sources.iter().enumerate() {

@@ -177,7 +177,8 @@ impl<T: Float> Gemm<T> {
     /// `columns` elements, and no other thread uses those results.
     #[inline(always)]
     pub unsafe fn multiply(&self, strip: &Strip<T>, packed: *const T, depth: usize, columns: usize) {
-        let (panel, mut first) = (self.panel(), 0);
+        let panel = self.panel();
+        let mut first = 0;
         while first < columns {
             let own = panel.min(columns - first);
             let vectors = if own == panel { self.tiles.len() } else { own.div_ceil(self.lanes) };

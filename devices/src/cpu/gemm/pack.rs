@@ -95,7 +95,8 @@ impl<T: Float> Gemm<T> {
             for row in 0..from.depth {
                 // SAFETY: the caller's promise.
                 unsafe {
-                    let (source, target) = (from.start.add(row * from.strides[0]), to.add(row * stride));
+                    let source = from.start.add(row * from.strides[0]);
+                    let target = to.add(row * stride);
                     match from.width {
                         16 => target.copy_from_nonoverlapping(source, 16),
                         32 => target.copy_from_nonoverlapping(source, 32),

@@ -89,7 +89,8 @@ unsafe fn add_runs<V: Vector, const VECTORS: usize, const HEIGHT: usize, const S
     // SAFETY: the caller vouches for the runs of the left rows, and the panel.
     unsafe {
         for run in strip.runs {
-            let (mut at, mut line) = (run.offset, panel.add(run.first_row * VECTORS * V::LANES));
+            let mut at = run.offset;
+            let mut line = panel.add(run.first_row * VECTORS * V::LANES);
             let end = line.add(run.len * VECTORS * V::LANES);
             while line != end {
                 let mut right = [V::splat(V::Item::ZERO); VECTORS];
@@ -122,8 +123,10 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
     first: usize,
     columns: usize,
 ) {
-    let (left, results) = (&strip.left[top..][..HEIGHT], &strip.results[top..][..HEIGHT]);
-    let (rows, Finish { adds, bias }) = (strip.rows - top, strip.finish);
+    let left = &strip.left[top..][..HEIGHT];
+    let results = &strip.results[top..][..HEIGHT];
+    let rows = strip.rows - top;
+    let Finish { adds, bias } = strip.finish;
     // SAFETY: the caller vouches for the runs of the left rows, the panel, and `columns` of each result and the bias.
     unsafe {
         // The results arrive while the sums are taken, and not in a burst after.
@@ -157,7 +160,8 @@ unsafe fn tile<V: Vector, const VECTORS: usize, const HEIGHT: usize>(
             (|$sum:ident, $row:ident, $at:ident| $body:expr) => {
                 for $row in 0..HEIGHT {
                     for vector in 0..VECTORS {
-                        let ($sum, $at) = (&mut sums[$row][vector], first + vector * V::LANES);
+                        let $sum = &mut sums[$row][vector];
+                        let $at = first + vector * V::LANES;
                         $body;
                     }
                 }

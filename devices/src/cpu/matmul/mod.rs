@@ -136,9 +136,11 @@ impl<T: Multiply> Multiplier<T> {
         let blocks = matrices * cuts.iter().product::<usize>();
         let together = cuts::SMALLEST_PART / refined.part.iter().product::<usize>() + 1;
         workers.each(blocks.div_ceil(together), |part| {
-            let (mut left, mut right) = (Block::EMPTY, Block::EMPTY);
+            let mut left = Block::EMPTY;
+            let mut right = Block::EMPTY;
             for index in part * together..blocks.min((part + 1) * together) {
-                let (stacked, block) = (index / (cuts[0] * cuts[1]), index % (cuts[0] * cuts[1]));
+                let stacked = index / (cuts[0] * cuts[1]);
+                let block = index % (cuts[0] * cuts[1]);
                 let corner = [block / cuts[1], block % cuts[1], stacked / matrices];
                 self.block(
                     &operands,
@@ -162,7 +164,8 @@ impl<T: Multiply> Multiplier<T> {
         corner: [usize; 3],
         [left_room, packed]: [*mut T; 2],
     ) {
-        let (gemm, share) = (self.gemm, corner[2]);
+        let gemm = self.gemm;
+        let share = corner[2];
         let [top, first, front] = [0, 1, 2].map(|axis| corner[axis] * part[axis]);
         let [rows, columns, depth] = [0, 1, 2].map(|axis| part[axis].min(self.sizes[axis] - corner[axis] * part[axis]));
         let at = |index: usize, row: usize, column: usize| {
@@ -172,7 +175,8 @@ impl<T: Multiply> Multiplier<T> {
         let output = operands.result;
         let target =
             share.checked_sub(1).map_or(output, |later| operands.scratch.part(later * output.len(), output.len()));
-        let (result, below) = (target.as_ptr().wrapping_add(at(2, top, first)), self.stacks[2].strides[0]);
+        let result = target.as_ptr().wrapping_add(at(2, top, first));
+        let below = self.stacks[2].strides[0];
         let layer = depth.div_ceil(depth.div_ceil(DEPTH).max(1)).next_multiple_of(4).max(1);
         let is_one_row = self.sizes[0] == 1 && self.stacks[0].strides[1] == 1;
         if let Some(panels) = self.panels.filter(|panels| is_one_row && panels.has_row_kernel(self.transposes_right)) {

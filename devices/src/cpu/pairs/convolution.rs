@@ -199,7 +199,9 @@ struct Filters {
 
 pub(super) fn offer(request: Request) -> Offer {
     let [first, second] = [0, 1].map(|index| request.inputs.get(index).map(|ty| ty.shape.sizes()));
-    let (first, second, made) = (first?, second?, request.output_sizes(0));
+    let first = first?;
+    let second = second?;
+    let made = request.output_sizes(0);
     let (conv, image, output) = if let Some(ConvWeightGrad { conv, .. }) = request.op.downcast() {
         (conv, &first, &second)
     } else if let Some(ConvInputGrad { conv, .. }) = request.op.downcast() {

@@ -45,7 +45,8 @@ fn update<T: Float, const N: usize>(
     let of_chunk = |start: usize, gradient: &[T]| {
         let len = gradient.len();
         let state = std::array::from_fn(|index| {
-            let (old, new) = (launch.shared_input::<T>(index), launch.output::<T>(index));
+            let old = launch.shared_input::<T>(index);
+            let new = launch.output::<T>(index);
             // SAFETY: the chunks are disjoint, and an output is either its own input or apart from all of them.
             unsafe {
                 if old.as_ptr() != new.as_ptr() {
@@ -106,7 +107,8 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
         let [momentum, decay] = [momentum, weight_decay].map(T::from_f64);
         return fallible(scratch, move |launch| {
             let settings = launch.input::<f64>(if stateless { 2 } else { 3 });
-            let (rate, scale) = (T::from_f64(settings[0]), T::from_f64(settings[1]));
+            let rate = T::from_f64(settings[0]);
+            let scale = T::from_f64(settings[1]);
             if stateless {
                 return update(
                     pass,
@@ -137,7 +139,8 @@ pub(super) fn offer<T: Float>(request: Request) -> Offer {
         let (shrink, decay) = if decoupled { (1.0 - rate * weight_decay, 0.0) } else { (1.0, weight_decay) };
         let [stride, unbias, epsilon, scale, shrink, decay] =
             [rate / corrections[0], 1.0 / corrections[1].sqrt(), epsilon, scale, shrink, decay].map(T::from_f64);
-        let (kept, added) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
+        let kept = betas.map(T::from_f64);
+        let added = betas.map(|beta| T::from_f64(1.0 - beta));
         update(
             pass,
             launch,

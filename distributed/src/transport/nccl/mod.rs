@@ -159,7 +159,8 @@ fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs
         };
         (0..cuts.len()).flat_map(of_tensor).filter(|slice| !slice.2.is_empty()).collect()
     };
-    let (output, mut copies) = (|tensor: usize| whole(inputs.len() + tensor), Vec::new());
+    let output = |tensor: usize| whole(inputs.len() + tensor);
+    let mut copies = Vec::new();
     // NCCL's own maximum and minimum would drop a NaN.
     let calls = match kind {
         Kind::AllReduce(Sum { tree: None, reduction: Reduction::Sum }) => {
@@ -192,10 +193,8 @@ fn native(Collective { kind, group, .. }: &Collective, inputs: &[&Type], outputs
 impl Communicator for Nccl {
     fn prepare(&self, op: &dyn Op, inputs: &[&Type], outputs: &[&Type]) -> Result<Arc<dyn Transfer>> {
         let collective: &Collective = op.downcast().expect("distribution has made it");
-        let (places, dtype) = (
-            &collective.group.places,
-            outputs.first().map(|ty| ty.dtype).filter(|&dtype| dtype != DType::Bool).unwrap_or(DType::U8),
-        );
+        let places = &collective.group.places;
+        let dtype = outputs.first().map(|ty| ty.dtype).filter(|&dtype| dtype != DType::Bool).unwrap_or(DType::U8);
         let reduction = if let Kind::AllReduce(sum) | Kind::ReduceScatter(sum, _) = &collective.kind {
             sum.reduction
         } else {
@@ -245,7 +244,8 @@ impl Communicator for Nccl {
     /// Allocating or loading on one GPU can wait for another's kernels, and those of NCCL wait for this GPU in turn. So
     /// no place launches until all of its process have what they need.
     fn begin(&self, canceller: &Canceller) -> Result<()> {
-        let (all, since) = ((self.runs.fetch_add(1, Relaxed) + 1) * self.clique.len(), Instant::now());
+        let all = (self.runs.fetch_add(1, Relaxed) + 1) * self.clique.len();
+        let since = Instant::now();
         self.clique.with(self.member(), |_| Ok(self.clique.arrivals.fetch_add(1, SeqCst)))?;
         while self.clique.arrivals.load(SeqCst) < all {
             canceller.check()?;
@@ -288,10 +288,11 @@ impl Queued {
     /// As for [`Transfer::start`], of which `operands` are the addresses.
     unsafe fn issue(&self, step: &StreamOp, operands: &[*mut u8]) -> Result<()> {
         let Nccl { clique, device, .. } = &*self.nccl;
-        let (api, stream, at) = (clique.api, device.stream(Stream::Communication)?.cast(), |span: Span| {
-            operands[span.buffer].wrapping_add(span.offset)
-        });
-        let (bytes, count) = (ncclDataType_t::ncclUint8, |span: Span| span.bytes / self.dtype.size());
+        let api = clique.api;
+        let stream = device.stream(Stream::Communication)?.cast();
+        let at = |span: Span| operands[span.buffer].wrapping_add(span.offset);
+        let bytes = ncclDataType_t::ncclUint8;
+        let count = |span: Span| span.bytes / self.dtype.size();
         let dtype = match self.dtype {
             DType::F32 => ncclDataType_t::ncclFloat32,
             DType::F64 => ncclDataType_t::ncclFloat64,

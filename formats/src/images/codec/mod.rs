@@ -71,7 +71,8 @@ pub(super) fn image(path: &Path, channels: usize) -> Result<Raster<u8>> {
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
         image.apply_orientation(orientation);
-        let (width, height) = (image.width() as usize, image.height() as usize);
+        let width = image.width() as usize;
+        let height = image.height() as usize;
         let values = match channels {
             1 if image.color().has_color() => image.into_rgb8().pixels().map(|pixel| grey(pixel.0)).collect(),
             1 => image.into_luma8().into_raw(),
@@ -95,8 +96,10 @@ pub(super) fn mask(path: &Path) -> Result<Raster<u16>> {
         let mut packed = vec![0; reader.output_buffer_size().ok_or_else(|| damaged("it is too large"))?];
         let frame = reader.next_frame(&mut packed).map_err(damaged)?;
 
-        let (width, height) = (frame.width as usize, frame.height as usize);
-        let (bits, samples) = (frame.bit_depth as usize, frame.color_type.samples());
+        let width = frame.width as usize;
+        let height = frame.height as usize;
+        let bits = frame.bit_depth as usize;
+        let samples = frame.color_type.samples();
         let sample = |line: &[u8], at: usize| match bits {
             16 => u16::from_be_bytes([line[2 * at], line[2 * at + 1]]),
             _ => u16::from(line[at * bits / 8] >> (8 - bits - at * bits % 8)) & ((1 << bits) - 1),

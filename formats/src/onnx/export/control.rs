@@ -17,7 +17,9 @@ impl Exporter<'_> {
                 vec![on_true, self.subgraph("else_branch", &node.blocks[1], Vec::new(), &inputs[1..], &[])?],
             )
         } else {
-            let (condition, body, state) = (&node.blocks[0], &node.blocks[1], node.outputs.len());
+            let condition = &node.blocks[0];
+            let body = &node.blocks[1];
+            let state = node.outputs.len();
             ensure!(
                 condition.results[..] == condition.arguments[..1],
                 Invalid,

@@ -118,7 +118,8 @@ impl Exporter<'_> {
 
     /// Gives a value a name of its own, as an output of a graph needs.
     fn result(&mut self, value: Value, stem: &str) -> ValueInfo {
-        let (source, name) = (self.name(value), self.fresh(stem));
+        let source = self.name(value);
+        let name = self.fresh(stem);
         self.graph.nodes.push(Node::new("Identity", vec![source], vec![name.clone()], Vec::new()));
         info(&name, self.program.ty(value))
     }

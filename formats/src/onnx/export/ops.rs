@@ -29,7 +29,8 @@ fn sliding(window: &Window) -> Vec<Attribute> {
 
 impl Exporter<'_> {
     pub(super) fn op(&mut self, node: &ir::Node) -> Result<()> {
-        let (x, output) = (node.inputs[0], node.outputs[0]);
+        let x = node.inputs[0];
+        let output = node.outputs[0];
         let dtype = self.program.ty(x).dtype;
         let undefined: &[&str] = match dtype {
             DType::U8 => &["neg", "relu", "pow", "reduce_sum", "reduce_product", "reduce_sum_squares", "cumsum"],
@@ -64,8 +65,8 @@ impl Exporter<'_> {
     }
 
     fn matmul(&mut self, op: MatMul, inputs: &[Value]) -> String {
-        let (ranks, flags) =
-            ([0, 1].map(|side| self.program.ty(inputs[side]).rank()), [op.transpose_left, op.transpose_right]);
+        let ranks = [0, 1].map(|side| self.program.ty(inputs[side]).rank());
+        let flags = [op.transpose_left, op.transpose_right];
         if ranks == [2, 2] {
             let inputs = inputs.iter().map(|&input| self.name(input)).collect();
             return self.node(
@@ -107,12 +108,14 @@ impl Exporter<'_> {
     }
 
     fn plain(&mut self, node: &ir::Node, mut inputs: Vec<String>) -> Result<String> {
-        let (ty, axis) = (self.program.ty(node.inputs[0]), |axis: usize| Attribute::of_int("axis", axis as i64));
+        let ty = self.program.ty(node.inputs[0]);
+        let axis = |axis: usize| Attribute::of_int("axis", axis as i64);
         let mut operator = camel_case(node.operation.name());
         let mut attributes = Vec::new();
         if let Some(op) = node.op::<Unary>() {
             if *op == Unary::GeluTanh {
-                (operator, attributes) = ("Gelu".into(), vec![Attribute::of_text("approximate", "tanh")]);
+                operator = "Gelu".into();
+                attributes = vec![Attribute::of_text("approximate", "tanh")];
             } else if *op == Unary::Relu6 {
                 operator = "Clip".into();
                 for bound in [0.0, 6.0] {
@@ -171,22 +174,22 @@ impl Exporter<'_> {
                 Attribute::of_int("select_last_index", op.last.into()),
             ]);
         } else if let Some(op) = node.op::<CumSum>() {
-            (operator, attributes) = (
-                "CumSum".into(),
-                vec![
-                    Attribute::of_int("reverse", op.reverse.into()),
-                    Attribute::of_int("exclusive", op.exclusive.into()),
-                ],
-            );
+            operator = "CumSum".into();
+            attributes = vec![
+                Attribute::of_int("reverse", op.reverse.into()),
+                Attribute::of_int("exclusive", op.exclusive.into()),
+            ];
             inputs.push(self.constant(&Array::scalar(op.axis as i64)));
         } else if let Some(Extent { axes }) = node.op() {
-            let (sizes, picks) =
-                (self.node("Shape", inputs, Vec::new()), self.list(axes.iter().map(|&axis| axis as i64)));
+            let sizes = self.node("Shape", inputs, Vec::new());
+            let picks = self.list(axes.iter().map(|&axis| axis as i64));
             let picked = self.node("Gather", vec![sizes, picks], Vec::new());
             inputs = vec![self.node("ReduceProd", vec![picked], vec![Attribute::of_int("keepdims", 0)])];
-            (operator, attributes) = ("Cast".into(), vec![Attribute::of_int("to", tensor::code(ty.dtype).into())]);
+            operator = "Cast".into();
+            attributes = vec![Attribute::of_int("to", tensor::code(ty.dtype).into())];
         } else if let Some(&LayerNorm { epsilon }) = node.op() {
-            (operator, attributes) = ("LayerNormalization".into(), vec![Attribute::of_float("epsilon", epsilon)]);
+            operator = "LayerNormalization".into();
+            attributes = vec![Attribute::of_float("epsilon", epsilon)];
         } else if node.op::<Softmax>().is_none() {
             bail!(Invalid, "ONNX has nothing like it; save the weights as .safetensors");
         }

@@ -46,7 +46,9 @@ fn reached(graph: &Graph) -> HashSet<&str> {
 
 impl<'a> Judge<'a> {
     fn float(&self, tensor: &'a Tensor) -> Result<Float> {
-        let (name, stored, users) = (&tensor.name, tensor.stored()?, self.wiring.final_users(&tensor.name));
+        let name = &tensor.name;
+        let stored = tensor.stored()?;
+        let users = self.wiring.final_users(&tensor.name);
         let source = self.infos.get(&**name).and_then(|info| folded_from(info));
         let (decision, reason) = self.rule(tensor, &stored, &users, source)?;
         let recovered = source
@@ -69,7 +71,8 @@ impl<'a> Judge<'a> {
         users: &[(&Node, usize)],
         source: Option<&str>,
     ) -> Result<(Decision, String)> {
-        let (name, because) = (&*tensor.name, |decision, reason: &str| Ok((decision, reason.to_owned())));
+        let name = &*tensor.name;
+        let because = |decision, reason: &str| Ok((decision, reason.to_owned()));
         let marked = self.infos.get(name).and_then(|info| is_parameter(info));
         if self.wiring.users(name).iter().copied().any(is_statistic) {
             return because(Statistic, "running statistic");

@@ -29,7 +29,8 @@ fn hoist_from_subgraphs(graph: &mut Graph) {
             each(inner, visit);
         }
     }
-    let (mut counts, mut hoisted) = (HashMap::<String, usize>::new(), Vec::new());
+    let mut counts = HashMap::<String, usize>::new();
+    let mut hoisted = Vec::new();
     let mut count =
         |graph: &mut Graph| defined(graph).for_each(|name| *counts.entry(name.to_owned()).or_default() += 1);
     count(graph);
@@ -43,7 +44,8 @@ fn hoist_from_subgraphs(graph: &mut Graph) {
 /// Some exporters write every weight as a `Constant` node. Where others use one, it is for what must not learn: only
 /// varied numbers in a weight's slot are then a weight, and not the ones and zeros that stand in for a missing one.
 fn hoist_constants(graph: &mut Graph) {
-    let (wiring, has_weights) = (Wiring::new(graph), graph.initializers.iter().any(Tensor::is_float));
+    let wiring = Wiring::new(graph);
+    let has_weights = graph.initializers.iter().any(Tensor::is_float);
     let hoisted = |node: &Node| {
         let tensor = node
             .attribute("value")?

@@ -36,8 +36,10 @@ impl Trainable {
     pub fn copies(&self) -> Vec<(&Float, &Float, bool)> {
         let (mut originals, mut copies): (HashMap<_, Vec<&Float>>, _) = (HashMap::new(), Vec::new());
         for float in self.weights().filter(|float| float.stored.shape().len() >= 2) {
-            let (stored, len) = (&float.stored, float.stored.shape().iter().product::<usize>());
-            let (bytes, size) = (stored.bytes(), stored.bytes().len() / len);
+            let stored = &float.stored;
+            let len = float.stored.shape().iter().product::<usize>();
+            let bytes = stored.bytes();
+            let size = stored.bytes().len() / len;
             // Equal elements say nothing of a common origin. A transpose keeps the first and the last.
             if stored.is_uniform() {
                 continue;

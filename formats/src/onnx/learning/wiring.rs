@@ -15,7 +15,8 @@ pub(super) struct Wiring<'a> {
 
 impl<'a> Wiring<'a> {
     pub fn new(graph: &'a Graph) -> Self {
-        let (mut wiring, mut graphs) = (Self { makers: HashMap::new(), users: HashMap::new() }, vec![graph]);
+        let mut wiring = Self { makers: HashMap::new(), users: HashMap::new() };
+        let mut graphs = vec![graph];
         while let Some(graph) = graphs.pop() {
             for node in &graph.nodes {
                 wiring
@@ -70,7 +71,9 @@ impl<'a> Wiring<'a> {
             "Slice",
             "Split",
         ];
-        let (mut found, mut pending, mut seen) = (Vec::new(), vec![name], HashSet::new());
+        let mut found = Vec::new();
+        let mut pending = vec![name];
+        let mut seen = HashSet::new();
         while let Some(name) = pending.pop() {
             for &(node, index) in self.users(name) {
                 match index == 0 && VIEWS.contains(&&*node.operator) {

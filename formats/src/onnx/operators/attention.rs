@@ -81,7 +81,8 @@ fn attention(c: &Call) -> Result<Value> {
     }
     if let cap @ 1e-30.. = c.float("softcap", 0.0) {
         // The op has no cap, so the capped scores are all of its bias.
-        let (own, all) = (c.pin(key_heads), c.pin(heads));
+        let own = c.pin(key_heads);
+        let all = c.pin(heads);
         let repeated = c.gather(key, 1, c.table(all, |head| (head / (all / own)) as i64)?)?;
         let products = c.op(MatMul { transpose_left: false, transpose_right: true }, &[query, repeated])?;
         let capped = c.mul(c.op(Unary::Tanh, &[c.mul(products, scale / cap)?])?, cap)?;
@@ -102,7 +103,9 @@ fn rotate(c: &Call) -> Result<Value> {
         let [rows, positions, half] = c.exactly(table)?;
         c.reshape(table, &[rows, ONE, positions, half])
     };
-    let (cos, sin, interleaved) = (angle(1)?, angle(2)?, c.flag("interleaved", false));
+    let cos = angle(1)?;
+    let sin = angle(2)?;
+    let interleaved = c.flag("interleaved", false);
     if !interleaved && 2 * half == width {
         let [cos, sin] = [cos, sin].map(|table| c.op(Concat { axis: 3 }, &[table, table]));
         return like_input(c, c.op(Rotary { transposed: false }, &[x, cos?, sin?])?);
@@ -117,7 +120,8 @@ fn rotate(c: &Call) -> Result<Value> {
             &[x],
         )
     };
-    let (real, imaginary) = (part(0)?, part(1)?);
+    let real = part(0)?;
+    let imaginary = part(1)?;
     let turned = [c.sub(c.mul(real, cos)?, c.mul(imaginary, sin)?)?, c.add(c.mul(real, sin)?, c.mul(imaginary, cos)?)?];
     let paired = |x| {
         c.reshape(

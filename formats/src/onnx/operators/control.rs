@@ -26,10 +26,9 @@ struct Statistics<'a, 'c>(&'a Call<'c>, Vec<&'a str>);
 
 impl<'a, 'c> Statistics<'a, 'c> {
     fn of(c: &'a Call<'c>) -> Self {
-        let (mut names, mut graphs) = (
-            Vec::new(),
-            c.node.subgraphs().filter(|_| matches!(c.importer.mode, Mode::Training(_))).collect::<Vec<_>>(),
-        );
+        let mut names = Vec::new();
+        let mut graphs =
+            c.node.subgraphs().filter(|_| matches!(c.importer.mode, Mode::Training(_))).collect::<Vec<_>>();
         while let Some(graph) = graphs.pop() {
             graphs.extend(graph.nodes.iter().flat_map(|node| node.subgraphs()));
             names.extend(
@@ -153,10 +152,8 @@ fn never_breaks(c: &Call, body: &Graph) -> Result<bool> {
 
 /// The state of the `while` is the number of the trip, whether to go on, the loop's own, and the statistics.
 fn record(c: &Call, body: &Subgraph, state: &[Value], statistics: &Statistics) -> Result<Vec<Value>> {
-    let (trips, going) = (
-        c.optional(0).map(|trips| c.reshape(trips, &[])).transpose()?,
-        c.optional(1).map(|going| c.reshape(going, &[])).transpose()?,
-    );
+    let trips = c.optional(0).map(|trips| c.reshape(trips, &[])).transpose()?;
+    let going = c.optional(1).map(|going| c.reshape(going, &[])).transpose()?;
     let mut b = c.b();
     let initial = statistics
         .after([&[b.scalar(DType::I64, 0.0), going.unwrap_or_else(|| b.scalar(DType::Bool, 1.0))], state].concat())?;

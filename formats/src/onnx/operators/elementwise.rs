@@ -130,7 +130,8 @@ fn is_infinite(c: &Call) -> Result<Value> {
 }
 
 fn pow(c: &Call) -> Result<Value> {
-    let (x, exponent) = (c.x()?, c.input(1)?);
+    let x = c.x()?;
+    let exponent = c.input(1)?;
     match c.constant_number(exponent)?.filter(|_| c.rank(exponent) <= c.rank(x)) {
         Some(2.0) => c.mul(x, x),
         Some(3.0) => c.mul(c.mul(x, x)?, x),
@@ -214,7 +215,8 @@ fn celu(c: &Call) -> Result<Value> {
 }
 
 fn dropout(c: &Call) -> Result<Vec<Value>> {
-    let (x, number) = (c.x()?, |index| c.optional(index).map(|value| c.known(value)?.item()).transpose());
+    let x = c.x()?;
+    let number = |index| c.optional(index).map(|value| c.known(value)?.item()).transpose();
     let active = match c.importer.mode {
         Mode::AsWritten => number(2)?.is_some_and(|training| training != 0.0),
         Mode::Inference => false,

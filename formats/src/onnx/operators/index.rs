@@ -98,8 +98,10 @@ fn trilu(c: &Call) -> Result<Value> {
 }
 
 fn one_hot(c: &Call) -> Result<Value> {
-    let (mut sizes, depth) = (c.shape(c.x()?).to_vec(), c.known(c.input(1)?)?.item()? as usize);
-    let (axis, picks) = (position(c.int("axis", -1), sizes.len() + 1)?, c.cast(c.x()?, DType::I64)?);
+    let mut sizes = c.shape(c.x()?).to_vec();
+    let depth = c.known(c.input(1)?)?.item()? as usize;
+    let axis = position(c.int("axis", -1), sizes.len() + 1)?;
+    let picks = c.cast(c.x()?, DType::I64)?;
     sizes.insert(axis, ONE);
     let picks = c.reshape(c.select(c.less(picks, 0.0)?, c.add(picks, depth as f64)?, picks)?, &sizes)?;
     let hot = c.equal(picks, c.along(c.iota(depth)?, axis, sizes.len())?)?;

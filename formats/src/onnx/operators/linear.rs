@@ -142,7 +142,8 @@ fn diagonals(c: &Call, (mut x, mut letters): Lettered) -> Result<Lettered> {
 
 /// Sums over the letters that are in no group, and orders the rest. With `join`, each group but the first is one axis.
 fn arrange(c: &Call, (x, letters): &Lettered, groups: &[&[char]], join: bool) -> Result<Value> {
-    let (order, sizes) = (groups.concat(), c.shape(*x));
+    let order = groups.concat();
+    let sizes = c.shape(*x);
     let (kept, summed): (Vec<usize>, Vec<usize>) = (0..letters.len()).partition(|&axis| order.contains(&letters[axis]));
     let axes: Vec<usize> =
         order.iter().filter_map(|letter| kept.iter().position(|&axis| letters[axis] == *letter)).collect();
@@ -166,12 +167,10 @@ fn contract(c: &Call, left: &Lettered, right: &Lettered, later: &[char]) -> Resu
             .filter(|letter| other.1.contains(letter) == shared && later.contains(letter) == needed)
             .collect()
     };
-    let (stack, inner, rows, columns) = (
-        pick(left, right, true, true),
-        pick(left, right, true, false),
-        pick(left, right, false, true),
-        pick(right, left, false, true),
-    );
+    let stack = pick(left, right, true, true);
+    let inner = pick(left, right, true, false);
+    let rows = pick(left, right, false, true);
+    let columns = pick(right, left, false, true);
     let product = matmul(
         c,
         arrange(c, left, &[&stack, &rows, &inner], true)?,

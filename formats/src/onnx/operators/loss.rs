@@ -18,14 +18,16 @@ pub(super) const ALL: &[Operator] = &[
 
 /// The scores with their classes last, which labels are ignored, and the labels with 0 in place of those.
 fn operands(c: &Call) -> Result<[Value; 3]> {
-    let (rank, labels) = (c.rank(c.x()?), c.cast(c.input(1)?, DType::I64)?);
+    let rank = c.rank(c.x()?);
+    let labels = c.cast(c.input(1)?, DType::I64)?;
     let ignored = c.equal(labels, c.int("ignore_index", i64::MIN) as f64)?;
     Ok([c.move_axis(c.x()?, position(1, rank)?, rank)?, ignored, c.select(ignored, 0.0, labels)?])
 }
 
 fn likelihood(c: &Call) -> Result<Value> {
     let [scores, ignored, labels] = operands(c)?;
-    let (sizes, classes) = (c.shape(labels), c.rank(scores) - 1);
+    let sizes = c.shape(labels);
+    let classes = c.rank(scores) - 1;
     let checked = c.op(Gather { axis: 0, from_end: false }, &[c.iota(c.shape(scores)[classes])?, labels])?;
     let picked = gather_elements(c, scores, classes, c.reshape(checked, &[&sizes[..], &[ONE]].concat())?)?;
     combine(c, c.select(ignored, 0.0, c.op(Unary::Neg, &[c.reshape(picked, &sizes)?])?)?, ignored, labels)

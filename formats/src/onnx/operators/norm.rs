@@ -44,7 +44,8 @@ fn learns(norm: &Node, learning: &HashSet<String>) -> bool {
 }
 
 fn batch_norm(c: &Call) -> Result<Vec<Value>> {
-    let (dtype, rank) = (c.dtype(c.x()?), c.rank(c.x()?));
+    let dtype = c.dtype(c.x()?);
+    let rank = c.rank(c.x()?);
     let x = c.move_axis(c.x()?, position(1, rank)?, rank)?;
     // A layer that is applied twice updates its statistics twice.
     let latest = |index| c.input(index).and_then(|_| c.importer.statistic(c.node.input(index), c.names));
@@ -77,7 +78,8 @@ fn batch_norm(c: &Call) -> Result<Vec<Value>> {
 
 /// Standardises the rows of a matrix. It also gives their means and variances.
 fn standardize(c: &Call, rows: Value, scale: Option<Value>, shift: Option<Value>) -> Result<Vec<Value>> {
-    let (dtype, width) = (c.dtype(rows), c.shape(rows)[1]);
+    let dtype = c.dtype(rows);
+    let width = c.shape(rows)[1];
     let part = |given: Option<Value>, neutral| {
         given.map_or_else(|| c.b().fill(dtype, &[width], neutral), |given| c.reshape(given, &[width]))
     };
@@ -86,7 +88,10 @@ fn standardize(c: &Call, rows: Value, scale: Option<Value>, shift: Option<Value>
 }
 
 fn layer_norm(c: &Call) -> Result<Vec<Value>> {
-    let (axis, mut sizes, scale, shift) = (c.axis(-1)?, c.shape(c.x()?), c.input(1)?, c.optional(2));
+    let axis = c.axis(-1)?;
+    let mut sizes = c.shape(c.x()?);
+    let scale = c.input(1)?;
+    let shift = c.optional(2);
     let whole = [Some(scale), shift].into_iter().flatten().all(|part| *c.shape(part) == sizes[axis..]);
     let normed =
         standardize(c, flatten(c, c.x()?, axis as i64)?, Some(scale).filter(|_| whole), shift.filter(|_| whole))?;
@@ -101,7 +106,8 @@ fn layer_norm(c: &Call) -> Result<Vec<Value>> {
 }
 
 fn rms_norm(c: &Call) -> Result<Value> {
-    let (x, axes) = (c.x()?, Vec::from_iter(c.axis(-1)?..c.rank(c.x()?)));
+    let x = c.x()?;
+    let axes = Vec::from_iter(c.axis(-1)?..c.rank(c.x()?));
     let squares = c.mul(x, x)?;
     let mean = c.b().mean(squares, &axes, true)?;
     c.mul(c.cast(c.div(x, c.op(Unary::Sqrt, &[c.add(mean, epsilon(c))?])?)?, c.dtype(c.input(1)?))?, c.input(1)?)

@@ -33,7 +33,8 @@ pub(super) const ALL: &[Operator] = &[
 ];
 
 fn axes(c: &Call) -> Result<Vec<usize>> {
-    let (axes, rank) = (c.setting("axes", 1)?.unwrap_or_default(), c.rank(c.x()?));
+    let axes = c.setting("axes", 1)?.unwrap_or_default();
+    let rank = c.rank(c.x()?);
     if axes.is_empty() && !c.flag("noop_with_empty_axes", false) {
         Ok((0..rank).collect())
     } else {
@@ -88,7 +89,9 @@ fn log_sum_exp(c: &Call, x: Value) -> Result<Value> {
 }
 
 fn normalize(c: &Call) -> Result<Value> {
-    let (x, axis, squared) = (c.x()?, c.axis(-1)?, c.int("p", 2) == 2);
+    let x = c.x()?;
+    let axis = c.axis(-1)?;
+    let squared = c.int("p", 2) == 2;
     let terms = if squared { c.mul(x, x)? } else { c.op(Unary::Abs, &[x])? };
     let sum = c.b().reduce(Reduction::Sum, terms, &[axis], true)?;
     let norm = if squared { root(c, sum)? } else { sum };

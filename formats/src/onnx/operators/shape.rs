@@ -175,7 +175,9 @@ fn concat(c: &Call) -> Result<Value> {
 }
 
 fn split(c: &Call) -> Result<Vec<Value>> {
-    let (x, axis, parts) = (c.x()?, c.axis(0)?, c.node.outputs.len().max(1));
+    let x = c.x()?;
+    let axis = c.axis(0)?;
+    let parts = c.node.outputs.len().max(1);
     let sizes = match c.size_setting("split", 1)? {
         Some(sizes) => c.dims(&sizes)?,
         None => even_parts(c, c.shape(x)[axis], parts),
@@ -234,7 +236,9 @@ fn slice_of(c: &Call, axis: usize, whole: Size, bounds: [Size; 2], step: i64) ->
 }
 
 fn pad(c: &Call) -> Result<Value> {
-    let (mut x, pads, mode) = (c.x()?, c.setting("pads", 1)?.unwrap_or_default(), c.text("mode", "constant"));
+    let mut x = c.x()?;
+    let pads = c.setting("pads", 1)?.unwrap_or_default();
+    let mode = c.text("mode", "constant");
     let sizes = c.shape(x);
     let axes = c.setting("axes", 3)?.map_or(Ok((0..sizes.len()).collect()), |axes| positions(&axes, sizes.len()))?;
     ensure!(pads.len() == 2 * axes.len(), Data, "it has {} pads for {} axes", pads.len(), axes.len());
@@ -245,8 +249,8 @@ fn pad(c: &Call) -> Result<Value> {
     });
     for (index, &axis) in axes.iter().enumerate() {
         let sides = [pads[index], pads[index + axes.len()]];
-        let (cut, added) =
-            (counts(&sides.map(|side| side.saturating_neg().max(0)))?, counts(&sides.map(|side| side.max(0)))?);
+        let cut = counts(&sides.map(|side| side.saturating_neg().max(0)))?;
+        let added = counts(&sides.map(|side| side.max(0)))?;
         let removed = size(Dim::Fixed(cut[0] + cut[1]));
         let padded = size(sizes[axis].plus(added[0] + added[1]));
         ensure!(c.is_at_most(removed, padded), Data, "it cuts more from axis {axis} than there is");
@@ -268,7 +272,8 @@ fn pad(c: &Call) -> Result<Value> {
         }
         let [size, kept] = [size, kept].map(|dim| c.pin(dim));
         ensure!(kept > 0, Data, "an empty axis cannot be padded from itself");
-        let (first, last) = (added[0] as i64, kept as i64 - 1);
+        let first = added[0] as i64;
+        let last = kept as i64 - 1;
         let source = |at: usize| match (mode, at as i64 - first) {
             ("edge", at) => at.clamp(0, last),
             ("wrap", at) => at.rem_euclid(last + 1),

@@ -22,11 +22,13 @@ pub(super) const ALL: &[Operator] = &[
     several("MaxPool", sliding!("ceil_mode storage_order"), max_pool),
     one("AveragePool", sliding!("ceil_mode count_include_pad"), average_pool),
     one("GlobalAveragePool", "", |c| {
-        let (x, axes) = (c.x()?, Vec::from_iter(2..c.rank(c.x()?)));
+        let x = c.x()?;
+        let axes = Vec::from_iter(2..c.rank(c.x()?));
         c.b().mean(x, &axes, true)
     }),
     one("GlobalMaxPool", "", |c| {
-        let (x, axes) = (c.x()?, Vec::from_iter(2..c.rank(c.x()?)));
+        let x = c.x()?;
+        let axes = Vec::from_iter(2..c.rank(c.x()?));
         c.b().reduce(Reduction::Max, x, &axes, true)
     }),
     resize::RESIZE,
@@ -63,8 +65,9 @@ fn window(c: &Call, taps: &[usize], total: impl Fn(usize, WindowAxis) -> Option<
         Data,
         "its window, {taps:?}, does not fit {rank} spatial axes"
     );
-    let (strides, dilations, pads) =
-        (entries(c, "strides", rank, 1)?, entries(c, "dilations", rank, 1)?, entries(c, "pads", 2 * rank, 0)?);
+    let strides = entries(c, "strides", rank, 1)?;
+    let dilations = entries(c, "dilations", rank, 1)?;
+    let pads = entries(c, "pads", 2 * rank, 0)?;
     let axis = |index: usize| {
         let axis = WindowAxis {
             size: taps[index],
@@ -115,7 +118,9 @@ fn conv(c: &Call) -> Result<Value> {
 }
 
 fn conv_transpose(c: &Call) -> Result<Value> {
-    let (sizes, weights, groups) = (spatial(c)?, c.sizes(c.input(1)?), groups(c)?);
+    let sizes = spatial(c)?;
+    let weights = c.sizes(c.input(1)?);
+    let groups = groups(c)?;
     let extra = entries(c, "output_padding", sizes.len(), 0)?;
     let asked = c.ints("output_shape").map(|_| entries(c, "output_shape", sizes.len(), 1)).transpose()?;
     let full = |index: usize, axis: WindowAxis| {
@@ -142,14 +147,13 @@ fn conv_transpose(c: &Call) -> Result<Value> {
 }
 
 fn average_pool(c: &Call) -> Result<Value> {
-    let (x, mut op) = (
-        channels_last(c, c.x()?)?,
-        AvgPool { window: pool_window(c)?, count_padding: c.flag("count_include_pad", false) },
-    );
+    let x = channels_last(c, c.x()?)?;
+    let mut op = AvgPool { window: pool_window(c)?, count_padding: c.flag("count_include_pad", false) };
     if op.window.ceil && c.ints("pads").is_none() {
         // With no pads, ONNX's cases take a last window's overhang for the padding. PyTorch never counts the overhang,
         // and always writes pads.
-        let (sizes, pooled) = (spatial(c)?, c.shape(c.op(op.clone(), &[x])?));
+        let sizes = spatial(c)?;
+        let pooled = c.shape(c.op(op.clone(), &[x])?);
         for (index, axis) in op.window.axes.iter_mut().enumerate() {
             axis.padding[1] =
                 (pooled[index + 1].size().saturating_sub(1) * axis.stride + axis.span()).saturating_sub(sizes[index]);
@@ -159,7 +163,8 @@ fn average_pool(c: &Call) -> Result<Value> {
 }
 
 fn max_pool(c: &Call) -> Result<Vec<Value>> {
-    let (window, dtype) = (pool_window(c)?, c.dtype(c.x()?));
+    let window = pool_window(c)?;
+    let dtype = c.dtype(c.x()?);
     let x = channels_last(c, c.cast(c.x()?, if dtype.is_float() { dtype } else { DType::F64 })?)?;
     let pooled = c.b().apply_all(MaxPool { window: window.clone() }, &[x])?;
     let mut outputs = vec![c.cast(channels_first(c, pooled[0])?, dtype)?];

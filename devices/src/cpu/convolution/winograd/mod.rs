@@ -41,7 +41,9 @@ struct Layer {
 
 pub(super) fn offer(request: Request) -> Offer {
     let [first, second] = [0, 1].map(|index| request.inputs.get(index).map(|ty| ty.shape.sizes()));
-    let (first, second, made) = (first?, second?, request.output_sizes(0));
+    let first = first?;
+    let second = second?;
+    let made = request.output_sizes(0);
     if let Some(ConvWeightGrad { conv, .. }) = request.op.downcast() {
         return gradient::offer(Layer::new(request, conv, [&first, &second], false)?);
     }
