@@ -118,9 +118,13 @@ impl Executor {
     ) -> Result<Outcome<'_>> {
         let job = self.job();
         let track = self.track().cloned();
-        track.iter().for_each(|track| track.begin_step(None));
+        if let Some(track) = &track {
+            track.begin_step(None);
+        }
         let outcome = job.settle(self.run_unsettled(program, scope, feeds, fetch))?;
-        track.iter().for_each(|track| track.end_step(outcome != Outcome::EndOfData));
+        if let Some(track) = &track {
+            track.end_step(outcome != Outcome::EndOfData);
+        }
         Ok(outcome)
     }
 

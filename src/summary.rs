@@ -63,7 +63,9 @@ impl fmt::Display for Summary {
         writeln!(f, "{}", self.title)?;
         for (heading, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
             writeln!(f, "{heading}:")?;
-            lines.iter().try_for_each(|line| writeln!(f, "  {}", line.trim_end()))?;
+            for line in lines.iter() {
+                writeln!(f, "  {}", line.trim_end())?;
+            }
         }
         let learning: Vec<usize> =
             self.rows.iter().filter(|row| row.verdict == "learns").map(|row| row.ty.elements()).collect();

@@ -78,8 +78,9 @@ impl Prepared {
             track.record(label, start);
         }
         let result = result.unwrap_or_else(|payload| Err(crate::panicked(payload)));
-        result.map_err(|error| {
-            self.description.iter().fold(error, |error, description| error.context(format!("{description} failed")))
+        result.map_err(|error| match &self.description {
+            Some(description) => error.context(format!("{description} failed")),
+            None => error,
         })
     }
 }

@@ -44,7 +44,9 @@ impl Assigned {
     /// Visits something in whose scope the names of `pattern` are declared.
     pub fn scoped(&mut self, pattern: Option<&Pat>, visit: impl FnOnce(&mut Self)) {
         let outer = self.declared.len();
-        pattern.into_iter().for_each(|pattern| self.visit_pat(pattern));
+        if let Some(pattern) = pattern {
+            self.visit_pat(pattern);
+        }
         visit(self);
         self.declared.truncate(outer);
     }
@@ -91,7 +93,9 @@ impl Visit<'_> for Assigned {
 
     /// A name is declared only after its first value, which may use the one that it shadows.
     fn visit_local(&mut self, local: &syn::Local) {
-        local.init.iter().for_each(|init| self.visit_local_init(init));
+        if let Some(init) = &local.init {
+            self.visit_local_init(init);
+        }
         self.visit_pat(&local.pat);
     }
 
@@ -123,7 +127,10 @@ impl Visit<'_> for Assigned {
                     this.visit_expr(&branch.cond);
                     this.visit_block(&branch.then_branch);
                 });
-                return branch.else_branch.iter().for_each(|(_, otherwise)| self.visit_expr(otherwise));
+                if let Some((_, otherwise)) = &branch.else_branch {
+                    self.visit_expr(otherwise);
+                }
+                return;
             }
             Expr::ForLoop(each) => {
                 self.visit_expr(&each.expr);

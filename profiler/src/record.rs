@@ -351,7 +351,9 @@ impl Track {
     pub fn time<T>(track: Option<&Self>, category: Category, name: &str, work: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = work();
-        track.into_iter().for_each(|track| track.record(track.recorder.label(Label::new(category, name)), start));
+        if let Some(track) = track {
+            track.record(track.recorder.label(Label::new(category, name)), start);
+        }
         result
     }
 

@@ -37,20 +37,31 @@ impl Model for Chosen {
     }
 }
 
-/// A file of the command line, and what the user knows it as.
-pub type File<'a> = (&'a str, Option<&'a PathBuf>);
+/// A file that the command line may name.
+#[derive(Clone, Copy)]
+pub struct File<'a> {
+    /// What the user knows it as.
+    role: &'a str,
+    path: Option<&'a PathBuf>,
+}
 
-/// Refuses an output that would replace one of the other files.
-pub fn check_apart((output, path): File, others: &[File]) -> Result<()> {
-    let resolve = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    let Some(path) = path.and_then(resolve) else { return Ok(()) };
-    let Some((other, _)) = others.iter().find(|(_, other)| other.and_then(resolve).as_ref() == Some(&path)) else {
-        return Ok(());
-    };
-    Err(Error::new(
-        ErrorKind::Setting,
-        format!("{other} and {output} are both {}; give {output} another file", path.display()),
-    ))
+impl<'a> File<'a> {
+    pub fn new(role: &'a str, path: impl Into<Option<&'a PathBuf>>) -> Self {
+        Self { role, path: path.into() }
+    }
+
+    fn resolved(&self) -> Option<PathBuf> {
+        let path = self.path?;
+        path.canonicalize().or_else(|_| std::path::absolute(path)).ok()
+    }
+
+    /// Refuses an output that would replace one of the other files.
+    pub fn check_apart(&self, others: &[Self]) -> Result<()> {
+        let Some(path) = self.resolved() else { return Ok(()) };
+        let Some(other) = others.iter().find(|other| other.resolved().as_ref() == Some(&path)) else { return Ok(()) };
+        let text = format!("{} and {1} are both {2}; give {1} another file", other.role, self.role, path.display());
+        Err(Error::new(ErrorKind::Setting, text))
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

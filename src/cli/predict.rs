@@ -6,7 +6,7 @@ use clap::Args;
 use polyreme::{Error, ErrorKind, Result};
 
 use crate::data::DataFlags;
-use crate::flags::{Chosen, LayoutFlags, ModelFlags, check_apart};
+use crate::flags::{Chosen, File, LayoutFlags, ModelFlags};
 use crate::progress::Progress;
 
 /// Writes a model's answer for each sample; what was done to the training data is done to this
@@ -30,7 +30,7 @@ pub struct Predict {
 
 impl Predict {
     pub fn run(self) -> Result<String> {
-        check_apart(("--output", Some(&self.output)), &[("--data", self.data.data.as_ref())])?;
+        File::new("--output", &self.output).check_apart(&[File::new("--data", &self.data.data)])?;
         let layout = self.layout.layout()?;
         let model = self.model_flags.model(&self.model)?;
         if self.model_flags.weights.is_none() && matches!(model, Chosen::BuiltIn(_)) {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use polyreme::{Curves, Error, ErrorKind, Profile, Result};
 
-use crate::flags::check_apart;
+use crate::flags::File;
 
 /// Says where a traced job's time went, and what to try; draws the curves of metrics
 #[derive(Args)]
@@ -28,11 +28,10 @@ pub struct Report {
 impl Report {
     pub fn run(self) -> Result<String> {
         let (metrics, traces): (Vec<_>, Vec<_>) = self.files.iter().partition(|path| Curves::can_read(path));
-        let inputs = traces
-            .iter()
-            .map(|&path| ("the trace", Some(path)))
-            .chain(metrics.iter().map(|&path| ("the metrics", Some(path))));
-        check_apart(("--html", self.html.as_ref()), &Vec::from_iter(inputs))?;
+        let mut inputs = Vec::from_iter(traces.iter().map(|&path| File::new("the trace", path)));
+        inputs.extend(metrics.iter().map(|&path| File::new("the metrics", path)));
+        File::new("--html", &self.html).check_apart(&inputs)?;
+
         let curves = (!metrics.is_empty()).then(|| Curves::read(&metrics)).transpose()?;
         let profiles = traces.iter().map(Profile::read).collect::<Result<Vec<_>>>()?;
 

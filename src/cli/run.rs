@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use polyreme::{Array, Onnx, Result, Weights, npz};
 
-use crate::flags::{LayoutFlags, check_apart};
+use crate::flags::{File, LayoutFlags};
 
 /// Runs an ONNX model once, as its file says
 #[derive(Args)]
@@ -28,14 +28,12 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<String> {
-        check_apart(
-            ("--output", Some(&self.output)),
-            &[
-                ("the model", Some(&self.model)),
-                ("--inputs", self.inputs.as_ref()),
-                ("--weights", self.weights.as_ref()),
-            ],
-        )?;
+        let inputs = [
+            File::new("the model", &self.model),
+            File::new("--inputs", &self.inputs),
+            File::new("--weights", &self.weights),
+        ];
+        File::new("--output", &self.output).check_apart(&inputs)?;
         let model = self
             .weights
             .iter()

@@ -13,7 +13,7 @@ use polyreme::{
 
 use crate::Ending;
 use crate::data::DataFlags;
-use crate::flags::{Chosen, LayoutFlags, LearningFlags, ModelFlags, check_apart};
+use crate::flags::{Chosen, File, LayoutFlags, LearningFlags, ModelFlags};
 use crate::progress::{Progress, describe};
 use crate::signals::{self, Phase};
 
@@ -413,18 +413,21 @@ impl Train {
 
     /// What is saved may replace what the run started from. Nothing else may replace anything.
     fn check_paths(&self) -> Result<()> {
-        let Outputs { save, metrics, trace, .. } = &self.outputs;
+        let mut files = vec![File::new("--data", &self.data.data), File::new("--eval-data", &self.eval_data)];
+        let saved = File::new("--save", &self.outputs.save);
+        saved.check_apart(&files)?;
+
         let model = PathBuf::from(&self.model);
-        let files = [
-            ("--data", self.data.data.as_ref()),
-            ("--eval-data", self.eval_data.as_ref()),
-            ("--save", save.as_ref()),
-            ("the model", Some(&model)),
-            ("--weights", self.model_flags.weights.as_ref()),
-            ("--metrics", metrics.as_ref()),
-            ("--trace", trace.as_ref()),
-            ("--save-best", self.watching.save_best.as_ref()),
+        files.extend([saved, File::new("the model", &model), File::new("--weights", &self.model_flags.weights)]);
+        let outputs = [
+            File::new("--metrics", &self.outputs.metrics),
+            File::new("--trace", &self.outputs.trace),
+            File::new("--save-best", &self.watching.save_best),
         ];
-        [2, 5, 6, 7].into_iter().try_for_each(|output| check_apart(files[output], &files[..output]))
+        for output in outputs {
+            output.check_apart(&files)?;
+            files.push(output);
+        }
+        Ok(())
     }
 }

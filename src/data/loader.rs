@@ -127,7 +127,9 @@ impl DataLoader {
 
     /// Ends its workers.
     pub fn stop(&self, scope: &mut Scope) {
-        scope.places.iter_mut().for_each(|place| place.detach(&self.name));
+        for place in &mut scope.places {
+            place.detach(&self.name);
+        }
     }
 
     pub(crate) fn reader<'a>(&self, scope: &'a mut polyreme_core::Scope) -> Result<&'a mut Reader> {

@@ -59,7 +59,9 @@ impl Scope {
     /// Sets a variable. In a job, each rank must set the same value.
     pub fn set(&mut self, name: &str, value: Array) {
         self.programs.variables.insert(name.to_owned());
-        self.places.iter_mut().for_each(|place| place.variables.set(name, value.clone()));
+        for place in &mut self.places {
+            place.variables.set(name, value.clone());
+        }
     }
 
     /// Sets each of its variables to the array of that name, such as [`Executor::variables`](crate::Executor::variables)

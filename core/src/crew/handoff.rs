@@ -131,7 +131,9 @@ impl Crew {
     pub fn on_each(&self, work: &(dyn Fn(usize) + Sync)) {
         let left = AtomicUsize::new(self.stations.workers.len());
         let panic = Mutex::new(None);
-        self.stations.workers.iter().for_each(|station| station.called.store(false, SeqCst));
+        for station in &self.stations.workers {
+            station.called.store(false, SeqCst);
+        }
         self.gather(&|workers| {
             if !self.stations.workers[workers.index].called.swap(true, SeqCst) {
                 if let Err(payload) = catch_unwind(AssertUnwindSafe(|| work(workers.index))) {

@@ -91,7 +91,9 @@ impl Frame<'_> {
         let (captured, first) = inputs[state.len()..].split_at(inputs.len() - outputs.len());
         self.copy(inputs, state)?;
         self.copy(first, carried)?;
-        blocks.iter().for_each(|block| self.bind(block, scratch, state.iter().chain(captured).chain(carried)));
+        for block in blocks.iter() {
+            self.bind(block, scratch, state.iter().chain(captured).chain(carried));
+        }
         Ok(())
     }
 

@@ -274,7 +274,9 @@ impl Builder {
 
     /// Notes the variables that other places hold, by their names.
     pub fn disown(&mut self, is_elsewhere: impl Fn(&str) -> bool) {
-        self.variables.iter_mut().for_each(|variable| variable.elsewhere = is_elsewhere(&variable.name));
+        for variable in &mut self.variables {
+            variable.elsewhere = is_elsewhere(&variable.name);
+        }
     }
 
     /// Gives new nodes the origin, the place and the direction of `node`.
@@ -354,7 +356,9 @@ impl Builder {
             }
             if types.iter().any(|ty| ty.shape.contains(&Dim::Unknown)) {
                 // The shape rule needs numbers.
-                inputs.iter().for_each(|&input| _ = self.sizes(input));
+                for &input in inputs.iter() {
+                    self.sizes(input);
+                }
                 self.check_unpinned()?;
             }
         }

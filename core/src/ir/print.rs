@@ -39,12 +39,16 @@ impl Program {
                 Operation::Input(index) => {
                     let input = &self.inputs[*index];
                     write!(f, " {:?}", input.name)?;
-                    input.reader.iter().try_for_each(|reader| write!(f, " from {reader:?}"))?;
+                    if let Some(reader) = &input.reader {
+                        write!(f, " from {reader:?}")?;
+                    }
                 }
                 Operation::Load(id) | Operation::Store(id) => write!(f, " {:?}", self.variable(*id).name)?,
                 _ => {}
             }
-            node.origin.name.iter().try_for_each(|name| write!(f, "  // {}", name.escape_debug()))?;
+            if let Some(name) = &node.origin.name {
+                write!(f, "  // {}", name.escape_debug())?;
+            }
             writeln!(f)?;
             for inner in &node.blocks {
                 writeln!(f, "{indent}  block({}):", typed(&inner.arguments))?;

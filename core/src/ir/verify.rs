@@ -130,7 +130,9 @@ impl Program {
         define(owners, &block.arguments)?;
         for node in &block.nodes {
             check(owners, &node.inputs, &node.origin)?;
-            node.blocks.iter().try_for_each(|inner| self.verify_block(inner, owners, blocks))?;
+            for inner in &node.blocks {
+                self.verify_block(inner, owners, blocks)?;
+            }
             let name = || describe(node.operation.name(), &self.types_of(&node.inputs), &node.origin);
             let types = infer(&node.operation, &node.inputs, &node.blocks, &self.types, &self.inputs, &self.variables)
                 .map_err(|error| error.context(format!("cannot apply {}", name())))?;

@@ -10,7 +10,9 @@ pub(super) fn check_features(x: &Type, lines: &[(&str, &Type)]) -> Result<Type> 
     let dtype = same_float(&[x].into_iter().chain(lines.iter().map(|line| line.1)).collect::<Vec<_>>())?;
     ensure!(x.rank() > 0, Invalid, "the input needs an axis of features");
     let features = Type::new(dtype, &x.shape[x.rank() - 1..]);
-    lines.iter().try_for_each(|(what, line)| expect(what, line, &features))?;
+    for (what, line) in lines.iter() {
+        expect(what, line, &features)?;
+    }
     Ok(features)
 }
 

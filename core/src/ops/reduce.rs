@@ -210,7 +210,9 @@ impl Op for Extent {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let [x] = operands(inputs)?;
-        self.axes.iter().try_for_each(|&axis| check_axis(axis, x))?;
+        for &axis in &self.axes {
+            check_axis(axis, x)?;
+        }
         Ok(vec![Type::fixed(x.dtype, &[])])
     }
 

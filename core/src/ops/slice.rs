@@ -134,7 +134,9 @@ impl Op for Concat {
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let dtype = same_dtype(inputs)?;
         let axis = self.axis;
-        inputs.iter().try_for_each(|input| check_axis(axis, input))?;
+        for input in inputs.iter() {
+            check_axis(axis, input)?;
+        }
         let others = inputs[0].shape.with(axis, Dim::Unknown);
         let others = inputs.iter().try_fold(others, |shape, input| shape.unify(&input.shape.with(axis, Dim::Unknown)));
         let others = others.ok_or_else(|| error!(Invalid, "all axes but {axis} must have equal sizes"))?;

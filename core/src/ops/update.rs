@@ -14,7 +14,9 @@ use crate::{DType, Result, ensure};
 fn infer_update(inputs: &[&Type], updated: usize) -> Result<Vec<Type>> {
     ensure!(inputs.len() == updated + 2, Invalid, "it takes {} inputs, not {}", updated + 2, inputs.len());
     same_float(&inputs[..=updated])?;
-    inputs[..=updated].iter().try_for_each(|input| expect("the state and the gradient", input, inputs[0]))?;
+    for input in &inputs[..=updated] {
+        expect("the state and the gradient", input, inputs[0])?;
+    }
     expect("the settings of the step", inputs[updated + 1], &Type::fixed(DType::F64, &[3]))?;
     Ok(vec![inputs[0].clone(); updated])
 }

@@ -9,7 +9,9 @@ pub fn prune(mut program: Program) -> Program {
 }
 
 fn prune_block(block: &mut Block, needed: &mut [bool]) {
-    block.results.iter().for_each(|result| needed[result.index()] = true);
+    for result in &block.results {
+        needed[result.index()] = true;
+    }
     block.nodes.reverse();
     block.nodes.retain_mut(|node| {
         let keep = node.outputs.iter().any(|output| needed[output.index()])
@@ -17,8 +19,12 @@ fn prune_block(block: &mut Block, needed: &mut [bool]) {
             || node.has_collective()
             || node.effects().iter().any(|effect| matches!(effect, Effect::Write(_)));
         if keep {
-            node.inputs.iter().for_each(|input| needed[input.index()] = true);
-            node.blocks.iter_mut().for_each(|inner| prune_block(inner, needed));
+            for input in &node.inputs {
+                needed[input.index()] = true;
+            }
+            for inner in &mut node.blocks {
+                prune_block(inner, needed);
+            }
         }
         keep
     });

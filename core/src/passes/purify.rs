@@ -23,7 +23,9 @@ pub fn purify(program: Program) -> Result<Program> {
         let used: BTreeSet<VariableId> = node.effects().into_iter().map(Effect::variable).collect();
         let mut contents = used.into_iter().map(|id| Ok((id, b.load(id)?))).collect::<Result<Contents>>()?;
         let outputs = copy_node(b, node, inputs, &mut contents)?;
-        written(node).into_iter().try_for_each(|id| b.store(id, contents[&id]))?;
+        for id in written(node) {
+            b.store(id, contents[&id])?;
+        }
         Ok(Some(outputs))
     })
 }

@@ -35,7 +35,9 @@ fn tail(program: &Program) -> Vec<bool> {
     let mut is_needed = vec![false; program.value_count()];
     for (at, node) in nodes.iter().enumerate().skip(first_gradient).rev() {
         if node.is_backward() || node.outputs.iter().any(|output| is_needed[output.index()]) {
-            node.inputs.iter().for_each(|input| is_needed[input.index()] = true);
+            for input in &node.inputs {
+                is_needed[input.index()] = true;
+            }
         } else {
             is_in_tail[at] = true;
         }
@@ -79,7 +81,9 @@ fn moves(program: &Program) -> FxHashMap<usize, Vec<usize>> {
             // Its first user waits for it, and would hold up what the transfer was to overlap with.
             own.after = nodes.len();
         }
-        node.outputs.iter().for_each(|output| readiness[output.index()] = own);
+        for output in &node.outputs {
+            readiness[output.index()] = own;
+        }
         for id in node.inputs.iter().filter_map(|input| sources.get(&roots[input.index()])) {
             let last_read = last_reads.entry(*id).or_default();
             *last_read = own.after.max(*last_read);
@@ -99,7 +103,9 @@ fn new_order(program: &Program, moves: &FxHashMap<usize, Vec<usize>>) -> Vec<usi
     let nodes = &program.main.nodes;
     let mut makers = vec![0; program.value_count()];
     for (at, node) in nodes.iter().enumerate() {
-        node.outputs.iter().for_each(|output| makers[output.index()] = at);
+        for output in &node.outputs {
+            makers[output.index()] = at;
+        }
     }
     let mut is_placed = vec![false; nodes.len()];
     let mut order = Vec::with_capacity(nodes.len());

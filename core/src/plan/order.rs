@@ -71,7 +71,9 @@ impl Order {
     }
 
     pub fn read(&mut self, memory: &mut Accesses) {
-        memory.writer.into_iter().for_each(|writer| self.after(writer));
+        if let Some(writer) = memory.writer {
+            self.after(writer);
+        }
         if memory.readers.last() != Some(&self.current()) {
             memory.readers.push(self.current());
         }

@@ -237,12 +237,16 @@ impl Accelerator for Cuda {
         let Place { fault, fault_seen, faults, end, .. } = &*self.0;
         // SAFETY: both buffers have these bytes, and outlive the stream's work.
         unsafe { self.copy(Stream::Compute, fault.address(), fault_seen.address(), FAULT_BYTES) }?;
-        self.timeline().iter().try_for_each(|timeline| timeline.anchor.record(Stream::Compute))?;
+        if let Some(timeline) = self.timeline().as_ref() {
+            timeline.anchor.record(Stream::Compute)?;
+        }
         end.record(Stream::Compute)?;
         while !end.is_past()? {
             idle()?;
         }
-        self.timeline().iter_mut().try_for_each(|timeline| timeline.resolve(Instant::now()))?;
+        if let Some(timeline) = self.timeline().as_mut() {
+            timeline.resolve(Instant::now())?;
+        }
         // SAFETY: the copy is done, and pinned memory is aligned.
         let [kernel, element, position] = unsafe { fault_seen.address().cast::<[i64; 3]>().read() };
         let Some((op, Fault { what, why })) =
@@ -298,7 +302,9 @@ struct Graph {
 
 impl Replay for Graph {
     unsafe fn launch(&self) -> Result<()> {
-        self.place.timeline().iter_mut().for_each(|timeline| timeline.open.extend(self.spans.iter().cloned()));
+        if let Some(timeline) = self.place.timeline().as_mut() {
+            timeline.open.extend(self.spans.iter().cloned());
+        }
         // SAFETY: the caller's promise.
         check(unsafe { (cuda().launch_graph)(self.handle.0, self.place.stream(Stream::Compute)?) })
     }

@@ -165,7 +165,9 @@ impl Line {
                 line.held[number][0] + weights.iter().map(|weight| weight.1).sum::<usize>(),
                 line.held[number][1] + made.sum::<usize>(),
             ]);
-            node.inputs.iter().for_each(|&input| _ = spans.entry(input).and_modify(|span| span[1] = number));
+            for &input in &node.inputs {
+                spans.entry(input).and_modify(|span| span[1] = number);
+            }
             spans.extend(node.outputs.iter().map(|&output| (output, [number; 2])));
             line.positions.push(at);
             line.costs.push(line.costs[number] + mesh.balance.cost(program, node));

@@ -75,7 +75,9 @@ pub(crate) fn schedule<'a>(
     };
 
     step.shards(Phase::Early, None, None)?;
-    early.iter().try_for_each(|&number| step.add_collective(number))?;
+    for &number in early.iter() {
+        step.add_collective(number)?;
+    }
     if held.is_empty() && mesh.stage_count() > 1 {
         step.pipeline()?;
     }
@@ -180,7 +182,9 @@ impl Scheduler<'_, '_> {
         let stores = main.nodes.iter().filter(is_due);
 
         self.demand(stores.clone().map(|store| store.inputs[0]).chain(main.results.iter().copied()))?;
-        stores.into_iter().try_for_each(|store| self.merger.emit(0, store))?;
+        for store in stores {
+            self.merger.emit(0, store)?;
+        }
         let results = self.merger.copies[0].images.of(&main.results);
         self.merger.b.finish(&results)
     }

@@ -122,7 +122,9 @@ impl Images {
     /// What decides their batches. Checkpoints hold it, so its wording must not change.
     pub fn description(&self) -> String {
         let mut crc = crc32fast::Hasher::new();
-        self.listing.files.iter().for_each(|file| crc.update(file.as_os_str().as_encoded_bytes()));
+        for file in &self.listing.files {
+            crc.update(file.as_os_str().as_encoded_bytes());
+        }
         let recipe = serde_json::to_string(&self.recipe).expect("only numbers");
         format!(
             "names with checksum {:08x}, {recipe}, crops {}, flips {}",

@@ -51,7 +51,9 @@ impl LabelColumn {
             }
         }
         let mut cells = Labels::default();
-        rows.iter().for_each(|&class| cells.push(&classes[class], None, 0));
+        for &class in rows.iter() {
+            cells.push(&classes[class], None, 0);
+        }
         let array = cells.array(&keys(&classes))?;
         Ok(Self { name: name.to_owned(), classes, array, cells: Arc::new(cells), is_ordered: true })
     }

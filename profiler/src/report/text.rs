@@ -129,7 +129,9 @@ fn plain(text: &str) -> String {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.headline())?;
-        self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", plain(note)))?;
+        for note in &self.notes {
+            writeln!(f, "note: {}", plain(note))?;
+        }
         for Table { title, rows } in self.tables().into_iter().chain(self.traffic_tables()) {
             writeln!(f, "\n{title}")?;
             let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60);

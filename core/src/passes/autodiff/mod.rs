@@ -41,7 +41,9 @@ pub(crate) fn pull_back(b: &mut Builder, seeds: &[(Value, Value)], sources: &[Va
         }
     }
     let mut sums = HashMap::new();
-    seeds.iter().try_for_each(|&(value, gradient)| accumulate(b, &mut sums, value, gradient))?;
+    for &(value, gradient) in seeds.iter() {
+        accumulate(b, &mut sums, value, gradient)?;
+    }
     for node in path.iter().rev() {
         let gradients: Gradients = node.outputs.iter().map(|output| sums.get(output).copied()).collect();
         if gradients.iter().all(Option::is_none) {

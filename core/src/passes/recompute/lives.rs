@@ -34,7 +34,9 @@ impl<'a> Lives<'a> {
         let mut makers = vec![0; roots.len()];
         let mut lives = vec![Life::default(); roots.len()];
         for (at, node) in nodes.iter().enumerate() {
-            node.outputs.iter().for_each(|output| makers[output.index()] = at);
+            for output in &node.outputs {
+                makers[output.index()] = at;
+            }
             if node.is_view() {
                 continue;
             }
