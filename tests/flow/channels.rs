@@ -116,8 +116,8 @@ fn a_deadlock_lists_what_each_block_waits_for() {
     let expected = format!(
         "deadlock: every block waits, and none can go on\n  the main block waits to receive from channel 1 at \
          {file}:{}\n  go block 1 waits to send on channel 0 at {file}:{}",
-        line + 4,
-        line + 3
+        line + 5,
+        line + 4
     );
     assert_eq!((error.kind(), error.to_string()), (ErrorKind::Deadlock, expected));
 }
