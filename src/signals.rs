@@ -32,12 +32,29 @@ type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 /// A signal, and what the program had set for it.
 struct Slot {
     signal: c_int,
-    earlier: Mutex<Option<libc::sigaction>>,
-    /// Copies from that, for a handler may not lock.
+    earlier: Mutex<Option<Earlier>>,
+    /// The handler that ours calls, in atomics, for a handler may not lock.
     earlier_handler: AtomicUsize,
     takes_info: AtomicBool,
     /// A handler that came during one run may call ours, which calls it during the next.
     is_calling: AtomicBool,
+}
+
+/// What taking a signal has replaced.
+struct Earlier {
+    action: libc::sigaction,
+    /// What our handler called until then. It may still be called itself, by a handler that came during an earlier run.
+    chained: Chained,
+}
+
+#[derive(Clone, Copy)]
+struct Chained {
+    handler: usize,
+    takes_info: bool,
+}
+
+fn is_function(handler: usize) -> bool {
+    ![libc::SIG_DFL, libc::SIG_IGN].contains(&handler)
 }
 
 impl Slot {
@@ -68,17 +85,26 @@ impl Slot {
         if self.is_taken() {
             return;
         }
-        let earlier = self.action();
-        self.earlier_handler.store(libc::SIG_DFL, SeqCst);
-        self.takes_info.store(earlier.sa_flags & libc::SA_SIGINFO != 0, SeqCst);
-        self.earlier_handler.store(earlier.sa_sigaction, SeqCst);
-        *self.earlier.lock().expect("nothing panics under it") = Some(earlier);
+        let action = self.action();
+        let takes_info = action.sa_flags & libc::SA_SIGINFO != 0;
+        let chained = self.chain_to(Chained { handler: action.sa_sigaction, takes_info });
+        *self.earlier.lock().expect("nothing panics under it") = Some(Earlier { action, chained });
 
-        let mut own = earlier;
+        // A program with a handler has chosen whether the signal interrupts its system calls.
+        let restarts = if is_function(action.sa_sigaction) { action.sa_flags & libc::SA_RESTART } else { libc::SA_RESTART };
+        let mut own = action;
         own.sa_sigaction = note as Handler as usize;
-        own.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | (earlier.sa_flags & libc::SA_ONSTACK);
+        own.sa_flags = libc::SA_SIGINFO | restarts | (action.sa_flags & libc::SA_ONSTACK);
         // SAFETY: `note` only uses atomics, and calls the earlier handler.
         unsafe { libc::sigaction(self.signal, &own, std::ptr::null_mut()) };
+    }
+
+    /// Sets what our handler calls, and gives what it called before.
+    fn chain_to(&self, next: Chained) -> Chained {
+        let handler = self.earlier_handler.swap(libc::SIG_DFL, SeqCst);
+        let takes_info = self.takes_info.swap(next.takes_info, SeqCst);
+        self.earlier_handler.store(next.handler, SeqCst);
+        Chained { handler, takes_info }
     }
 
     /// A handler that the program has set meanwhile stays.
@@ -86,13 +112,14 @@ impl Slot {
         let earlier = self.earlier.lock().expect("nothing panics under it");
         if let Some(earlier) = earlier.as_ref().filter(|_| self.is_taken()) {
             // SAFETY: it is the action that the system has given.
-            unsafe { libc::sigaction(self.signal, earlier, std::ptr::null_mut()) };
+            unsafe { libc::sigaction(self.signal, &earlier.action, std::ptr::null_mut()) };
+            self.chain_to(earlier.chained);
         }
     }
 
     fn call_earlier(&self, info: *mut libc::siginfo_t, context: *mut c_void) {
         let handler = self.earlier_handler.load(SeqCst);
-        if [libc::SIG_DFL, libc::SIG_IGN].contains(&handler) || self.is_calling.swap(true, SeqCst) {
+        if !is_function(handler) || self.is_calling.swap(true, SeqCst) {
             return;
         }
         // SAFETY: it is the address of a handler, whose flags have said which arguments it takes.

@@ -14,7 +14,7 @@ use polyreme::{
     Report, Result, Tensor, Trainer, Weights,
 };
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
-use signal_hook::low_level::raise;
+use signal_hook::low_level::{raise, register};
 
 use crate::sandbox::{Sandbox, noise};
 
@@ -76,6 +76,30 @@ fn a_programs_own_handlers_work_before_during_and_after_training() {
         assert_eq!(listen_and(|| meanwhile = Some(own_handler(SIGUSR1))).signal, None);
         assert_eq!(listen_and(|| raise(SIGUSR1).unwrap()).signal, Some(SIGUSR1));
         assert!(meanwhile.unwrap().load(SeqCst));
+    });
+    assert_eq!(status.code(), Some(42));
+}
+
+#[test]
+fn a_handler_that_came_during_one_run_is_called_once_for_each_signal_after_the_next() {
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    let status = in_own_process(|| {
+        // SAFETY: the handler only uses an atomic.
+        listen_and(|| _ = unsafe { register(SIGUSR1, || _ = CALLS.fetch_add(1, SeqCst)) }.unwrap());
+        listen_and(|| {});
+        raise(SIGUSR1).unwrap();
+        assert_eq!(CALLS.load(SeqCst), 1);
+    });
+    assert_eq!(status.code(), Some(42));
+}
+
+#[test]
+fn a_signal_between_the_last_step_and_an_early_finish_is_reported() {
+    let status = in_own_process(|| {
+        let mut training = trainer().stop_on_signals(true).start(digits(), Length::Steps(9)).unwrap();
+        training.step().unwrap();
+        raise(SIGTERM).unwrap();
+        assert_eq!(training.finish().unwrap().signal, Some(SIGTERM));
     });
     assert_eq!(status.code(), Some(42));
 }

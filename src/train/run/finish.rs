@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use polyreme_distributed::Holdings;
 
-use super::Run;
+use super::{Run, agreed_signal};
 use crate::train::objective::Objective;
 use crate::train::save::{self, save};
 use crate::train::session::Session;
@@ -46,6 +46,10 @@ impl Run<'_> {
         self.length = Length::Steps(self.last_step.step);
         if self.evaluation.is_none() {
             self.evaluate()?;
+        }
+        // One may have come while the caller had the run in its hands.
+        if self.signal.is_none() {
+            self.signal = agreed_signal(self.job, self.listener.as_deref())?;
         }
         Ok(())
     }
