@@ -18,7 +18,8 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(1);
 /// Trainers, evaluators and executors span the job by themselves, so all ranks must make the same calls. An error in
 /// one of those calls ends the job: it comes back at once on the rank that had it first, and on the others six seconds
 /// later, as [`Aborted`](crate::ErrorKind::Aborted). So if `main` prints its error and exits, the launcher ends the others, and the
-/// cause is printed once. A process is only ended from within if it is stuck, and does not come back for its error.
+/// cause is printed once. A process is only ended from within if it does not come back for its error: within four
+/// seconds on the rank that is to tell the cause, and within the timeout on the others.
 ///
 /// ```
 /// let job = polyreme::Job::current()?;
@@ -50,6 +51,11 @@ impl Job {
         polyreme_distributed::Job::launched_rank()
     }
 
+    /// Whether this process has learnt that its job has failed. Its trace has been written by then.
+    pub fn has_failed() -> bool {
+        polyreme_distributed::Job::has_failed()
+    }
+
     /// The number of this process, from 0.
     pub fn rank(self) -> usize {
         self.0.rank()
@@ -72,7 +78,8 @@ impl Job {
         self.0.excused(work)
     }
 
-    /// Ends the job if `result` is an error, as the library's own errors do.
+    /// Ends the job if `result` is an error, as the library's own errors do. Only the first cause comes back; other ranks
+    /// get [`Aborted`](crate::ErrorKind::Aborted).
     pub fn settle<T>(self, result: Result<T>) -> Result<T> {
         self.0.settle(result)
     }

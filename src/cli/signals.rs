@@ -50,7 +50,7 @@ fn answer(mut signals: Signals) {
     let mut first = None::<Instant>;
     for signal in &mut signals {
         let is_second_ctrl_c = signal == SIGINT && first.is_some_and(|first| first.elapsed() >= ECHO);
-        if is_second_ctrl_c || Phase::Over.is_current() {
+        if is_second_ctrl_c || Phase::Over.is_current() || Job::has_failed() {
             let _ = emulate_default_handler(signal);
         }
         if first.is_none() {
@@ -66,7 +66,7 @@ fn exit_unless_under_way(signal: i32) {
     }
     std::thread::sleep(GRACE);
     if Phase::Starting.is_current() {
-        if Job::launched_rank() == 0 {
+        if Job::launched_rank() == 0 && !Job::has_failed() {
             say(format_args!("stopped by signal {signal} before a step had ended; nothing is saved"));
         }
         exit(128 + signal);

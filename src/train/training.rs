@@ -33,7 +33,10 @@ use crate::{DataLoader, Result, Weights};
 /// ```
 ///
 /// All ranks must make the same calls, within [the timeout](crate::Job::set_timeout) of one another. After an error, each
-/// call gives that again. Dropping it saves no weights.
+/// call gives that again. It stays on the thread that has started it.
+///
+/// End it with [`Self::finish`]. Until then it notes signals, if the trainer stops on them. Dropping it saves no weights, and on
+/// several ranks neither the trace nor a checkpoint that is under way.
 #[must_use = "nothing is trained until it takes steps"]
 pub struct Training<'a> {
     job: &'static Job,
@@ -99,6 +102,9 @@ impl<'a> Training<'a> {
         self.run = Err(error.clone());
         self.recording = None;
         let settled = self.job.settle(outcome);
+        if let Err(error) = &settled {
+            self.run = Err(error.clone());
+        }
         self.listener = None;
         settled
     }

@@ -231,12 +231,12 @@ impl Job {
 
     /// Does something that the other ranks may wait for as long as it takes.
     pub fn excused<T>(&self, work: impl FnOnce() -> T) -> T {
-        WATCH.with_excuse(true, work)
+        WATCH.with_excuse(work)
     }
 
-    /// Within such work, waits for other ranks, who are not excused.
-    pub fn attentive<T>(&self, work: impl FnOnce() -> T) -> T {
-        WATCH.with_excuse(false, work)
+    /// Whether there is a verdict.
+    pub fn has_failed() -> bool {
+        WATCH.verdict.get().is_some()
     }
 
     /// Ends the job if `result` is an error and there are other ranks. The rank that has the first cause gets that back. The

@@ -142,14 +142,14 @@ impl Watch {
         self.progress.fetch_add(1, Relaxed);
     }
 
-    pub(super) fn with_excuse<T>(&self, excused: bool, work: impl FnOnce() -> T) -> T {
+    pub(super) fn with_excuse<T>(&self, work: impl FnOnce() -> T) -> T {
         struct Restore<'a>(&'a AtomicBool, bool);
         impl Drop for Restore<'_> {
             fn drop(&mut self) {
                 self.0.store(self.1, Relaxed);
             }
         }
-        let _restore = Restore(&self.excused, self.excused.swap(excused, Relaxed));
+        let _restore = Restore(&self.excused, self.excused.swap(true, Relaxed));
         work()
     }
 
