@@ -28,7 +28,7 @@ impl Curves {
     }
 
     /// Whether a file begins as one of metrics does.
-    pub fn can_read(path: impl AsRef<Path>) -> bool {
+    pub fn is_metrics_file(path: impl AsRef<Path>) -> bool {
         let path = path.as_ref();
         let file = path.is_file().then(|| std::fs::File::open(path).ok()).flatten();
         let line = file.and_then(|file| BufReader::new(file.take(1 << 16)).lines().next()?.ok());

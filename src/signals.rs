@@ -91,7 +91,8 @@ impl Slot {
         *self.earlier.lock().expect("nothing panics under it") = Some(Earlier { action, chained });
 
         // A program with a handler has chosen whether the signal interrupts its system calls.
-        let restarts = if is_function(action.sa_sigaction) { action.sa_flags & libc::SA_RESTART } else { libc::SA_RESTART };
+        let restarts =
+            if is_function(action.sa_sigaction) { action.sa_flags & libc::SA_RESTART } else { libc::SA_RESTART };
         let mut own = action;
         own.sa_sigaction = note as Handler as usize;
         own.sa_flags = libc::SA_SIGINFO | restarts | (action.sa_flags & libc::SA_ONSTACK);

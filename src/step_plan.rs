@@ -23,7 +23,7 @@ impl StepPlan {
     }
 
     /// The most memory that each place would take, in bytes.
-    pub fn memory(&self) -> impl Iterator<Item = usize> {
+    pub fn peak_bytes(&self) -> impl Iterator<Item = usize> {
         self.preview.places.iter().map(|place| place.footprint.bytes())
     }
 

@@ -154,11 +154,11 @@ impl Array {
 
     /// The elements as numbers.
     pub fn to_f64s(&self) -> Vec<f64> {
-        self.numbers().collect()
+        self.iter_f64().collect()
     }
 
     /// The same, one at a time.
-    pub fn numbers(&self) -> impl ExactSizeIterator<Item = f64> + Clone {
+    pub fn iter_f64(&self) -> impl ExactSizeIterator<Item = f64> + Clone {
         let read: fn(&[u8]) -> f64 =
             with_element!(self.dtype, T => |bytes| bytemuck::checked::from_bytes::<T>(bytes).to_f64());
         self.bytes().chunks_exact(self.dtype.size()).map(read)

@@ -174,7 +174,7 @@ pub fn write(path: &Path, arrays: &[(String, Array)]) -> Result<()> {
             let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
             archive.start_file(format!("{name}.npy"), options)?;
             if array.dtype() == DType::Bf16 {
-                write_array(&mut archive, array.shape(), array.numbers().map(|x| x as f32))?;
+                write_array(&mut archive, array.shape(), array.iter_f64().map(|x| x as f32))?;
                 continue;
             }
             with_element!(array.dtype(), T => {

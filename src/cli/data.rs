@@ -78,7 +78,7 @@ impl DataFlags {
             _ => DataOptions::new(),
         };
         if let Some(onnx) = model.as_onnx() {
-            options = options.or(onnx.data_options());
+            options = options.or_saved_in(onnx.data_options());
         }
         options = options.fill_missing(self.fill_missing).standardize(self.standardize);
         options = self.ignore.iter().fold(options, DataOptions::ignore);

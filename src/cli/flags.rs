@@ -276,7 +276,7 @@ pub struct LayoutFlags {
     /// Go through each replica's share in M parts, to save memory
     #[arg(long, value_name = "M")]
     micro_batches: Option<usize>,
-    /// Of products, and with bf16 of stored activations; sums and weights stay in f32
+    /// Of products and convolutions, and with bf16 of stored activations; sums and weights stay in f32
     #[arg(long, value_parser = ["f32", "tf32", "bf16"], default_value = "f32", ignore_case = true)]
     precision: String,
     /// Let batch norm see only its own replica's or shard's rows
@@ -328,7 +328,7 @@ impl LayoutFlags {
         let numbers = [
             (self.threads, Layout::threads as fn(Layout, usize) -> Layout),
             (self.shards, Layout::shards),
-            (self.memory, Layout::memory),
+            (self.memory, Layout::memory_limit),
             (self.stages, Layout::stages),
             (self.tensor_parallel, Layout::tensor_parallel),
             (self.micro_batches, Layout::micro_batches),

@@ -27,7 +27,7 @@ pub struct Report {
 
 impl Report {
     pub fn run(self) -> Result<String> {
-        let (metrics, traces): (Vec<_>, Vec<_>) = self.files.iter().partition(|path| Curves::can_read(path));
+        let (metrics, traces): (Vec<_>, Vec<_>) = self.files.iter().partition(|path| Curves::is_metrics_file(path));
         let mut inputs = Vec::from_iter(traces.iter().map(|&path| File::new("the trace", path)));
         inputs.extend(metrics.iter().map(|&path| File::new("the metrics", path)));
         File::new("--html", &self.html).check_apart(&inputs)?;

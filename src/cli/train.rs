@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use clap::{Args, ValueEnum};
 
-use polyreme::optim::{Group, Optimizer, Schedule};
+use polyreme::optim::{Optimizer, ParameterGroup, Schedule};
 use polyreme::{
     Augmentation, Best, Checkpoints, DType, Data, DataLoader, Error, ErrorKind, Event, Length, Model, Report, Result,
     Step, Trace, Trainer, Workers,
@@ -115,7 +115,7 @@ impl Watching {
         if let Some(folder) = &self.tensorboard {
             trainer = trainer.tensorboard(folder);
         }
-        trainer.gradient_norm(self.gradient_norm || self.tensorboard.is_some())
+        trainer.measure_gradient_norm(self.gradient_norm || self.tensorboard.is_some())
     }
 }
 
@@ -264,10 +264,10 @@ impl Training {
             optimizer = optimizer.clip_norm(norm);
         }
         for (glob, rate) in &self.group_lr {
-            optimizer = optimizer.group(Group::new(glob).rate(*rate));
+            optimizer = optimizer.group(ParameterGroup::new(glob).rate(*rate));
         }
         for (glob, decay) in &self.group_decay {
-            optimizer = optimizer.group(Group::new(glob).weight_decay(*decay));
+            optimizer = optimizer.group(ParameterGroup::new(glob).weight_decay(*decay));
         }
         Ok(self.no_decay.iter().fold(optimizer, Optimizer::no_decay))
     }
@@ -275,7 +275,7 @@ impl Training {
 
 impl Outputs {
     fn apply<'a>(&self, mut trainer: Trainer<'a>) -> Trainer<'a> {
-        trainer = trainer.merge(self.merge);
+        trainer = trainer.merge_lora(self.merge);
         if let Some(path) = &self.save {
             trainer = trainer.save(path);
         }
@@ -321,8 +321,8 @@ impl Train {
         let mut opener = self.data.opener(&model, &self.model_flags)?;
         for name in &self.augment {
             opener.options = opener.options.augment(match name {
-                AugmentationName::Crop => Augmentation::Crop,
-                AugmentationName::Flip => Augmentation::Flip,
+                AugmentationName::Crop => Augmentation::RandomResizedCrop,
+                AugmentationName::Flip => Augmentation::HorizontalFlip,
             });
         }
         let loader = self

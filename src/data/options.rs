@@ -76,9 +76,9 @@ impl FromStr for Normalization {
 #[non_exhaustive]
 pub enum Augmentation {
     /// Takes 8 to 100% of its area, as torchvision's `RandomResizedCrop` does.
-    Crop,
+    RandomResizedCrop,
     /// Mirrors half of the images, left to right.
-    Flip,
+    HorizontalFlip,
 }
 
 impl DataOptions {
@@ -93,7 +93,7 @@ impl DataOptions {
     }
 
     /// These, with what has been saved with `others` if they have nothing of the kind, as weights from elsewhere have not.
-    pub fn or(self, others: Self) -> Self {
+    pub fn or_saved_in(self, others: Self) -> Self {
         if self.saved == Note::default() { Self { saved: others.saved, ..self } } else { self }
     }
 
@@ -143,8 +143,8 @@ impl DataOptions {
     /// Adds to what is done to images in training. The draws follow from the seed, the epoch and the sample.
     pub fn augment(mut self, augmentation: Augmentation) -> Self {
         match augmentation {
-            Augmentation::Crop => self.images.crops = true,
-            Augmentation::Flip => self.images.flips = true,
+            Augmentation::RandomResizedCrop => self.images.crops = true,
+            Augmentation::HorizontalFlip => self.images.flips = true,
         }
         self
     }

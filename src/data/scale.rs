@@ -124,7 +124,7 @@ impl Data {
             return Ok((dtype == DType::U8).then_some(Survey { largest: WHITE, ..survey }));
         };
 
-        for number in excerpt.numbers().filter(|number| number.is_finite()) {
+        for number in excerpt.iter_f64().filter(|number| number.is_finite()) {
             let number = if self.has_pixels { (number * WHITE).round() } else { number };
             survey.largest = survey.largest.max(number.abs());
             survey.are_whole &= number.fract() == 0.0;

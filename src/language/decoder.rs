@@ -3,18 +3,18 @@
 
 use polyreme_formats::language::{Activation, Config, Family};
 
-use crate::nn::{Cache, CausalAttention, Embedding, LayerNorm, Linear, RmsNorm, Rotary, dropout};
+use crate::nn::{CausalAttention, Embedding, KvCache, LayerNorm, Linear, RmsNorm, Rotary, dropout};
 use crate::{Dim, Result, Tensor};
 
 /// What all layers share.
 struct Decoder<'a> {
     config: &'a Config,
     attention: CausalAttention,
-    cache: Option<&'a Cache>,
+    cache: Option<&'a KvCache>,
 }
 
 /// The features of each token after the last norm. With a `cache`, the tokens follow those of earlier runs.
-pub(super) fn body(config: &Config, tokens: &Tensor, positions: &Tensor, cache: Option<&Cache>) -> Result<Tensor> {
+pub(super) fn body(config: &Config, tokens: &Tensor, positions: &Tensor, cache: Option<&KvCache>) -> Result<Tensor> {
     let attention =
         if cache.is_some() { CausalAttention::cached(positions)? } else { CausalAttention::new(positions)? };
     let decoder = Decoder { config, attention: attention.dropout(config.attention_dropout), cache };

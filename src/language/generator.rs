@@ -7,7 +7,7 @@ use polyreme_formats::language::{Config, HEAD};
 use super::sampling::Sampling;
 use super::{LanguageModel, decoder};
 use crate::graph::{Selection, Settings};
-use crate::nn::Cache;
+use crate::nn::KvCache;
 use crate::{Array, DType, Event, Executor, Graph, Layout, Lora, Program, Result, Scope, Tensor};
 
 /// A long prompt is read in parts of so many tokens, which bounds its memory.
@@ -158,7 +158,7 @@ impl Generator {
         let shape = [1.into(), "length".into()];
         let tokens = graph.input("tokens", DType::I64, &shape)?;
         let positions = graph.input("positions", DType::I64, &shape)?;
-        let cache = Cache::new(&positions, capacity)?;
+        let cache = KvCache::new(&positions, capacity)?;
 
         // A tied weight gets a twin, so that products can read it packed.
         let mut tensors = self.model.folder.tensors.clone();

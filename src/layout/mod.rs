@@ -183,7 +183,7 @@ impl Layout {
 
     /// Sets the most bytes that one place may take. The default is its share of what the machine, its cgroup or the
     /// GPU has. A place recomputes as little as fits, and a program that cannot fit is refused before it runs.
-    pub fn memory(self, bytes: usize) -> Self {
+    pub fn memory_limit(self, bytes: usize) -> Self {
         Self { arrangement: Arrangement { memory: Some(bytes), ..self.arrangement }, ..self }
     }
 

@@ -50,7 +50,7 @@ impl CausalAttention {
         Ok(Self { first: (&last - positions)?, last, dropout: 0.0 })
     }
 
-    /// For keys that lie at their positions, as a [`Cache`] gives them.
+    /// For keys that lie at their positions, as a [`KvCache`] gives them.
     #[track_caller]
     pub fn cached(positions: &Tensor) -> Result<Self> {
         check_positions(positions)?;
@@ -94,14 +94,14 @@ impl CausalAttention {
 /// Keeps the keys and values of one text from run to run, in variables of the graph, so that each run needs only the new
 /// tokens.
 #[derive(Clone, Debug)]
-pub struct Cache {
+pub struct KvCache {
     capacity: usize,
     /// For each slot, which of the new tokens it takes, and whether it takes any.
     source: Tensor,
     is_written: Tensor,
 }
 
-impl Cache {
+impl KvCache {
     /// For the consecutive `i64[1, length]` positions of the new tokens, which are below `capacity`.
     #[track_caller]
     pub fn new(positions: &Tensor, capacity: usize) -> Result<Self> {

@@ -14,7 +14,7 @@ mod upsample;
 mod window;
 
 pub use attention::{SelfAttention, attention};
-pub use causal::{Cache, CausalAttention};
+pub use causal::{CausalAttention, KvCache};
 pub use dense::{Embedding, Linear, dropout};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::Recurrent;

@@ -8,19 +8,19 @@ use crate::graph::glob;
 /// The weights whose names match a glob, with what differs for them. The schedule and the clipping are those of all.
 ///
 /// ```
-/// use polyreme::optim::{Group, Optimizer};
+/// use polyreme::optim::{ParameterGroup, Optimizer};
 ///
-/// let optimizer = Optimizer::adamw(1e-4).weight_decay(0.1).group(Group::new("head.*").rate(1e-3)).no_decay("*.bias");
+/// let optimizer = Optimizer::adamw(1e-4).weight_decay(0.1).group(ParameterGroup::new("head.*").rate(1e-3)).no_decay("*.bias");
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Group {
+pub struct ParameterGroup {
     pub(super) glob: String,
     pub(super) rate: Option<f64>,
     pub(super) weight_decay: Option<f64>,
 }
 
-impl Group {
+impl ParameterGroup {
     /// One in which nothing differs yet.
     pub fn new(glob: impl Into<String>) -> Self {
         Self { glob: glob.into(), rate: None, weight_decay: None }
@@ -37,15 +37,15 @@ impl Group {
     }
 }
 
-pub(super) struct Groups<'a>(Vec<(GlobMatcher, &'a Group)>);
+pub(super) struct Groups<'a>(Vec<(GlobMatcher, &'a ParameterGroup)>);
 
 impl<'a> Groups<'a> {
-    pub fn new(groups: &'a [Group]) -> Result<Self> {
+    pub fn new(groups: &'a [ParameterGroup]) -> Result<Self> {
         groups.iter().map(|group| Ok((glob(&group.glob)?, group))).collect::<Result<_>>().map(Self)
     }
 
     /// A setting of the last group that has it, for a weight that goes by these names.
-    pub fn setting(&self, names: &[String], of: fn(&Group) -> Option<f64>) -> Option<f64> {
+    pub fn setting(&self, names: &[String], of: fn(&ParameterGroup) -> Option<f64>) -> Option<f64> {
         let matching = self.0.iter().filter(|(glob, _)| names.iter().any(|name| glob.is_match(name)));
         matching.rev().find_map(|(_, group)| of(group))
     }

@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-pub use group::Group;
 use group::Groups;
+pub use group::ParameterGroup;
 use polyreme_core::ir::Operation;
 use polyreme_core::ops::{Adam, BlockSquares, Guarded, Op, Sgd};
 use polyreme_core::{Deferred, ensure, error};
@@ -60,7 +60,7 @@ pub struct Optimizer {
     schedule: Schedule,
     warmup: u64,
     pub(crate) steps: Option<u64>,
-    groups: Vec<Group>,
+    groups: Vec<ParameterGroup>,
     /// Whether the norm of the gradients is wanted even without clipping.
     pub(crate) measures_norm: bool,
     /// How much of a weight's moving average each step keeps, if there is one.
@@ -141,14 +141,14 @@ impl Optimizer {
     }
 
     /// Gives some weights a rate or a decay of their own. It can be repeated, and the last group with a setting decides it.
-    pub fn group(mut self, group: Group) -> Self {
+    pub fn group(mut self, group: ParameterGroup) -> Self {
         self.groups.push(group);
         self
     }
 
     /// Adds a group without weight decay.
     pub fn no_decay(self, glob: impl Into<String>) -> Self {
-        self.group(Group::new(glob).weight_decay(0.0))
+        self.group(ParameterGroup::new(glob).weight_decay(0.0))
     }
 
     /// Scales all gradients down together whenever their joint norm exceeds `norm`.
@@ -287,7 +287,7 @@ impl Optimizer {
             .into_iter()
             .chain([("schedule".to_owned(), schedule)])
             .chain(self.average.map(|decay| ("decay of the moving average".to_owned(), decay.to_string())))
-            .chain(self.groups.iter().flat_map(|Group { glob, rate, weight_decay }| {
+            .chain(self.groups.iter().flat_map(|ParameterGroup { glob, rate, weight_decay }| {
                 let settings = [("learning rate", rate), ("weight decay", weight_decay)];
                 settings.into_iter().filter_map(move |(name, number)| {
                     Some((format!("{name} of {glob:?}"), number.as_ref()?.to_string()))

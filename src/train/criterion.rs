@@ -219,7 +219,7 @@ fn labels_repeat(loader: &DataLoader, input: usize, ahead: usize) -> Result<bool
     for batch in &mut loader.in_order(loader.data.clone()).workers(Workers::Threads(0)) {
         let batch = batch?;
         let tokens = batch.arrays()[input].to_f64s();
-        for (at, label) in batch.arrays()[label].numbers().enumerate() {
+        for (at, label) in batch.arrays()[label].iter_f64().enumerate() {
             if label == IGNORED_LABEL as f64 || at % positions + ahead >= positions {
                 continue;
             }

@@ -33,8 +33,8 @@ pub struct Step {
     /// The time that it has taken.
     pub duration: Duration,
     /// Its learning rate, for the weights that have none of their own.
-    pub rate: f64,
-    /// The norm of all gradients together, before any clipping, if that [is measured](crate::Trainer::gradient_norm).
+    pub learning_rate: f64,
+    /// The norm of all gradients together, before any clipping, if that [is measured](crate::Trainer::measure_gradient_norm).
     pub gradient_norm: Option<f64>,
 }
 

@@ -18,7 +18,7 @@ pub(super) fn of_step(step: &Step) -> Figures {
     let rate = |count: usize| format!("{:.3e}", count as f64 / step.duration.as_secs_f64().max(1e-9)).parse().ok();
     present([
         ("loss", Some(step.loss)),
-        ("lr", Some(step.rate)),
+        ("lr", Some(step.learning_rate)),
         ("grad_norm", step.gradient_norm),
         ("samples_per_second", rate(step.samples)),
         ("tokens_per_second", step.tokens.and_then(rate)),

@@ -245,7 +245,7 @@ fn describe_step(setup: &Setup, session: &Session, length: Length) -> Step {
         epoch_loss,
         elapsed: setup.clock.elapsed(),
         duration: session.duration,
-        rate,
+        learning_rate: rate,
         gradient_norm: session.gradient_norm,
     }
 }

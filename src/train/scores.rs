@@ -92,7 +92,7 @@ impl Scored {
 
 impl Tally<'_> {
     pub fn add(&mut self, predictions: &Array, labels: &Array) {
-        for (at, (predicted, label)) in predictions.numbers().zip(labels.numbers()).enumerate() {
+        for (at, (predicted, label)) in predictions.iter_f64().zip(labels.iter_f64()).enumerate() {
             match self.scored.kind {
                 Kind::Classes(_) if label == IGNORED_LABEL as f64 => {}
                 Kind::Classes(_) => {

@@ -176,7 +176,7 @@ impl<'a, Threads> Trainer<'a, Threads> {
 
     /// Has each [`Step`](super::Step) give the norm of the gradients, as it does with clipping. That takes a pass over them,
     /// and has replicas wait for all of them before the first update.
-    pub fn gradient_norm(mut self, measures: bool) -> Self {
+    pub fn measure_gradient_norm(mut self, measures: bool) -> Self {
         self.setup.optimizer.measures_norm = measures;
         self
     }
@@ -202,7 +202,7 @@ impl<'a, Threads> Trainer<'a, Threads> {
     }
 
     /// Sets whether a language model's folder is saved with the adapters merged in, instead of the adapters alone.
-    pub fn merge(mut self, merges: bool) -> Self {
+    pub fn merge_lora(mut self, merges: bool) -> Self {
         self.setup.saving.merges = merges;
         self
     }

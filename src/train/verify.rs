@@ -116,7 +116,7 @@ fn check_bits(actual: &Outcome, expected: &Outcome) -> Result<()> {
 
     let differing = expected.state.iter().find(|&(name, array)| actual.state[name] != *array);
     let Some((name, array)) = differing else { return Ok(()) };
-    let mut pairs = actual.state[name].numbers().zip(array.numbers()).enumerate();
+    let mut pairs = actual.state[name].iter_f64().zip(array.iter_f64()).enumerate();
     let (index, (is, should)) = pairs.find(|(_, (a, b))| a.to_bits() != b.to_bits()).unwrap_or_default();
     bail!(Data, "element {index} of {name:?} is {is}, not {should}\n  {advice}")
 }
@@ -135,9 +135,9 @@ impl Norms {
     /// Adam makes a full step of a gradient that is only rounding, so a weight whose square is at most `noise` is left out.
     /// It is judged by Adam's state alone.
     fn of(name: &str, before: &State, actual: &State, expected: &State, noise: f64) -> Self {
-        let mut squares = expected.get(&format!("polyreme.square.{name}")).map(Array::numbers);
+        let mut squares = expected.get(&format!("polyreme.square.{name}")).map(Array::iter_f64);
         let mut sums = Self::default();
-        for ((old, is), should) in before[name].numbers().zip(actual[name].numbers()).zip(expected[name].numbers()) {
+        for ((old, is), should) in before[name].iter_f64().zip(actual[name].iter_f64()).zip(expected[name].iter_f64()) {
             if squares.as_mut().and_then(Iterator::next).is_none_or(|square| square > noise) {
                 sums.error += (is - should).powi(2);
                 sums.change += (should - old).powi(2);
@@ -160,7 +160,7 @@ fn check_close(before: &State, actual: &Outcome, expected: &Outcome, tolerance: 
     ensure!(is_close, Data, "the loss is {}, not {}\n  {advice}", actual.loss, expected.loss);
 
     let squares = expected.state.iter().filter(|(name, _)| family(name) == "square");
-    let noise = tolerance.squares * squares.flat_map(|(_, array)| array.numbers()).fold(0.0, f64::max);
+    let noise = tolerance.squares * squares.flat_map(|(_, array)| array.iter_f64()).fold(0.0, f64::max);
     let mut norms = BTreeMap::new();
     let mut largest_changes = BTreeMap::<&str, f64>::new();
     for name in expected.state.keys() {

@@ -146,7 +146,7 @@ fn compare(seed: u64, layout: &Layout) -> Result<()> {
 }
 
 fn assert_same(what: &str, ours: &Array, expected: &Array) {
-    let is_close = ours.numbers().zip(expected.numbers()).all(|(ours, expected)| (ours - expected).abs() < 1e-9);
+    let is_close = ours.iter_f64().zip(expected.iter_f64()).all(|(ours, expected)| (ours - expected).abs() < 1e-9);
     assert!(is_close && ours.shape() == expected.shape(), "{what}: {ours:?} is not {expected:?}");
 }
 

@@ -51,7 +51,7 @@ fn gradients_are_freed_at_once_unless_clipping_needs_them() -> polyreme::Result<
     let data = [("x", crate::sandbox::noise(0, &[2, 500])), ("label", crate::sandbox::labels(2, 2))];
     let loader = polyreme::DataLoader::new(polyreme::Data::from_arrays(data)?);
     let memory = |optimizer| {
-        Ok::<usize, polyreme::Error>(polyreme::Trainer::new(model, optimizer).plan(&loader)?.memory().sum())
+        Ok::<usize, polyreme::Error>(polyreme::Trainer::new(model, optimizer).plan(&loader)?.peak_bytes().sum())
     };
     let saved = memory(Optimizer::adam(0.1).clip_norm(1.0))? - memory(Optimizer::adam(0.1))?;
     assert!(saved > 6 * 500 * 500 * 4, "{saved}");

@@ -11,7 +11,7 @@ const ROWS: usize = 16;
 /// Has the same images in a file for each type, and in the folder `idx`. In `fractions.npz` they are divided by 255.
 fn with_pixels() -> Sandbox {
     let sandbox = Sandbox::new();
-    let pixels = Vec::from_iter(noise(0, &[ROWS, 4]).numbers().map(|number| (127.0 * (number + 1.0)).round()));
+    let pixels = Vec::from_iter(noise(0, &[ROWS, 4]).iter_f64().map(|number| (127.0 * (number + 1.0)).round()));
     let write = |name: &str, dtype, numbers: &[f64]| {
         let x = Array::from_f64s(dtype, &[ROWS, 4], numbers).unwrap();
         sandbox.npz(&format!("{name}.npz"), &[("x", x), ("label", labels(ROWS, 2))]);

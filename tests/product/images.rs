@@ -44,8 +44,8 @@ fn masks_are_resized_with_their_images_and_keep_their_numbers() -> Result<()> {
 fn augmented(sandbox: &Sandbox) -> Result<Data> {
     DataOptions::new()
         .image_size(16)
-        .augment(Augmentation::Crop)
-        .augment(Augmentation::Flip)
+        .augment(Augmentation::RandomResizedCrop)
+        .augment(Augmentation::HorizontalFlip)
         .open(sandbox.path("scenes"))
 }
 

@@ -77,7 +77,7 @@ struct Inquiry<'a> {
 pub(crate) fn culprit(program: &Program, fetched: &[Array], has_learnt: bool) -> Option<Culprit> {
     let main = program.main();
     let mut inquiry = Inquiry { program, ranges: HashMap::new(), blames: HashMap::new() };
-    let mut extremes = fetched.get(main.results.len()..)?.iter().flat_map(Array::numbers);
+    let mut extremes = fetched.get(main.results.len()..)?.iter().flat_map(Array::iter_f64);
     for (at, node) in main.nodes.iter().enumerate() {
         for output in probed_outputs(program, node) {
             let range = Range { least: extremes.next()?, largest: extremes.next()? };

@@ -199,7 +199,7 @@ fn batch_moments_are_exact_about_a_large_mean_and_beside_an_outlier() {
     let [ours, exact] = [x.clone(), x.cast(DType::F64).unwrap()]
         .map(|x| run_on(&mut executor(Isa::best(), Engine::Sequential), &[x], |b, x| b.apply_all(Moments, x)).unwrap());
     for (ours, exact) in ours.iter().zip(&exact) {
-        for (ours, exact) in ours.numbers().zip(exact.numbers()) {
+        for (ours, exact) in ours.iter_f64().zip(exact.iter_f64()) {
             assert!((ours - exact).abs() <= 2e-6 * exact, "{ours} for {exact}");
         }
     }

@@ -255,7 +255,7 @@ fn convert(port: &Port, array: &Array) -> Result<Array> {
         let converted = array.cast(dtype)?;
         if dtype == array.dtype()
             || (dtype.is_float() && array.dtype().is_float())
-            || converted.numbers().eq(array.numbers())
+            || converted.iter_f64().eq(array.iter_f64())
         {
             return Ok(converted);
         }

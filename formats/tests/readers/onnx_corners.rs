@@ -97,7 +97,7 @@ impl Case {
             return Ok(false);
         }
         if theirs.float {
-            Ok(ours.numbers().zip(expected.numbers()).all(|(ours, theirs)| self.tolerance.admits(ours, theirs)))
+            Ok(ours.iter_f64().zip(expected.iter_f64()).all(|(ours, theirs)| self.tolerance.admits(ours, theirs)))
         } else {
             Ok(ours.cast(DType::I64)?.bytes() == expected.bytes())
         }
@@ -146,16 +146,16 @@ fn direction(input: usize, at: usize) -> f64 {
 fn loss_and_slope(network: &Network, inputs: &[(String, Array)], distance: f64) -> Result<(f64, f64)> {
     let mut moved = inputs.to_vec();
     for (input, (_, x)) in moved.iter_mut().filter(|(_, x)| x.dtype().is_float()).enumerate() {
-        let numbers: Vec<f64> = x.numbers().enumerate().map(|(at, x)| x + distance * direction(input, at)).collect();
+        let numbers: Vec<f64> = x.iter_f64().enumerate().map(|(at, x)| x + distance * direction(input, at)).collect();
         *x = Array::from_f64s(x.dtype(), x.shape(), &numbers)?;
     }
     let stepped = Step { network, number: 1, batched: 0, statistics: &[] }.run(&borrowed(&moved))?;
 
     let mut slope = 0.0;
     for (input, gradient) in stepped.gradients.iter().enumerate() {
-        slope += gradient.numbers().enumerate().map(|(at, slope)| slope * direction(input, at)).sum::<f64>();
+        slope += gradient.iter_f64().enumerate().map(|(at, slope)| slope * direction(input, at)).sum::<f64>();
     }
-    Ok((stepped.output.numbers().map(|y| y * y / 2.0).sum(), slope))
+    Ok((stepped.output.iter_f64().map(|y| y * y / 2.0).sum(), slope))
 }
 
 #[test]

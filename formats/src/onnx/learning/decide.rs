@@ -115,8 +115,8 @@ impl<'a> Judge<'a> {
             return because(Constant, "running statistic outside a batch norm");
         }
         let array = stored.to_array()?;
-        let two_valued = array.numbers().all(|x| x == 0.0 || x == 1.0) && !tensor.is_uniform();
-        if array.numbers().any(|x| x.is_nan() || x <= -1e4 || x == f64::INFINITY)
+        let two_valued = array.iter_f64().all(|x| x == 0.0 || x == 1.0) && !tensor.is_uniform();
+        if array.iter_f64().any(|x| x.is_nan() || x <= -1e4 || x == f64::INFINITY)
             || (two_valued && name.to_lowercase().contains("mask"))
         {
             return because(Constant, "mask");

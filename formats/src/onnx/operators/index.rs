@@ -124,7 +124,7 @@ fn hits(c: &Call, x: Value) -> Result<Vec<i64>> {
             mask with torch.where instead of picking by a mask"
         )
     })?;
-    Ok((0..).zip(known.numbers()).filter(|&(_, number)| number != 0.0).map(|(at, _)| at).collect())
+    Ok((0..).zip(known.iter_f64()).filter(|&(_, number)| number != 0.0).map(|(at, _)| at).collect())
 }
 
 fn non_zero(c: &Call) -> Result<Value> {

@@ -118,7 +118,7 @@ fn are_all_full(c: &Call, mut lengths: Value, steps: usize) -> Result<bool> {
         return Ok(false);
     }
     let known = c.importer.known(&c.b(), lengths, false)?;
-    Ok(known.is_some_and(|lengths| lengths.numbers().all(|len| len == steps as f64)))
+    Ok(known.is_some_and(|lengths| lengths.iter_f64().all(|len| len == steps as f64)))
 }
 
 impl<'a, 'c> Layer<'a, 'c> {

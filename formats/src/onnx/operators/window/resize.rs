@@ -155,7 +155,7 @@ fn factors(c: &Call) -> Result<Vec<f32>> {
         return Ok(attribute.floats.clone());
     }
     let given = c.known(c.input(if is_old_form(c) { 1 } else { 2 })?)?;
-    Ok(given.numbers().map(|factor| factor as f32).collect())
+    Ok(given.iter_f64().map(|factor| factor as f32).collect())
 }
 
 /// One for each of the `count` axes that the node names.
