@@ -47,3 +47,9 @@ impl fmt::Display for Curves {
         self.0.fmt(f)
     }
 }
+
+impl fmt::Debug for Curves {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Curves").finish_non_exhaustive()
+    }
+}

@@ -90,3 +90,9 @@ impl fmt::Display for StepPlan {
         Ok(())
     }
 }
+
+impl fmt::Debug for StepPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StepPlan").field("places", &self.preview.places.len()).finish_non_exhaustive()
+    }
+}

@@ -337,9 +337,7 @@ impl Train {
         let mut trainer =
             Trainer::new(model, self.training.optimizer(default_rate)?).layout(layout).seed(self.training.seed);
         trainer = self.model_flags.apply(trainer)?;
-        for glob in &self.skip_weights {
-            trainer = trainer.skip_weights(glob)?;
-        }
+        trainer = self.skip_weights.iter().fold(trainer, Trainer::skip_weights);
         if let Some(decay) = self.training.ema {
             trainer = trainer.moving_average(decay);
         }

@@ -16,7 +16,7 @@ const PROMPT_PART: usize = 512;
 /// Writes text with a [`LanguageModel`], which has an example. It is for checking a result: one text at a time, in this
 /// process alone.
 #[must_use]
-pub struct Generator {
+pub struct Generator<'a> {
     model: LanguageModel,
     lora: Option<Lora>,
     layout: Layout,
@@ -24,8 +24,10 @@ pub struct Generator {
     max_tokens: usize,
     sampling: Sampling,
     seed: u64,
-    observer: Box<dyn Fn(&Event)>,
+    observers: Vec<Observer<'a>>,
 }
+
+type Observer<'a> = Box<dyn FnMut(&Event) + 'a>;
 
 /// The model, and the keys and values of the tokens that it has read.
 struct Reading {
@@ -37,7 +39,7 @@ struct Reading {
     tokens: usize,
 }
 
-impl Generator {
+impl<'a> Generator<'a> {
     /// One that takes the likeliest token each time, for at most 256 tokens.
     pub fn new(model: LanguageModel) -> Self {
         let sampling = Sampling { temperature: 0.0, top_p: 1.0 };
@@ -49,7 +51,7 @@ impl Generator {
             max_tokens: 256,
             sampling,
             seed: 0,
-            observer: Box::new(|_| {}),
+            observers: Vec::new(),
         }
     }
 
@@ -88,15 +90,17 @@ impl Generator {
         Self { seed, ..self }
     }
 
-    /// Calls `observer` with each warning.
-    pub fn on_event(self, observer: impl Fn(&Event) + 'static) -> Self {
-        Self { observer: Box::new(observer), ..self }
+    /// Calls `observer` with each warning. It can be repeated.
+    pub fn on_event(mut self, observer: impl FnMut(&Event) + 'a) -> Self {
+        self.observers.push(Box::new(observer));
+        self
     }
 
     /// Gives what follows the prompt. `on_text` gets it piece by piece, as it is written, and its error stops that.
-    pub fn run(&self, prompt: &str, mut on_text: impl FnMut(&str) -> Result<()>) -> Result<String> {
+    pub fn run(&mut self, prompt: &str, mut on_text: impl FnMut(&str) -> Result<()>) -> Result<String> {
         self.sampling.check()?;
-        let tokenizer = self.model.tokenizer()?;
+        let model = self.model.clone();
+        let tokenizer = model.tokenizer()?;
         let prompt = tokenizer.prompt(prompt, self.is_chat)?;
         let positions = self.model.config().positions;
         ensure!(!prompt.is_empty(), Setting, "the prompt has no tokens; give the model something to go on from");
@@ -134,13 +138,16 @@ impl Generator {
         Ok(text)
     }
 
-    fn start(&self, capacity: usize) -> Result<Reading> {
+    fn start(&mut self, capacity: usize) -> Result<Reading> {
         let mut settings = Settings { inference: true, selection: Selection::none(), ..Settings::default() };
         if let Some(lora) = &self.lora {
             let survey = self.record(settings.clone(), capacity)?;
             let adapters = lora.for_layers(survey.graph(), Some(&self.model))?;
             for warning in adapters.warnings(false) {
-                (self.observer)(&Event::Warning(warning));
+                let event = Event::Warning(warning);
+                for observer in &mut self.observers {
+                    observer(&event);
+                }
             }
             settings.adapters = Some(adapters);
         }

@@ -5,6 +5,7 @@ mod generator;
 mod sampling;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -148,6 +149,12 @@ impl LanguageModel {
     /// Writes it into a folder, with these weights in place of its own.
     pub(crate) fn save(&self, replaced: BTreeMap<String, Stored>, folder: &Path) -> Result<()> {
         self.folder.write(folder, replaced)
+    }
+}
+
+impl fmt::Debug for LanguageModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LanguageModel").field("name", &self.name).finish_non_exhaustive()
     }
 }
 

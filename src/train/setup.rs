@@ -69,6 +69,8 @@ pub(super) struct Setup<'a> {
     pub layout: Layout,
     pub seed: u64,
     pub weights: Option<Preset>,
+    /// Globs of those that it leaves out.
+    pub skipped: Vec<String>,
     pub frozen: Vec<String>,
     pub only: Vec<String>,
     pub eval_data: Option<Data>,
@@ -93,6 +95,7 @@ impl<'a> Setup<'a> {
             layout: Layout::new(),
             seed: 0,
             weights: None,
+            skipped: Vec::new(),
             frozen: Vec::new(),
             only: Vec::new(),
             eval_data: None,
@@ -117,10 +120,23 @@ impl<'a> Setup<'a> {
         self.stop_on_signals.unwrap_or(self.checkpoints.is_some() || self.trace.is_some())
     }
 
+    /// The weights to start from, without those that are skipped.
+    fn preset(&self) -> Result<Option<Preset>> {
+        let Some(weights) = self.weights.clone() else {
+            ensure!(
+                self.skipped.is_empty(),
+                Setting,
+                "weights are to be skipped, but none have been given to start from"
+            );
+            return Ok(None);
+        };
+        self.skipped.iter().try_fold(weights, |weights, glob| weights.without(glob)).map(Some)
+    }
+
     /// The loader with the trainer's seed, and its data as the model takes it.
     pub fn prepare(&self, loader: DataLoader) -> Result<DataLoader> {
         let mut loader = if loader.is_seeded { loader } else { loader.seed(self.seed) };
-        loader.data = loader.data.for_model(self.model(), self.weights.as_ref())?;
+        loader.data = loader.data.for_model(self.model(), self.preset()?.as_ref())?;
         if self.model().as_language_model().is_some_and(|model| model.config().has_dropout()) {
             loader.data.keep_rows_apart();
         }
@@ -166,14 +182,13 @@ impl<'a> Setup<'a> {
             Setting,
             "with adapters nothing else learns, so leave out --freeze and --train-only; --lora-targets chooses the layers"
         );
-        let preset = self.weights.clone();
+        let preset = self.preset()?;
         let settings = Settings { seed: self.seed, selection: selection.clone(), preset, ..Settings::default() };
         let objective = Objective::record_with(self.lora.as_ref(), self.model(), &self.loss, loader, settings)?;
         let weights = objective.graph.declared();
         let names = Vec::from_iter(weights.iter().flat_map(|weight| &weight.names));
         selection.check(&names)?;
-        let skipped = self.weights.iter().flat_map(|weights| &weights.skipped).map(|glob| glob.glob().to_string());
-        Selection::new(&Vec::from_iter(skipped), &[])?.check(&names)?;
+        Selection::new(&self.skipped, &[])?.check(&names)?;
         Ok(objective)
     }
 }

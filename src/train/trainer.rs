@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use polyreme_core::{bail, ensure};
+use polyreme_core::ensure;
 
 use super::setup::Setup;
 use super::threads::Admits;
@@ -115,14 +115,11 @@ impl<'a, Threads> Trainer<'a, Threads> {
         Ok(self)
     }
 
-    /// Leaves those that match a glob, such as `head.*`, out of the weights that have been given. They keep the model's own
-    /// first values, and may have other shapes, so the classes are the data's. It can be repeated.
-    pub fn skip_weights(mut self, glob: &str) -> Result<Self> {
-        let Some(weights) = self.setup.weights.take() else {
-            bail!(Setting, "there are no weights to skip; give --weights first")
-        };
-        self.setup.weights = Some(weights.without(glob)?);
-        Ok(self)
+    /// Leaves those that match a glob, such as `head.*`, out of the [weights that it starts from](Self::weights). They keep
+    /// the model's own first values, and may have other shapes, so the classes are the data's. It can be repeated.
+    pub fn skip_weights(mut self, glob: impl Into<String>) -> Self {
+        self.setup.skipped.push(glob.into());
+        self
     }
 
     /// Keeps a moving average of each weight that learns, of which each step keeps the share `decay`. It is the averages that

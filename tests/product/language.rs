@@ -64,7 +64,7 @@ fn drawn_text_follows_the_seed_and_comes_in_pieces() -> Result<()> {
     let sandbox = Sandbox::with_language_models();
     let model = LanguageModel::load(sandbox.path("qwen3"))?;
     let write = |seed: u64, top_p: f64| -> Result<String> {
-        let generator = Generator::new(model.clone()).temperature(1.0).top_p(top_p).seed(seed).max_tokens(20);
+        let mut generator = Generator::new(model.clone()).temperature(1.0).top_p(top_p).seed(seed).max_tokens(20);
         let mut pieces = Vec::new();
         let text = generator.run("a ship", |piece| {
             pieces.push(piece.to_owned());
