@@ -1,48 +1,10 @@
 //! What a cross-entropy makes of a model's output: which axis has the classes, and whether it holds logits.
 
-use polyreme_core::ir::Shape;
+use polyreme_core::ensure;
 use polyreme_core::ops::{Logits, Squash};
-use polyreme_core::{bail, ensure};
 
-use crate::loss::fits;
-use crate::{Batch, Dim, Loss, Result, Tensor};
-
-/// The axis of the output that the labels' shape leaves over. Where several would do, it is `likely`, or else the last.
-pub(crate) fn class_axis(output: &Tensor, labels: &Tensor, likely: Option<usize>) -> Result<usize> {
-    let shape = output.shape();
-    let last = output.axis(-1)?;
-    let is_left_over = |&axis: &usize| {
-        let others = [&shape[..axis], &shape[axis + 1..]].concat();
-        let is_sure = !others.contains(&Dim::Unknown) || axis == likely.unwrap_or(last);
-        shape[axis].fixed().is_some_and(|classes| classes > 1) && is_sure && fits(&labels.shape(), &others)
-    };
-    let axes = Vec::from_iter((0..shape.len()).filter(is_left_over));
-    if let Some(likely) = likely.filter(|likely| axes.contains(likely)) {
-        return Ok(likely);
-    }
-
-    match axes[..] {
-        [] if shape[last] == Dim::Fixed(1) => Ok(last),
-        [] => bail!(
-            Data,
-            "the labels are {}, but the model's output, {}, needs them to be {:?}\n  cross-entropy takes the classes on \
-             one axis of the output, and their numbers, not one-hot rows, as labels",
-            labels.ty(),
-            output.ty(),
-            Shape::from(&shape[..last])
-        ),
-        [only] => Ok(only),
-        [first, second, ..] => {
-            let (chosen, other) = if axes.contains(&last) { (last, first) } else { (first, second) };
-            output.graph().warn(format!(
-                "the labels fit the model's output, {}, with the classes on axis {other} or on axis {chosen}; axis {chosen} \
-                 is taken, so pass --class-axis {other} if that is wrong",
-                output.ty()
-            ));
-            Ok(chosen)
-        }
-    }
-}
+use crate::loss::class_axis;
+use crate::{Batch, Loss, Result, Tensor};
 
 impl Batch<'_> {
     /// The axis of the model's output that has the classes.

@@ -10,7 +10,8 @@ use polyreme_formats::checkpoint::Facts;
 use polyreme_formats::language::HEAD;
 use polyreme_formats::peft::{Adapter, FACTORS};
 
-use crate::graph::{LinearLayer, glob};
+use crate::glob::glob;
+use crate::graph::LinearLayer;
 use crate::preset::Preset;
 use crate::{Array, Graph, LanguageModel, Result, Tensor};
 

@@ -8,7 +8,7 @@ use polyreme_core::ir::Type;
 use polyreme_core::{Deferred, bail, ensure};
 use polyreme_formats::{Note, state_dict};
 
-use crate::graph::glob;
+use crate::glob::{glob, matches_any};
 use crate::{Result, Weights};
 
 #[derive(Clone, Default)]
@@ -40,7 +40,7 @@ impl Preset {
 
     /// Whether it leaves out a weight that goes by any of these names.
     pub fn skips(&self, names: &[String]) -> bool {
-        self.skipped.iter().any(|glob| names.iter().any(|name| glob.is_match(name)))
+        self.skipped.iter().any(|glob| matches_any(glob, names))
     }
 
     pub fn shape(&self, name: &str) -> Option<Vec<usize>> {

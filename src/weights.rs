@@ -7,7 +7,7 @@ use polyreme_core::{ensure, with_element};
 use polyreme_formats::{Note, safetensors};
 
 use crate::preset::Preset;
-use crate::{Array, Element, Result};
+use crate::{Array, DataOptions, Element, Result};
 
 /// Named arrays: what a model has learnt. Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,6 +17,11 @@ pub struct Weights {
 }
 
 impl Weights {
+    /// How the data that they have been trained on was read.
+    pub fn data_options(&self) -> DataOptions {
+        DataOptions::of_note(self.note.clone())
+    }
+
     /// Reads a `.safetensors` file, such as a PyTorch `state_dict`. Of one in several files, give the `.index.json` or the
     /// folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {

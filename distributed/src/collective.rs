@@ -12,8 +12,11 @@ use polyreme_core::ir::{Builder, Operation, Type, Value};
 use polyreme_core::ops::{Op, Reduction};
 use polyreme_profiler::{Category, Label};
 
-use crate::transport::Circle;
 use crate::tree::Tree;
+
+/// Some ranks that make MPI's own collectives together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Circle(#[cfg_attr(not(feature = "mpi"), expect(dead_code))] pub usize);
 
 /// The places that take part.
 #[derive(Debug)]

@@ -6,14 +6,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use polyreme_core::compiler::Budget;
 use polyreme_core::reader::Share;
 use polyreme_core::{Result, ensure};
 
 use crate::balance::{Balance, apportion};
-use crate::collective::Group;
+use crate::collective::{Circle, Group};
 use crate::partition::Placement;
-use crate::transport::{Circle, ScratchSizes};
+use crate::transport::{Address, ScratchSizes};
 use crate::tree::Tree;
 
 /// The most shards, or micro-batches, of one replica. Each is a copy of the model's ops in its program.
@@ -79,20 +78,6 @@ impl Arrangement {
         );
         Ok(groups / stages)
     }
-}
-
-/// Where a place is.
-#[derive(Clone, Debug)]
-pub(crate) struct Address {
-    pub rank: usize,
-    /// The first rank on its host.
-    pub host: usize,
-    /// Its number within its process.
-    pub local: usize,
-    pub name: String,
-    /// What tells its GPU from all others, if it has one.
-    pub gpu: Option<String>,
-    pub budget: Budget,
 }
 
 /// What MPI knows a place's groups as, if its own collectives are to do the work.

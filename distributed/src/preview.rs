@@ -11,7 +11,8 @@ use polyreme_core::{Error, Result};
 use polyreme_devices::cuda::AnyGpu;
 
 use crate::memory::{self, Pool};
-use crate::mesh::{Address, Arrangement, Circles, MeshPosition};
+use crate::mesh::{Arrangement, Circles, MeshPosition};
+use crate::transport::Address;
 use crate::transport::sent_bytes;
 
 /// A job that is not started. Each rank is taken to have a host like this one to itself.

@@ -8,7 +8,7 @@ use polyreme_formats::images::{self, Wishes};
 use polyreme_formats::table::Preparing;
 use polyreme_formats::{Note, state_dict};
 
-use crate::{Error, Onnx, Result, Weights};
+use crate::{Error, Result};
 
 /// How a file or folder of data is read. What it does to the data is saved with the weights.
 ///
@@ -89,7 +89,11 @@ impl DataOptions {
 
     /// Those that a file of weights or a checkpoint has been trained with.
     pub fn saved_with(weights: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { saved: state_dict::note(weights.as_ref())?, ..Self::new() })
+        state_dict::note(weights.as_ref()).map(Self::of_note)
+    }
+
+    pub(crate) fn of_note(saved: Note) -> Self {
+        Self { saved, ..Self::new() }
     }
 
     /// These, with what has been saved with `others` if they have nothing of the kind, as weights from elsewhere have not.
@@ -164,19 +168,5 @@ impl DataOptions {
     /// Reads no labels, and keeps each column that is no feature for [`Evaluator::predict`](crate::Evaluator::predict).
     pub fn for_prediction(self) -> Self {
         Self { is_for_prediction: true, ..self }
-    }
-}
-
-impl Weights {
-    /// Those that they have been trained with.
-    pub fn data_options(&self) -> DataOptions {
-        DataOptions { saved: self.note.clone(), ..DataOptions::new() }
-    }
-}
-
-impl Onnx {
-    /// Those that it has been trained with, or else the defaults.
-    pub fn data_options(&self) -> DataOptions {
-        DataOptions { saved: self.network().note.clone(), ..DataOptions::new() }
     }
 }

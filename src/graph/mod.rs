@@ -20,7 +20,7 @@ use polyreme_core::ir::{Builder, Origin, Type, Value, VariableId};
 pub use program::Program;
 pub(crate) use random::RUNS;
 use readings::Readings;
-pub(crate) use selection::{Selection, glob};
+pub(crate) use selection::Selection;
 pub(crate) use source::Source;
 use variable::Declared;
 pub(crate) use variable::{AVERAGE, Role, Weight};

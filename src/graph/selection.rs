@@ -1,18 +1,15 @@
 //! Which weights learn.
 
-use globset::{Glob, GlobMatcher};
-use polyreme_core::{ensure, error};
+use globset::GlobMatcher;
+use polyreme_core::ensure;
 
 use crate::Result;
+use crate::glob::{glob, matches_any};
 
 #[derive(Clone, Default)]
 pub(crate) struct Selection {
     frozen: Vec<GlobMatcher>,
     only: Vec<GlobMatcher>,
-}
-
-pub(crate) fn glob(pattern: &str) -> Result<GlobMatcher> {
-    Glob::new(pattern).map(|glob| glob.compile_matcher()).map_err(|cause| error!(Setting, "{cause}"))
 }
 
 impl Selection {
@@ -27,7 +24,7 @@ impl Selection {
 
     /// Whether a weight that goes by any of these names learns.
     pub fn learns(&self, names: &[String]) -> bool {
-        let matches = |globs: &[GlobMatcher]| globs.iter().any(|glob| names.iter().any(|name| glob.is_match(name)));
+        let matches = |globs: &[GlobMatcher]| globs.iter().any(|glob| matches_any(glob, names));
         (self.only.is_empty() || matches(&self.only)) && !matches(&self.frozen)
     }
 

@@ -1,15 +1,12 @@
 //! Where a program runs.
 
 mod auto;
-mod places;
 mod speeds;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use auto::Workload;
-use places::Place;
-pub use places::Places;
 use polyreme_core::compiler::Budget;
 use polyreme_core::ensure;
 use polyreme_core::executor::Engine;
@@ -21,6 +18,7 @@ use polyreme_profiler::Unreadable;
 
 use crate::DataLoader;
 use crate::host::{cpu, simulated_threads, skipped_passes};
+use crate::places::{Place, Places};
 use crate::{Executor, Result};
 
 /// The most places of a plan.

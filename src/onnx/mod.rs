@@ -16,7 +16,7 @@ use polyreme_formats::onnx::{Axis, Float, Network, Port, Trainable};
 
 use crate::graph::Selection;
 use crate::host::cpu;
-use crate::{Array, DType, Layout, Loss, Result, Scope, Weights};
+use crate::{Array, DType, DataOptions, Layout, Loss, Result, Scope, Weights};
 
 /// A model from an ONNX file. An ordinary export for inference can be trained as it is.
 ///
@@ -182,5 +182,10 @@ impl Onnx {
     /// Writes it, for inference.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.network().save(path.as_ref(), &self.network().note)
+    }
+
+    /// How the data that it has been trained on was read, or else the defaults.
+    pub fn data_options(&self) -> DataOptions {
+        DataOptions::of_note(self.network().note.clone())
     }
 }

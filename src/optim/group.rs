@@ -3,7 +3,7 @@
 use globset::GlobMatcher;
 
 use crate::Result;
-use crate::graph::glob;
+use crate::glob::{glob, matches_any};
 
 /// The weights whose names match a glob, with what differs for them. The schedule and the clipping are those of all.
 ///
@@ -46,7 +46,7 @@ impl<'a> Groups<'a> {
 
     /// A setting of the last group that has it, for a weight that goes by these names.
     pub fn setting(&self, names: &[String], of: fn(&ParameterGroup) -> Option<f64>) -> Option<f64> {
-        let matching = self.0.iter().filter(|(glob, _)| names.iter().any(|name| glob.is_match(name)));
+        let matching = self.0.iter().filter(|(glob, _)| matches_any(glob, names));
         matching.rev().find_map(|(_, group)| of(group))
     }
 }

@@ -30,9 +30,9 @@ use watch::Speaker;
 pub(crate) use watch::{Activity, Watch};
 use watchdog::{OTHERS_TURN, Watchdog};
 
+use crate::collective::Circle;
 use crate::collective::Group;
-use crate::mesh::Address;
-use crate::transport::{Circle, Endpoint, Network, Wire};
+use crate::transport::{Address, Endpoint, Network, Wire};
 use crate::tree::Tree;
 
 static WATCH: Watch = Watch::new();

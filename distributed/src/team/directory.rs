@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::Member;
 use crate::Job;
 use crate::memory::{self, Pool};
-use crate::mesh::{Address, Arrangement};
+use crate::mesh::Arrangement;
+use crate::transport::Address;
 
 /// What the other ranks learn of a place.
 #[derive(Clone, Serialize, Deserialize)]

@@ -19,13 +19,14 @@ use std::mem::{Discriminant, discriminant};
 use std::sync::Mutex;
 
 pub(crate) use endpoint::Endpoint;
-pub(crate) use network::Network;
+pub(crate) use network::{Address, Network};
 use polyreme_core::Result;
 use polyreme_core::ir::Type;
 pub(crate) use schedule::Call;
 use schedule::Schedule;
 pub(crate) use staged::Staged;
 
+use crate::collective::Circle;
 use crate::collective::{Collective, Kind};
 
 /// The bytes that a place sends in a collective.
@@ -65,10 +66,6 @@ impl ScratchSizes {
 /// A message under way between two ranks.
 #[derive(Clone, Copy)]
 pub(crate) struct Request(#[cfg_attr(not(feature = "mpi"), expect(dead_code))] pub usize);
-
-/// Some ranks that make MPI's own collectives together.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Circle(#[cfg_attr(not(feature = "mpi"), expect(dead_code))] pub usize);
 
 /// The most requests that [`Wire::test_some`] takes.
 pub(crate) const TESTED_AT_ONCE: usize = 64;

@@ -2,10 +2,25 @@
 
 use std::sync::Arc;
 
+use polyreme_core::compiler::Budget;
+
 use super::Wire;
 use super::local::Mailbox;
 use crate::job::Watch;
-use crate::mesh::Address;
+
+/// Where a place is.
+#[derive(Clone, Debug)]
+pub(crate) struct Address {
+    pub rank: usize,
+    /// The first rank on its host.
+    pub host: usize,
+    /// Its number within its process.
+    pub local: usize,
+    pub name: String,
+    /// What tells its GPU from all others, if it has one.
+    pub gpu: Option<String>,
+    pub budget: Budget,
+}
 
 pub(crate) struct Network {
     pub places: Vec<Address>,

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 /// A device, or a share of one, that runs a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Place {
+pub(crate) enum Place {
     /// A group of threads. Written `cpu` or `cpu:N`.
     Cpu(usize),
     /// An NVIDIA GPU. Written `cuda:N`.
@@ -50,7 +50,7 @@ impl fmt::Display for Place {
 /// It parses from a list such as `cpu:0,cpu:1` or `cuda:0,cuda:1`. A CPU place is a group of threads. `cuda` alone is the
 /// GPU that has this rank's number on its host, or else the only one that it sees.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Places(pub(super) Vec<Place>);
+pub struct Places(pub(crate) Vec<Place>);
 
 impl Places {
     pub(crate) fn len(&self) -> usize {
