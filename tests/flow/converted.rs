@@ -100,7 +100,7 @@ fn break_and_continue_in_each_kind_of_loop() {
         let mut steps = [1000, 2000, 4000].iter().filter(|&&bonus| n * 1000 >= bonus).sum::<i32>();
         while x > 1 {
             x = if x % 2 == 0 { x / 2 } else { 3 * x + 1 };
-            steps = steps + 1;
+            steps += 1;
         }
         while x < 50 && (n <= 0 || x <= n) {
             x += 20;

@@ -65,6 +65,7 @@ impl Spot<'_> {
 
 /// Has the workers call `body`, which must be `#[inline(always)]`, for every spot of the target.
 #[inline(always)]
+#[expect(clippy::redundant_locals, reason = "the copies stay in registers")]
 pub(super) fn each_spot<T: Float>(
     isa: Isa,
     launch: &Launch,

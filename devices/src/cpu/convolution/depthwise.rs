@@ -162,6 +162,7 @@ impl<const N: usize> Group<'_, N> {
     }
 }
 
+#[expect(clippy::redundant_locals, reason = "the copies stay in registers")]
 pub(super) fn sweep<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slide) -> Offer {
     let Slide { phases, groups: channels, taps, .. } = slide;
     let isa = request.isa;
@@ -199,6 +200,7 @@ pub(super) fn sweep<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slid
     })
 }
 
+#[expect(clippy::redundant_locals, reason = "the copies stay in registers")]
 pub(super) fn weights<S: Stored<Wide = T>, T: Float>(request: Request, slide: Slide) -> Offer {
     let Slide { phases, groups: channels, taps, .. } = slide;
     let isa = request.isa;
