@@ -1,6 +1,6 @@
 //! Folders of images, against torchvision.
 
-use polyreme::{Array, Augmentation, Data, DataLoader, DataOptions, Normalization, Result, Workers};
+use polyreme::{Array, Augmentation, Data, DataLoader, DataOptions, Normalization, Result, Weights, Workers};
 
 use crate::sandbox::{Sandbox, assert_close};
 
@@ -29,6 +29,18 @@ fn photos_are_within_two_grey_levels_of_torchvisions() -> Result<()> {
     assert!(levels < 2.1, "{levels}");
     assert_eq!(batch[1].to_f64s(), sandbox.array("expected.npz", "photos.label").to_f64s());
     assert_eq!(sandbox.warnings("train cnn --data photos --image-size 8 --steps 1"), [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn weights_know_how_their_images_were_prepared() -> Result<()> {
+    let sandbox = Sandbox::with_own_files();
+    sandbox.run("train cnn --data photos --image-size 8 --normalize imagenet --steps 1 --save w.safetensors");
+    let images = |options: DataOptions| arrays(DataLoader::new(options.open(sandbox.path("photos"))?));
+
+    let expected = images(DataOptions::new().image_size(8).normalize(Normalization::imagenet()))?;
+    assert!(images(DataOptions::saved_with(sandbox.path("w.safetensors"))?)? == expected);
+    assert!(images(Weights::load(sandbox.path("w.safetensors"))?.data_options())? == expected);
     Ok(())
 }
 
