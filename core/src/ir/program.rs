@@ -379,6 +379,17 @@ impl Program {
         self.main.nodes.iter().any(|node| node.contains(&such))
     }
 
+    /// For each value that a node of the main block makes, the position of that node.
+    pub fn makers(&self) -> Vec<usize> {
+        let mut makers = vec![0; self.types.len()];
+        for (at, node) in self.main.nodes.iter().enumerate() {
+            for output in &node.outputs {
+                makers[output.index()] = at;
+            }
+        }
+        makers
+    }
+
     /// For each value, how many inputs of nodes and results of blocks it is.
     pub fn uses(&self) -> Vec<usize> {
         let mut uses = vec![0; self.types.len()];

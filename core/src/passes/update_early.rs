@@ -101,12 +101,7 @@ fn moves(program: &Program) -> FxHashMap<usize, Vec<usize>> {
 /// Each node that moves takes along what it needs of the tail. A position counts where it first occurs.
 fn new_order(program: &Program, moves: &FxHashMap<usize, Vec<usize>>) -> Vec<usize> {
     let nodes = &program.main.nodes;
-    let mut makers = vec![0; program.value_count()];
-    for (at, node) in nodes.iter().enumerate() {
-        for output in &node.outputs {
-            makers[output.index()] = at;
-        }
-    }
+    let makers = program.makers();
     let mut is_placed = vec![false; nodes.len()];
     let mut order = Vec::with_capacity(nodes.len());
     for at in 0..nodes.len() {

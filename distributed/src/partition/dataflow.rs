@@ -14,12 +14,9 @@ pub(crate) struct Dataflow<'a> {
 impl<'a> Dataflow<'a> {
     pub fn new(program: &'a Program) -> Self {
         let nodes = &program.main().nodes;
-        let mut makers = vec![0; program.value_count()];
+        let makers = program.makers();
         let mut users = vec![Vec::new(); program.value_count()];
         for (at, node) in nodes.iter().enumerate() {
-            for output in &node.outputs {
-                makers[output.index()] = at;
-            }
             for input in &node.inputs {
                 if users[input.index()].last() != Some(&at) {
                     users[input.index()].push(at);

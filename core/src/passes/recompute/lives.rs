@@ -31,12 +31,9 @@ impl<'a> Lives<'a> {
     pub fn new(program: &'a Program) -> Self {
         let nodes = &program.main().nodes;
         let roots = program.roots();
-        let mut makers = vec![0; roots.len()];
+        let makers = program.makers();
         let mut lives = vec![Life::default(); roots.len()];
         for (at, node) in nodes.iter().enumerate() {
-            for output in &node.outputs {
-                makers[output.index()] = at;
-            }
             if node.is_view() {
                 continue;
             }
