@@ -100,7 +100,7 @@ impl<'a> Run<'a> {
 
     /// Takes a step, with the checkpoint and the evaluation that are due after it, unless the run is over.
     pub fn advance(&mut self) -> Result<Option<Step>> {
-        if self.signal.is_some() || self.standing().is_ge() {
+        if self.signal.is_some() || !self.has_steps_left() {
             return Ok(None);
         }
 
@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         if self.is_checkpoint_due() {
             self.begin_checkpoint()?;
         }
-        if self.standing().is_eq() {
+        if self.is_at_end() {
             self.end_checkpoint()?;
         }
         if self.is_evaluation_step() && self.signal.is_none() {
@@ -157,7 +157,7 @@ impl<'a> Run<'a> {
 
     fn is_checkpoint_due(&self) -> bool {
         let every = self.setup.checkpoints.as_ref().and_then(|checkpoints| checkpoints.every);
-        self.standing().is_eq() || every.is_some_and(|every| self.last_step.step.is_multiple_of(every))
+        self.is_at_end() || every.is_some_and(|every| self.last_step.step.is_multiple_of(every))
     }
 
     /// Begins one, unless the last step has one.
@@ -188,8 +188,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn standing(&self) -> Ordering {
-        standing(&self.session.progress, self.length)
+    fn has_steps_left(&self) -> bool {
+        standing(&self.session.progress, self.length) == Ordering::Less
+    }
+
+    fn is_at_end(&self) -> bool {
+        standing(&self.session.progress, self.length) == Ordering::Equal
     }
 
     fn header(&self) -> Header {

@@ -68,35 +68,46 @@ impl Compiler {
         if is_roomy && all_bytes < LARGE && !self.budget.recomputes_all {
             return Ok(Fitted { program: schedule(program), refusal: None });
         }
+
         let recomputation = Recomputation::new(&program);
         let attempt = |level: usize| -> Result<Fitted> {
             let program = schedule(recomputation.at_level(level)?);
             let refusal = if is_roomy { None } else { self.budget.refusal(&self.footprint(&program)?) };
             Ok(Fitted { program, refusal })
         };
-        let mut enough = recomputation.highest_level();
+        let highest = recomputation.highest_level();
         if self.budget.recomputes_all {
-            return attempt(enough);
+            return attempt(highest);
         }
+
         let drops_cheap_ones = schedules && !self.device.spares_passes() && recomputation.activation_bytes() >= LARGE;
-        let mut too_little = usize::from(drops_cheap_ones);
-        let fastest = attempt(too_little)?;
+        let first = if drops_cheap_ones { 1 } else { 0 };
+        let fastest = attempt(first)?;
         if fastest.refusal.is_none() {
             return Ok(fastest);
         }
-        let mut best = attempt(enough)?;
-        while best.refusal.is_none() && enough - too_little > 1 {
-            let level = too_little.midpoint(enough);
-            let fitted = attempt(level)?;
-            if fitted.refusal.is_none() {
-                best = fitted;
-                enough = level;
-            } else {
-                too_little = level;
-            }
-        }
-        Ok(best)
+        lowest_fitting(first, highest, attempt)
     }
+}
+
+/// Bisects between two levels of recomputation. If not even the higher fits, that attempt comes back, with its refusal.
+fn lowest_fitting(
+    mut too_little: usize,
+    mut enough: usize,
+    attempt: impl Fn(usize) -> Result<Fitted>,
+) -> Result<Fitted> {
+    let mut best = attempt(enough)?;
+    while best.refusal.is_none() && enough - too_little > 1 {
+        let level = too_little.midpoint(enough);
+        let fitted = attempt(level)?;
+        if fitted.refusal.is_none() {
+            best = fitted;
+            enough = level;
+        } else {
+            too_little = level;
+        }
+    }
+    Ok(best)
 }
 
 impl Budget {

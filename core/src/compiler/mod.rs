@@ -144,15 +144,11 @@ impl Compiler {
         if let Some(partitioner) = &self.partitioner {
             program = partitioner.mark(program)?;
         }
+
         let Lowered { program, is_predicate } = passes::lower(&program, &share.inputs, axes.clone(), request.branches)?;
-        let mut program = passes::factor_adapters(prune(program))?;
-        if passes::has_second_derivative(&program) {
-            program = passes::expand_all(program)?;
-        } else if self.passes.has(Pass::Recognize) {
-            program = passes::recognize(&program, &*self.host)?;
-        }
-        program = passes::stabilize(program)?;
+        let mut program = self.recognize(passes::factor_adapters(prune(program))?)?;
         let large_ops = LargeOps::of(&program);
+
         if self.passes.has(Pass::Simplify) {
             program = prune(passes::simplify(&program, &*self.host)?);
         }
@@ -162,6 +158,23 @@ impl Compiler {
         if let Some(partitioner) = &mut self.partitioner {
             program = partitioner.place(program)?;
         }
+
+        let program = self.differentiate(program)?;
+        Ok(Template { program, is_predicate, large_ops, axes })
+    }
+
+    /// Puts large ops and safe forms in place of functions that are spelled out.
+    fn recognize(&self, mut program: Program) -> Result<Program> {
+        if passes::has_second_derivative(&program) {
+            program = passes::expand_all(program)?;
+        } else if self.passes.has(Pass::Recognize) {
+            program = passes::recognize(&program, &*self.host)?;
+        }
+        passes::stabilize(program)
+    }
+
+    /// Takes the gradients. Under `bf16`, activations are marked before that, so that their gradients are narrow too.
+    fn differentiate(&self, mut program: Program) -> Result<Program> {
         if self.passes.bf16 {
             program = passes::mark_activations(&program)?;
         }
@@ -172,7 +185,7 @@ impl Compiler {
         if self.passes.bf16 {
             program = passes::narrow(&program)?;
         }
-        Ok(Template { program, is_predicate, large_ops, axes })
+        Ok(program)
     }
 
     /// The program for one share of the batch, from a template that is kept or new.
@@ -198,14 +211,17 @@ impl Compiler {
                 Ok((template, compiled))
             });
             // Branches whose types differ as symbols may have the same types as numbers.
-            let stands = attempt.as_ref().is_ok_and(|(template, _)| !template.is_predicate);
-            if stands || axes.free().is_empty() {
+            let is_complete = attempt.as_ref().is_ok_and(|(template, _)| !template.is_predicate);
+            if is_complete || axes.free().is_empty() {
                 return attempt;
             }
             // Any other failure may be that of a shape rule which needs numbers. If not, its message then has them.
             let pinned = axes.pinned();
-            let stays_free = |name| axes.free().contains(name) && !pinned.is_empty() && !pinned.contains(name);
-            axes = Arc::new(Axes::new(sizes.clone(), stays_free));
+            axes = if pinned.is_empty() {
+                Arc::new(Axes::new(sizes.clone(), |_| false))
+            } else {
+                Arc::new(Axes::new(sizes.clone(), |name| axes.free().contains(name) && !pinned.contains(name)))
+            };
         }
     }
 }

@@ -80,14 +80,20 @@ impl Runner {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct TensorBytes {
+    pub weights: usize,
+    pub optimizer_state: usize,
+    pub arena: usize,
+}
+
 pub(super) struct Entry {
     pub key: Key,
     /// Whether it only gives the next branch.
     pub is_predicate: bool,
     pub program: Program,
     pub variables: Vec<Use>,
-    /// Those of its weights, of its optimizer's state, and of its arena.
-    pub tensor_bytes: [usize; 3],
+    pub tensor_bytes: TensorBytes,
     pub runner: Runner,
     pub fetched: Vec<Array>,
 }

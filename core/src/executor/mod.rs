@@ -30,7 +30,7 @@ use crate::prepared::{Prepared, Preparer};
 use crate::store::Need;
 use crate::{Array, Result, Scope, Store, bail, ensure, error};
 use binding::{check_feeds, uses};
-use cache::{Cache, Entry, Key, Runner, Wanted};
+use cache::{Cache, Entry, Key, Runner, TensorBytes, Wanted};
 use parallel::Parallel;
 use sequential::Interpreter;
 use streamed::{Issued, Streamed};
@@ -378,9 +378,13 @@ impl Executor {
             .collect::<Result<_>>()?;
         let arena = runner.plan().map_or(0, |plan| plan.main.arena_bytes);
         let variables = uses(&program);
-        let mut tensor_bytes = [0, 0, arena];
+        let mut tensor_bytes = TensorBytes { arena, ..TensorBytes::default() };
         for variable in variables.iter().map(|used| program.variable(used.id)) {
-            tensor_bytes[usize::from(variable.purpose == Purpose::State)] += variable.ty.bytes();
+            if variable.purpose == Purpose::State {
+                tensor_bytes.optimizer_state += variable.ty.bytes();
+            } else {
+                tensor_bytes.weights += variable.ty.bytes();
+            }
         }
         Ok(Entry { key, is_predicate, program, variables, tensor_bytes, runner, fetched })
     }

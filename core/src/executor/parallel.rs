@@ -228,13 +228,21 @@ impl Planned {
         self.ready_count.store(ready.len(), Relaxed);
     }
 
+    /// Whether an idle worker should wait a little longer to help with a wide task, rather than start another.
+    fn holds_back(&self, idle_since: &mut Option<Instant>) -> bool {
+        self.wide.load(Relaxed) > 0 && idle_since.get_or_insert_with(Instant::now).elapsed() < HOLD_BACK
+    }
+
     fn pop(&self, idle_since: &mut Option<Instant>) -> Option<usize> {
-        let mut holds_back =
-            || self.wide.load(Relaxed) > 0 && idle_since.get_or_insert_with(Instant::now).elapsed() < HOLD_BACK;
-        if self.ready_count.load(Relaxed) == 0 || holds_back() {
+        if self.ready_count.load(Relaxed) == 0 || self.holds_back(idle_since) {
             return None;
         }
-        let mut ready = self.ready.try_lock().ok().filter(|_| !holds_back())?;
+        let mut ready = self.ready.try_lock().ok()?;
+        // The last holder of the lock may just have taken a wide task.
+        if self.holds_back(idle_since) {
+            return None;
+        }
+
         let Reverse(task) = ready.pop()?;
         self.ready_count.store(ready.len(), Relaxed);
         self.wide.fetch_add(usize::from(self.plan.main.tasks[task].cost >= WIDE), Relaxed);

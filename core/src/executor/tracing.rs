@@ -2,6 +2,7 @@
 
 use polyreme_profiler::{Category, Label, LabelId, MEMORY_COUNTERS, Recorder, Track};
 
+use super::cache::TensorBytes;
 use crate::Result;
 use crate::accelerator::Accelerator;
 
@@ -43,7 +44,8 @@ impl Tracing {
     }
 
     /// Notes the bytes of each of [`MEMORY_COUNTERS`], and their sum.
-    pub fn count_memory(&self, bytes: [usize; 3]) {
+    pub fn count_memory(&self, bytes: TensorBytes) {
+        let bytes = [bytes.weights, bytes.optimizer_state, bytes.arena];
         let count = |counter, bytes: usize| self.tracks[0].count(counter, bytes as f64 / 1e6);
         for (counter, bytes) in self.kinds_of_memory.into_iter().zip(bytes) {
             count(counter, bytes);

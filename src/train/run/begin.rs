@@ -24,7 +24,8 @@ impl Run<'_> {
         let is_evaluation_due = self.is_evaluation_due()?;
         if let Some(pass) = &self.pass {
             let Progress { epoch, epoch_ended, .. } = self.session.progress;
-            let evaluated = epoch - 1 + u64::from(epoch_ended && !is_evaluation_due);
+            let has_evaluated_this_epoch = epoch_ended && !is_evaluation_due;
+            let evaluated = if has_evaluated_this_epoch { epoch } else { epoch - 1 };
             pass.start_reading(&mut self.session.scope, evaluated)?;
         }
         self.session.start_reading()?;
@@ -92,7 +93,7 @@ impl Run<'_> {
         self.saved = step;
         self.last_step = describe_step(&self.setup, &self.session, self.length);
         ensure!(
-            self.standing().is_le(),
+            self.has_steps_left() || self.is_at_end(),
             Setting,
             "the last checkpoint is of step {step}, in epoch {epoch}, which is past the end of this run; train for longer"
         );
@@ -113,7 +114,7 @@ impl Run<'_> {
     /// Whether a resumed run begins with one: at its end, where the best model and the patience depend on it, or where
     /// the metrics show that a kill has cut it off.
     fn is_evaluation_due(&self) -> Result<bool> {
-        if self.standing().is_eq() || !self.is_evaluation_step() || self.setup.watching.keeps_best() {
+        if self.is_at_end() || !self.is_evaluation_step() || self.setup.watching.keeps_best() {
             return Ok(self.is_evaluation_step());
         }
         let is_missing = self.metrics.as_ref().is_some_and(Metrics::ends_with_step);

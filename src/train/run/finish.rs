@@ -18,13 +18,13 @@ impl Run<'_> {
         if let Some(listener) = &self.listener {
             listener.note_under_way();
         }
-        if self.signal.is_none() && self.standing().is_lt() {
+        if self.signal.is_none() && self.has_steps_left() {
             self.end_early()?;
         }
         self.begin_checkpoint()?;
         self.end_checkpoint()?;
 
-        let is_whole = self.standing().is_eq();
+        let is_whole = self.is_at_end();
         let note = self.note();
         let frozen = self.session.objective.frozen();
         let best = self.session.progress.best.map(|best| Best { step: best.step, loss: best.loss });

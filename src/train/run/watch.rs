@@ -15,7 +15,7 @@ impl Run<'_> {
     pub(super) fn is_evaluation_step(&self) -> bool {
         let step = self.last_step.step;
         match self.setup.watching.every {
-            Some(every) => step > 0 && (step.is_multiple_of(every) || self.standing().is_eq()),
+            Some(every) => step > 0 && (step.is_multiple_of(every) || self.is_at_end()),
             None => self.last_step.ends_epoch,
         }
     }
