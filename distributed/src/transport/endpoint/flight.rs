@@ -181,12 +181,12 @@ impl Flight {
                 return Ok(false);
             }
             if let Some(last) = state.rounds.checked_sub(1) {
-                self.make(state, &self.schedule.rounds[last].after);
+                self.apply_moves(state, &self.schedule.rounds[last].after);
             }
 
             let Some(round) = self.schedule.rounds.get(state.rounds) else { return Ok(true) };
             state.rounds += 1;
-            self.make(state, &round.before);
+            self.apply_moves(state, &round.before);
             for &(member, span) in &round.receives {
                 self.receive(state, member, span)?;
             }
@@ -209,13 +209,20 @@ impl Flight {
         Ok(())
     }
 
-    fn make(&self, state: &State, moves: &[Move]) {
-        for step @ &(Move::Copy(from, to) | Move::Add(from, to)) in moves {
-            // SAFETY: the flight has this memory, no message is under way in `to`, and the two lie apart.
-            let (from, to) = unsafe { (&*state.bytes(from), &mut *state.bytes(to)) };
+    fn apply_moves(&self, state: &State, moves: &[Move]) {
+        // SAFETY: the flight has this memory, no message is under way in `to`, and the two lie apart.
+        let bytes = |from, to| unsafe { (&*state.bytes(from), &mut *state.bytes(to)) };
+        for &step in moves {
             match step {
-                Move::Add(..) if !to.is_empty() => (self.combine)(from, to),
-                _ => to.copy_from_slice(from),
+                Move::Copy(from, to) => {
+                    let (from, to) = bytes(from, to);
+                    to.copy_from_slice(from);
+                }
+                Move::Add(_, to) if to.bytes == 0 => {}
+                Move::Add(from, to) => {
+                    let (from, to) = bytes(from, to);
+                    (self.combine)(from, to);
+                }
             }
         }
     }

@@ -81,6 +81,19 @@ struct Draft {
     totals: usize,
 }
 
+/// Where a slice lies while it is passed down the tree.
+#[derive(Clone, Copy)]
+struct Passed {
+    this_round: Span,
+    later_rounds: Span,
+}
+
+impl Passed {
+    fn at(span: Span) -> Self {
+        Self { this_round: span, later_rounds: span }
+    }
+}
+
 /// The other term of an addition.
 enum Term {
     Here(Span),
@@ -123,14 +136,8 @@ impl Schedule {
                 let route = Route { tree, own: tree.parts_of(group.own) };
                 for tensor in 0..inputs.len() + outputs.len() {
                     let Message { slice, span, .. } = scheduler.whole(*from, tensor);
-                    scheduler.descend(
-                        &route,
-                        &tree.root,
-                        tree.parts_of(*from).start,
-                        &slice,
-                        [span; 2],
-                        tree.root.height,
-                    );
+                    let part = tree.parts_of(*from).start;
+                    scheduler.descend(&route, &tree.root, part, &slice, Passed::at(span), tree.root.height);
                 }
             }
             Kind::Send(to) => {
@@ -265,29 +272,38 @@ impl Scheduler<'_> {
     /// Brings the total of a branch, in which this member has a part, to all that have one.
     fn swap(&mut self, route: &Route, branch: &Branch, slice: &Slice) -> Span {
         let Some(halves) = &branch.halves else { return self.term(route, branch.parts.start, slice) };
-        let holders = &route.tree.holders;
         let totals = halves.each_ref().map(|half| route.passes(half).then(|| self.swap(route, half, slice)));
+        let giver = self.send_totals(route, branch, slice, totals);
 
+        let (kept, given) = match totals {
+            [Some(first), Some(second)] => (first, Term::Here(second)),
+            [Some(only), None] | [None, Some(only)] => (only, Term::From(giver)),
+            [None, None] => unreachable!("it has a part in one half"),
+        };
+        self.add(branch.height, slice, kept, given, None)
+    }
+
+    /// Sends this member's totals of a branch's halves to those whose deputy it is. Gives who sends it the one that it lacks.
+    fn send_totals(&mut self, route: &Route, branch: &Branch, slice: &Slice, totals: [Option<Span>; 2]) -> usize {
+        let halves = branch.halves.as_ref().expect("it has totals of them");
+        let holders = &route.tree.holders;
         let mut giver = self.own;
         for (half, other) in [(0, 1), (1, 0)] {
             let parts = &halves[half].parts;
-            for part in parts.clone().filter(|&part| part == parts.start || holders[part - 1] != holders[part]) {
+            let is_first_of_its_holder = |&part: &usize| part == parts.start || holders[part - 1] != holders[part];
+            for part in parts.clone().filter(is_first_of_its_holder) {
                 let taker = holders[part];
                 let deputy = holders[branch.deputy(part)];
+                let has_both = holders[halves[other].parts.clone()].contains(&taker);
                 if taker == self.own && totals[other].is_none() {
                     giver = deputy;
-                } else if deputy == self.own && !holders[halves[other].parts.clone()].contains(&taker) {
+                } else if deputy == self.own && !has_both {
                     let message = totals[other].map(|span| Message { peer: taker, slice: slice.clone(), span });
                     self.draft(branch.height).sends.extend(message);
                 }
             }
         }
-        match totals {
-            [Some(kept), given] | [given, Some(kept)] => {
-                self.add(branch.height, slice, kept, given.map_or(Term::From(giver), Term::Here), None)
-            }
-            [None, None] => unreachable!("it has a part in one half"),
-        }
+        giver
     }
 
     /// This member's own slices are its inputs if they are `given`, and else in the outputs already.
@@ -296,34 +312,33 @@ impl Scheduler<'_> {
         let parts: BTreeMap<usize, usize> = tree.holders.iter().copied().zip(0..).collect();
         for (owner, slice) in self.slices(cuts) {
             let output = self.output(slice.tensor);
-            let mut spans = [output.part(slice.bytes.clone()); 2];
+            let mut passed = Passed::at(output.part(slice.bytes.clone()));
             if given && owner == self.own {
-                spans[0] = self.buffer(slice.tensor);
+                passed.this_round = self.buffer(slice.tensor);
                 if output.bytes == 0 {
-                    spans[1] = spans[0];
+                    passed.later_rounds = passed.this_round;
                 } else {
-                    self.draft(first_round).after.push(Move::Copy(spans[0], spans[1]));
+                    self.draft(first_round).after.push(Move::Copy(passed.this_round, passed.later_rounds));
                 }
             }
-            self.descend(&route, &tree.root, parts[&owner], &slice, spans, first_round + tree.root.height);
+            self.descend(&route, &tree.root, parts[&owner], &slice, passed, first_round + tree.root.height);
         }
     }
 
-    /// Passes what the holder of `part` has to all others in a branch. The `spans` are where it lies in this branch's
-    /// round, and in the later ones.
+    /// Passes what the holder of `part` has to all others in a branch.
     fn descend(
         &mut self,
         route: &Route,
         branch: &Branch,
         part: usize,
         slice: &Slice,
-        spans: [Span; 2],
+        passed: Passed,
         last_round: usize,
     ) {
         let Some(halves) = branch.halves.as_ref().filter(|_| route.passes(branch)) else { return };
         let deputy = branch.deputy(part);
         let [giver, taker] = [part, deputy].map(|part| route.tree.holders[part]);
-        let message = |peer| Message { peer, slice: slice.clone(), span: spans[0] };
+        let message = |peer| Message { peer, slice: slice.clone(), span: passed.this_round };
         if giver == self.own {
             self.draft(last_round - branch.height).sends.push(message(taker));
         } else if taker == self.own {
@@ -332,7 +347,7 @@ impl Scheduler<'_> {
 
         for half in halves.iter() {
             let holder = if half.parts.contains(&part) { part } else { deputy };
-            self.descend(route, half, holder, slice, [spans[1]; 2], last_round);
+            self.descend(route, half, holder, slice, Passed::at(passed.later_rounds), last_round);
         }
     }
 }
