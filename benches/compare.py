@@ -2,7 +2,7 @@
 
 Run it after `cargo build --release`, with torch, torchvision, transformers, onnx, onnxscript and safetensors
 installed. Arguments choose among the rows, or `eager`. The contestants take turns, each in a process of its own, and
-each figure is the median of the rounds. PyTorch is tuned: channels-last, with fused Adam, and for `bf16` under autocast.
+each figure is the median of the rounds. PyTorch is tuned: channels-last, fused Adam, and autocast for `bf16`.
 """
 
 import json
@@ -103,10 +103,13 @@ def hand_over(name: str, x: torch.Tensor) -> list[str]:
 
 def row(name: str) -> str:
     _, batch, sample, steps, precision = WORKLOADS[name]
-    shape, is_text = (batch * steps, *sample), len(sample) == 1
+    shape = (batch * steps, *sample)
+    is_text = len(sample) == 1
     x = torch.randint(256, shape) if is_text else torch.rand(shape)
-    save_file({"x": x, "label": torch.randint(256, shape) if is_text else torch.arange(len(x)) % 10}, "data.safetensors")
-    flags = f"--data data.safetensors --batch-size {batch} --no-shuffle --lr {RATE} --precision {precision} --metrics log"
+    labels = torch.randint(256, shape) if is_text else torch.arange(len(x)) % 10
+    save_file({"x": x, "label": labels}, "data.safetensors")
+    flags = f"--data data.safetensors --batch-size {batch} --no-shuffle --metrics log"
+    flags += f" --lr {RATE} --precision {precision}"
     command = [str(BINARY), "train", *hand_over(name, x), *flags.split()]
 
     rounds = []
