@@ -84,13 +84,17 @@ fn real_nvrtc_gives_wide_accesses_and_tensor_core_instructions() {
     }
     assert!(FLASH.iter().all(|kernel| samples.keys().any(|(entry, _)| entry == kernel)));
 
+    // `cuobjdump` 13 cannot read what NVRTC 12.1 makes for sm_90.
+    let capabilities: &[_] = if nvrtc_version().unwrap()[0] == 12 { &[80] } else { &[80, 90] };
     on_two_threads(&Vec::from_iter(samples.into_values()), |source| {
-        for capability in [80, 90] {
+        for &capability in capabilities {
             let code = compile(source, capability).unwrap();
             assert!(dump(&code, "--dump-resource-usage").contains(" STACK:0 ") || may_have_a_stack(source), "{source}");
             let instructions = dump(&code, "--dump-sass");
             let has = |parts: &[&str]| instructions.lines().any(|line| parts.iter().all(|part| line.contains(part)));
-            assert!(has(&["LDG", ".128"]), "{} loads less than 16 bytes at a time\n{source}", entry(source));
+            // Pixels of three channels, say, lie at no multiple of 16 bytes, so there only the stores can be wide.
+            let access = if entry(source) == "polyreme_patches_of_odd_channels" { "STG" } else { "LDG" };
+            assert!(has(&[access, ".128"]), "{} has no {access} of 16 bytes\n{source}", entry(source));
             assert!(has(&["HMMA"]) || !FLASH.contains(&entry(source)), "{} has no tensor cores", entry(source));
         }
     });
