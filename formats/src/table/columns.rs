@@ -8,6 +8,7 @@ use polyreme_core::{Result, bail, ensure};
 use super::header::key;
 use super::labels::{LabelColumn, Labels, class_key};
 use super::numbers::Numbers;
+use super::totals::end_in_sums;
 
 /// What programs write for a gap.
 const GAPS: [&str; 9] = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan"];
@@ -234,7 +235,24 @@ impl Collector {
     pub fn finish(mut self) -> Result<Columns> {
         self.numbers.check()?;
         self.columns.labels = self.label.map(|name| LabelColumn::new(&name, self.labels)).transpose()?;
+        ensure!(
+            !self.columns.end_in_sums(),
+            Data,
+            "its last row holds the sums of the rows above; remove it, or move it up if it is a sample"
+        );
         Ok(self.columns)
+    }
+}
+
+impl Columns {
+    fn end_in_sums(&self) -> bool {
+        let features = self.features.iter().filter_map(|feature| match &feature.cells {
+            Cells::Numbers(numbers) => Some(&numbers[..]),
+            Cells::Categories(_) => None,
+        });
+        let numeric_labels = self.labels.as_ref().filter(|labels| labels.classes.is_empty());
+        let labels = numeric_labels.map(|labels| labels.array.to_f64s());
+        end_in_sums(features.chain(labels.as_deref()))
     }
 }
 

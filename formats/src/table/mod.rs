@@ -8,6 +8,7 @@ mod numbers;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod preparation;
+mod totals;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;

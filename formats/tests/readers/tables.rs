@@ -52,6 +52,19 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
 }
 
 #[test]
+fn a_last_row_of_sums_is_refused_and_a_large_sample_is_not() {
+    let rows = "a,b,label\n1.5,20,3\n2.5,30,4\n3.5,40,5\n4.5,50,6\n";
+    for sums in ["12,140,18", "12.004,140,18", "12,35,18"] {
+        let error = read(format!("{rows}{sums}\n\n")).err().unwrap().to_string();
+        assert!(error.contains("its last row holds the sums"), "{error}");
+    }
+    for sample in ["12,35,4", "100,900,70"] {
+        assert!(read(format!("{rows}{sample}\n")).is_ok());
+    }
+    assert!(read("a,label\n1,0\n1,0\n2,1\n4,0\n8,1\n16,1\n").is_ok());
+}
+
+#[test]
 fn labels_are_classes_or_real_numbers() -> Result<()> {
     assert_eq!(all(&read("a,label\n1,2.0\n2,-100\n")?)[1], "label i64[] [2.0, -100.0]");
     assert_eq!(all(&read("a;label\n1;2\n2;0,1\n")?)[1], "label f64[] [2.0, 0.1]");
