@@ -1,6 +1,6 @@
 //! The choices that recipes have: which fast paths they may take, and where their thresholds lie.
 
-/// A faster way to compute some ops. Each op also has a plain way, against which this one is [proved](super::proof).
+/// A faster way to compute some ops. Each op also has a plain way, against which this one is proved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
     /// Loads and stores of 16 bytes in our own kernels.
