@@ -1,8 +1,9 @@
-"""The built-in models as PyTorch has them, and some others to export."""
+"""The built-in models as PyTorch has them, and some others to export.
+
+torchvision and transformers are imported where they are used, or they would count in the memory of every model.
+"""
 
 import torch
-import torchvision
-import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -75,15 +76,21 @@ def odd() -> nn.Module:
 
 
 def resnet50() -> nn.Module:
+    import torchvision
+
     return torchvision.models.resnet50()
 
 
 def mobilenet() -> nn.Module:
+    import torchvision
+
     return torchvision.models.mobilenet_v2(num_classes=10, dropout=0.0)
 
 
 def vit() -> nn.Module:
     """ViT-S/16."""
+    import torchvision
+
     sizes = {"num_layers": 12, "num_heads": 6, "hidden_dim": 384, "mlp_dim": 1536}
     model = torchvision.models.VisionTransformer(image_size=224, patch_size=16, **sizes)
     nn.init.normal_(model.heads.head.weight, std=0.02)
@@ -94,6 +101,8 @@ class Smol(nn.Module):
     NAME = "HuggingFaceTB/SmolLM2-135M"
 
     def __init__(self) -> None:
+        import transformers
+
         super().__init__()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(self.NAME, dtype=torch.float32)
 
