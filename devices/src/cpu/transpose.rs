@@ -106,7 +106,7 @@ mod x86 {
                 let mut lines = [_mm512_setzero_ps(); 16];
                 for (index, line) in lines.iter_mut().enumerate() {
                     let source = from.wrapping_add((row + index.min(height - 1)) * stride + column);
-                    _mm_prefetch::<_MM_HINT_T1>(source.wrapping_add(48).cast());
+                    crate::cpu::isa::prefetch_far(source.wrapping_add(48));
                     // SAFETY: the mask keeps it within the caller's promise.
                     *line = unsafe { _mm512_maskz_loadu_ps(mask(width), source) };
                 }
