@@ -28,7 +28,7 @@ pub struct DataFlags {
     /// Give a gap among numbers its column's mean, and make one among categories a category
     #[arg(long)]
     fill_missing: bool,
-    /// Give each column of numbers mean 0 and variance 1
+    /// Give each column of numbers but the label mean 0 and variance 1
     #[arg(long)]
     standardize: bool,
     /// What the shorter side of an image goes to, before the centre is cut out [default: the model's]

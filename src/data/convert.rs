@@ -122,7 +122,7 @@ impl Data {
     fn warn_of_loss(&self, graph: &Graph, name: &str, to: DType, lost: &str) {
         graph.warn(format!(
             "{name:?} in {self} is rounded to {to}, in which {lost}; if that matters, standardise the numbers, \
-             which --standardize does for a table"
+             which --standardize does for a table's features"
         ));
     }
 }
