@@ -112,11 +112,11 @@ impl Job {
         let mpi = polyreme_distributed::Job::mpi()
             .unwrap_or("not in this build; the cargo feature \"mpi\" adds it".to_owned());
         let mut own = format!(
-            "rank {} on {}\n  cores         {}, of which it takes {}\n  instructions  {}\n  MPI           {mpi}",
+            "rank {} on {}\n  cores         takes {} of those numbered {}\n  instructions  {}\n  MPI           {mpi}",
             job.rank(),
             job.host(job.rank()),
-            runs(&job.cores().own),
             job.threads(),
+            runs(&job.cores().own),
             cpu()?.isa,
         );
         let mut timings = Vec::new();
