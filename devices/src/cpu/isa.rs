@@ -102,7 +102,11 @@ impl Isa {
                 Level::Portable => {}
             }
         }
-        body(Fma(cfg!(target_arch = "aarch64")))
+        #[cfg(target_arch = "aarch64")]
+        if self.level == Level::Neon {
+            return body(Fma(true));
+        }
+        body(Fma(false))
     }
 }
 
