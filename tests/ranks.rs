@@ -68,7 +68,10 @@ fn case(name: &str, registry: &Registry) -> Result<()> {
             let trainer =
                 Trainer::new(|x: &Tensor| Linear::new("head", 10).forward(&x.flatten(1)?), Optimizer::adam(0.01));
             let trainer = trainer.layout(Layout::new().places("cpu:0,cpu:1".parse()?).alone(true));
-            println!("{}", trainer.fit(DataLoader::new(Data::digits().augment(stuck)), Length::Steps(1)).unwrap_err());
+            let error = trainer.fit(DataLoader::new(Data::digits().augment(stuck)), Length::Steps(1)).unwrap_err();
+            // In one piece, and through a pipe, so that no other rank's lines come between these.
+            let text = format!("{error}\n");
+            eprint!("{text}");
             Ok(())
         }
         "stuck" => train(Data::digits(), threads, || std::thread::sleep(Duration::from_secs(999))),
