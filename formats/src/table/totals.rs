@@ -16,10 +16,15 @@ pub(super) fn end_in_sums<'a>(columns: impl Iterator<Item = &'a [f64]>) -> bool 
 /// A column can tell if its sum lies well beyond each of its terms.
 fn ends_in_sum(column: &[f64]) -> Option<bool> {
     let (last, above) = column.split_last()?;
-    let terms = || above.iter().filter(|term| term.abs() > 0.0);
-    let sum: f64 = terms().sum();
-    let largest = terms().fold(0.0, |largest, term| term.abs().max(largest));
+    let mut terms = 0;
+    let mut sum: f64 = 0.0;
+    let mut largest = 0.0;
+    for term in above.iter().filter(|term| term.abs() > 0.0) {
+        terms += 1;
+        sum += term;
+        largest = term.abs().max(largest);
+    }
 
-    let can_tell = !last.is_nan() && terms().count() >= LEAST_TERMS && sum.abs() > 2.0 * largest;
+    let can_tell = !last.is_nan() && terms >= LEAST_TERMS && sum.abs() > 2.0 * largest;
     can_tell.then(|| (last - sum).abs() <= ROUNDING * sum.abs())
 }
