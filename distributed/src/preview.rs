@@ -12,8 +12,7 @@ use polyreme_devices::cuda::AnyGpu;
 
 use crate::memory::{self, Pool};
 use crate::mesh::{Arrangement, Circles, MeshPosition};
-use crate::transport::Address;
-use crate::transport::sent_bytes;
+use crate::transport::{Address, sent_bytes};
 
 /// A job that is not started. Each rank is taken to have a host like this one to itself.
 pub struct Sketch<'a> {

@@ -30,8 +30,7 @@ use watch::Speaker;
 pub(crate) use watch::{Activity, Watch};
 use watchdog::{OTHERS_TURN, Watchdog};
 
-use crate::collective::Circle;
-use crate::collective::Group;
+use crate::collective::{Circle, Group};
 use crate::transport::{Address, Endpoint, Network, Wire};
 use crate::tree::Tree;
 

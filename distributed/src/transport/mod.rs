@@ -26,8 +26,7 @@ pub(crate) use schedule::Call;
 use schedule::Schedule;
 pub(crate) use staged::Staged;
 
-use crate::collective::Circle;
-use crate::collective::{Collective, Kind};
+use crate::collective::{Circle, Collective, Kind};
 
 /// The bytes that a place sends in a collective.
 pub(crate) fn sent_bytes(collective: &Collective, inputs: &[&Type], outputs: &[&Type]) -> usize {

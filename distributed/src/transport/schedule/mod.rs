@@ -294,10 +294,10 @@ impl Scheduler<'_> {
             for part in parts.clone().filter(is_first_of_its_holder) {
                 let taker = holders[part];
                 let deputy = holders[branch.deputy(part)];
-                let has_both = holders[halves[other].parts.clone()].contains(&taker);
+                let has_both = || holders[halves[other].parts.clone()].contains(&taker);
                 if taker == self.own && totals[other].is_none() {
                     giver = deputy;
-                } else if deputy == self.own && !has_both {
+                } else if deputy == self.own && !has_both() {
                     let message = totals[other].map(|span| Message { peer: taker, slice: slice.clone(), span });
                     self.draft(branch.height).sends.extend(message);
                 }
