@@ -114,7 +114,7 @@ pub(crate) fn classes_last(output: &Tensor, axis: usize) -> Result<Tensor> {
 }
 
 /// Whether labels can take a shape. They never broadcast: `[n]` against `[n, 1]` would pair all rows.
-pub(crate) fn fits(labels: &[Dim], shape: &[Dim]) -> bool {
+fn fits(labels: &[Dim], shape: &[Dim]) -> bool {
     let essential = |shape: &[Dim]| shape.iter().copied().filter(|&dim| dim != Dim::Fixed(1)).collect::<Vec<_>>();
     // A model may have joined the batch axis with the next.
     shape.contains(&Dim::Unknown) || essential(labels) == essential(shape)

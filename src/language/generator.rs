@@ -8,6 +8,7 @@ use super::sampling::Sampling;
 use super::{LanguageModel, decoder};
 use crate::graph::{Selection, Settings};
 use crate::nn::KvCache;
+use crate::train::Observer;
 use crate::{Array, DType, Event, Executor, Graph, Layout, Lora, Program, Result, Scope, Tensor};
 
 /// A long prompt is read in parts of so many tokens, which bounds its memory.
@@ -26,8 +27,6 @@ pub struct Generator<'a> {
     seed: u64,
     observers: Vec<Observer<'a>>,
 }
-
-type Observer<'a> = Box<dyn FnMut(&Event) + 'a>;
 
 /// The model, and the keys and values of the tokens that it has read.
 struct Reading {

@@ -37,16 +37,25 @@ impl ParameterGroup {
     }
 }
 
-pub(super) struct Groups<'a>(Vec<(GlobMatcher, &'a ParameterGroup)>);
+pub(super) struct Groups<'a>(Vec<Compiled<'a>>);
+
+struct Compiled<'a> {
+    matcher: GlobMatcher,
+    group: &'a ParameterGroup,
+}
 
 impl<'a> Groups<'a> {
     pub fn new(groups: &'a [ParameterGroup]) -> Result<Self> {
-        groups.iter().map(|group| Ok((glob(&group.glob)?, group))).collect::<Result<_>>().map(Self)
+        let mut compiled = Vec::new();
+        for group in groups {
+            compiled.push(Compiled { matcher: glob(&group.glob)?, group });
+        }
+        Ok(Self(compiled))
     }
 
     /// A setting of the last group that has it, for a weight that goes by these names.
     pub fn setting(&self, names: &[String], of: fn(&ParameterGroup) -> Option<f64>) -> Option<f64> {
-        let matching = self.0.iter().filter(|(glob, _)| matches_any(glob, names));
-        matching.rev().find_map(|(_, group)| of(group))
+        let matching = self.0.iter().filter(|compiled| matches_any(&compiled.matcher, names));
+        matching.rev().find_map(|compiled| of(compiled.group))
     }
 }

@@ -8,7 +8,7 @@ use super::criterion::Criterion;
 use super::identity::{self, facts};
 use super::objective::Objective;
 use super::scores::{Scored, Scores, Tally};
-use super::{Evaluation, Event, divergence};
+use super::{Evaluation, Event, Observer, divergence};
 use crate::data::saved_note;
 use crate::graph::{Selection, Settings};
 use crate::preset::Preset;
@@ -26,7 +26,7 @@ pub struct Evaluator<'a> {
     pub(super) weights: Option<Preset>,
     pub(super) lora: Option<Lora>,
     pub(super) layout: Layout,
-    pub(super) observer: Box<dyn FnMut(&Event) + 'a>,
+    pub(super) observer: Observer<'a>,
 }
 
 impl<'a> Evaluator<'a> {

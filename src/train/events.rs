@@ -120,3 +120,5 @@ pub struct Report {
     /// The number of the signal that has stopped training early, on this rank or another.
     pub signal: Option<i32>,
 }
+
+pub(crate) type Observer<'a> = Box<dyn FnMut(&Event) + 'a>;

@@ -22,6 +22,7 @@ mod verify;
 
 pub use checkpoints::Checkpoints;
 pub use evaluator::Evaluator;
+pub(crate) use events::Observer;
 pub use events::{Best, Evaluation, Event, Report, Step};
 pub use setup::Length;
 pub use threads::{AnyThread, ThisThread};

@@ -8,7 +8,7 @@ use polyreme_core::ensure;
 use super::criterion::Criterion;
 use super::objective::Objective;
 use super::save::Saving;
-use super::{Checkpoints, Evaluation, Event};
+use super::{Checkpoints, Evaluation, Event, Observer};
 use crate::graph::{Selection, Settings};
 use crate::layout::Workload;
 use crate::optim::Optimizer;
@@ -40,7 +40,6 @@ impl Watching {
     }
 }
 
-type Observer<'a> = Box<dyn FnMut(&Event) + 'a>;
 type Condition<'a> = Box<dyn FnMut(&Evaluation) -> bool + 'a>;
 
 /// The user's own code.
